@@ -1,0 +1,27 @@
+"""Process-wide settings, made before any test starts a JAX backend."""
+
+import os
+import tempfile
+
+import pytest
+
+# Through the environment, so that subprocesses follow. The folder goes away at exit.
+_compilation_cache = tempfile.TemporaryDirectory(prefix="mojax-tests-", ignore_cleanup_errors=True)
+os.environ["JAX_COMPILATION_CACHE_DIR"] = _compilation_cache.name
+# Lets several test processes share one GPU.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+
+def _has_hopper():
+    import jax
+
+    return getattr(jax.devices()[0], "compute_capability", None) == "9.0"
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not _has_hopper():
+        pytest.skip("needs a Hopper GPU")
+
+
+def pytest_unconfigure():
+    _compilation_cache.cleanup()
