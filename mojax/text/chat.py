@@ -1,0 +1,73 @@
+"""Chat templates, rendered in a sandbox with the extras that published templates expect."""
+
+import functools
+import json
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2.ext import Extension, loopcontrols
+from jinja2.nodes import Node
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+Message = Mapping[str, Any]
+
+
+def render(template: str, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
+    """Lay out a conversation. Whatever the template refuses or trips over is a ValueError."""
+    if not isinstance(messages, list | tuple) or not messages:
+        raise ValueError(f"messages must be a non-empty list, got {messages!r:.80}")
+    messages = [_checked(message, index) for index, message in enumerate(messages)]
+    try:
+        return _compile(template).render({**variables, "messages": messages})
+    except Exception as error:  # A template is a program, and can fail in any way.
+        raise ValueError(f"the chat template failed: {error}") from error
+
+
+def _checked(message: Message, index: int) -> Message:
+    """The message, with content given as text parts joined into one string."""
+    name = f"messages[{index}]"
+    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+        raise ValueError(f"{name} must be a dict with a 'role' string, got {message!r:.80}")
+    content = message.get("content")
+    if isinstance(content, str) or (content is None and message.get("tool_calls")):
+        return message
+    if isinstance(content, list) and all(map(_is_text_part, content)):
+        return {**message, "content": "\n".join(part["text"] for part in content)}
+    raise ValueError(f"{name} needs a 'content' string or text parts, got {content!r:.80}")
+
+
+def _is_text_part(part: object) -> bool:
+    return isinstance(part, Mapping) and isinstance(part.get("text"), str)
+
+
+class _GenerationBlock(Extension):
+    """`{% generation %}` marks the assistant's words for trainers; its body renders as it is."""
+
+    tags = {"generation"}  # noqa: RUF012 (Jinja declares it as an instance attribute)
+
+    def parse(self, parser: Parser) -> list[Node]:
+        parser.stream.skip()
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
+    # Jinja's own filter escapes HTML and sorts keys, which is not what models were trained on.
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+@functools.lru_cache(maxsize=16)
+def _compile(template: str) -> jinja2.Template:
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationBlock]
+    )
+    environment.filters["tojson"] = _to_json
+    environment.globals["raise_exception"] = _raise_exception
+    environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
+    return environment.from_string(template)
