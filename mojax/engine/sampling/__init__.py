@@ -1,0 +1,6 @@
+"""Sampling on the device, inside the engine's step. Options are data, so nothing recompiles."""
+
+from mojax.engine.sampling.sampler import Sampled, sample, score
+from mojax.engine.sampling.state import SamplerState, init_state, install
+
+__all__ = ["Sampled", "SamplerState", "init_state", "install", "sample", "score"]

@@ -1,0 +1,100 @@
+"""The sampler's two traced entry points, and the choice of how much work a batch needs."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from mojax.engine.params import MAX_LOGPROBS
+from mojax.engine.sampling.draw import draw
+from mojax.engine.sampling.options import unpack
+from mojax.engine.sampling.penalties import adjust
+from mojax.engine.sampling.selection import argmax, take, top_ids
+from mojax.engine.sampling.state import SamplerState, record
+
+
+class Sampled(NamedTuple):
+    """A token for each row. The other fields mean something only where log-probs were asked for."""
+
+    token: Array  # [R]; -1 if the logits had a NaN or a +inf, or left no token to choose
+    logprob: Array  # [R]
+    rank: Array  # [R]; 1 + the number of likelier tokens
+    top_ids: Array  # [R, MAX_LOGPROBS], likeliest first; -1 past the vocabulary's size
+    top_logprobs: Array  # [R, MAX_LOGPROBS]
+
+
+@jax.jit
+def sample(
+    state: SamplerState, logits: Array, options: Array, slots: Array, lengths: Array
+) -> tuple[SamplerState, Sampled]:
+    """Choose each row's next token and record it in the row's slot.
+
+    Args:
+        state: Donate it to the enclosing `jit`, and it is updated in place.
+        logits: [R, V].
+        options: [R, OPTION_WORDS], from `pack_options`.
+        slots: [R]; -1 for a row whose token is not wanted.
+        lengths: [R], the tokens in each sequence before this one.
+    """
+    logits = logits.astype(jnp.float32)
+
+    # Each branch unpacks for itself, so that a greedy batch does not pay for it.
+    def greedy() -> Array:
+        return _pack_tokens(argmax(logits))
+
+    def random() -> Array:
+        return _pack_tokens(draw(logits, unpack(options, slots), lengths))
+
+    def general() -> Array:
+        rows = unpack(options, slots)
+        adjusted = lax.cond(
+            rows.adjust.any(), lambda: adjust(logits, state, rows, slots, lengths), lambda: logits
+        )
+        tokens = draw(adjusted, rows, lengths)
+        return lax.cond(
+            rows.logprobs.any(), lambda: _pack(score(logits, tokens)), lambda: _pack_tokens(tokens)
+        )
+
+    rows = unpack(options, slots)
+    needs = jnp.where((rows.adjust | rows.logprobs) > 0, 2, rows.inverse_temperature > 0)
+    sampled = _unpack(lax.switch(needs.max(), [greedy, random, general]))
+    return record(state, slots, lengths, sampled.token), sampled
+
+
+@jax.jit
+def score(logits: Array, tokens: Array) -> Sampled:
+    """The log-probs and ranks of `tokens` [R] under `logits` [R, V], and the likeliest tokens."""
+    logits = logits.astype(jnp.float32)
+    ids = top_ids(logits, MAX_LOGPROBS)
+    ids = jnp.pad(ids, ((0, 0), (0, MAX_LOGPROBS - ids.shape[1])), constant_values=-1)
+    top, chosen = take(logits, ids), take(logits, tokens[:, None])
+    peak = top[:, :1]
+    log_total = jnp.log(jnp.exp(logits - peak).sum(1, keepdims=True))
+    return Sampled(
+        token=tokens,
+        logprob=(chosen - peak - log_total)[:, 0],
+        rank=1 + (logits > chosen).sum(1, dtype=jnp.int32),
+        top_ids=ids,
+        top_logprobs=top - peak - log_total,
+    )
+
+
+# A branch returns one int32 array, because on a GPU each of its results costs a kernel.
+def _pack(sampled: Sampled) -> Array:
+    return jnp.column_stack([lax.bitcast_convert_type(field, jnp.int32) for field in sampled])
+
+
+def _pack_tokens(tokens: Array) -> Array:
+    return jnp.pad(tokens[:, None], ((0, 0), (0, 2 + 2 * MAX_LOGPROBS)))
+
+
+def _unpack(words: Array) -> Sampled:
+    floats = lax.bitcast_convert_type(words, jnp.float32)
+    return Sampled(
+        token=words[:, 0],
+        logprob=floats[:, 1],
+        rank=words[:, 2],
+        top_ids=words[:, 3:-MAX_LOGPROBS],
+        top_logprobs=floats[:, -MAX_LOGPROBS:],
+    )
