@@ -1,7 +1,11 @@
 """The sizes and options that define a decoder, whatever its family."""
 
+import math
 from dataclasses import dataclass, field
-from typing import Literal
+from numbers import Integral, Real
+from typing import Literal, get_args
+
+RopeKind = Literal["default", "linear", "llama3", "yarn"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -9,7 +13,7 @@ class Rope:
     """Rotary position embedding. Each `kind` reads only its own fields."""
 
     theta: float = 10_000.0
-    kind: Literal["default", "linear", "llama3", "yarn"] = "default"
+    kind: RopeKind = "default"
     factor: float = 1.0
     original_length: int = 0  # llama3, yarn
     low_freq_factor: float = 1.0  # llama3
@@ -18,6 +22,17 @@ class Rope:
     beta_slow: float = 1.0  # yarn
     truncate: bool = True  # yarn
     amplitude: float = 1.0  # yarn: multiplies cos and sin
+
+    def __post_init__(self) -> None:
+        if self.kind not in get_args(RopeKind):
+            known = ", ".join(get_args(RopeKind))
+            raise ValueError(f"RoPE type {self.kind!r} is not supported; the types are {known}")
+        _check_numbers(self, "theta", above=1)
+        _check_numbers(self, "factor", "amplitude", "low_freq_factor", "beta_fast", "beta_slow")
+        if self.kind in ("llama3", "yarn"):
+            _check_integers(self, "original_length")
+        if self.kind == "llama3":
+            _check_numbers(self, "high_freq_factor", above=self.low_freq_factor)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,6 +68,46 @@ class Config:
     residual_scale: float = 1.0
     logit_scale: float = 1.0  # multiplies the logits
 
+    def __post_init__(self) -> None:
+        _check_integers(self, "vocab_size", "hidden_size", "num_layers", "max_length")
+        _check_numbers(self, "norm_eps", "embedding_scale", "residual_scale", "logit_scale")
+        for name in ("dense_layers", "full_attention_layers"):
+            layers = tuple(getattr(self, name))
+            if any(layer not in range(self.num_layers) for layer in layers):
+                last = self.num_layers - 1
+                raise ValueError(f"{name} must hold layers from 0 to {last}, got {layers}")
+            object.__setattr__(self, name, layers)  # `jit` hashes the config, so no lists
+        self._check_attention()
+        self._check_mlp()
+
+    def _check_attention(self) -> None:
+        _check_integers(self, "num_heads", "num_kv_heads", "head_dim")
+        if self.num_heads % self.num_kv_heads:
+            raise ValueError(
+                f"num_heads ({self.num_heads}) must be a multiple of "
+                f"num_kv_heads ({self.num_kv_heads})"
+            )
+        if self.head_dim % 2:
+            raise ValueError(f"head_dim must be even, as RoPE turns pairs, got {self.head_dim}")
+        if not isinstance(self.rope, Rope):
+            raise ValueError(f"rope must be a Rope, such as Rope(theta=1e6), got {self.rope!r}")
+        if self.sliding_window is not None:
+            _check_integers(self, "sliding_window")
+        if self.attention_scale is not None:
+            _check_numbers(self, "attention_scale")
+
+    def _check_mlp(self) -> None:
+        _check_integers(self, "num_experts", "experts_per_token", least=0)
+        if self.experts_per_token > self.num_experts:
+            raise ValueError(
+                f"experts_per_token ({self.experts_per_token}) must be at most "
+                f"num_experts ({self.num_experts})"
+            )
+        if self.num_experts:
+            _check_integers(self, "experts_per_token", "expert_size")
+        if self.dense_layers or not self.num_experts:
+            _check_integers(self, "mlp_size")
+
     def is_sparse(self, layer: int) -> bool:
         """Whether this layer has experts."""
         return self.num_experts > 0 and layer not in self.dense_layers
@@ -60,3 +115,17 @@ class Config:
     def window(self, layer: int) -> int | None:
         """How many tokens this layer's attention sees, or None for all."""
         return None if layer in self.full_attention_layers else self.sliding_window
+
+
+def _check_integers(owner: object, *names: str, least: int = 1) -> None:
+    for name in names:
+        value = getattr(owner, name)
+        if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+            raise ValueError(f"{name} must be an integer of at least {least}, got {value!r}")
+
+
+def _check_numbers(owner: object, *names: str, above: float = 0) -> None:
+    for name in names:
+        value = getattr(owner, name)
+        if not isinstance(value, Real) or not above < float(value) < math.inf:
+            raise ValueError(f"{name} must be a finite number above {above}, got {value!r}")

@@ -1,0 +1,125 @@
+"""From a model's name to a folder on this machine."""
+
+import difflib
+import glob
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+from huggingface_hub import errors
+from tqdm import tqdm
+
+from .metadata import CONFIG, GENERATION_CONFIG, INDEX, read_config, weight_files
+
+Progress = Callable[[int, int], None]  # bytes done, bytes in all
+
+SMALL_FILES = [
+    CONFIG,
+    GENERATION_CONFIG,
+    INDEX,
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "additional_chat_templates/*.jinja",
+]
+
+
+def resolve(
+    name_or_folder: str | os.PathLike[str],
+    *,
+    revision: str | None = None,
+    weights: bool = True,
+    progress: Progress | None = None,
+) -> Path:
+    """A local folder with the model's configuration, tokenizer and, if asked for, weights.
+
+    A Hub name is downloaded to the Hub's cache, which stands in when the Hub is out of reach.
+    Weights are downloaded only once the configuration is known to be supported.
+    """
+    if not isinstance(name_or_folder, str | os.PathLike) or name_or_folder == "":
+        raise ValueError(f"the model must be a Hub name or a folder, got {name_or_folder!r}")
+    path = Path(name_or_folder).expanduser()
+    if path.is_dir():
+        return path.absolute()
+    if path.exists():
+        raise NotADirectoryError(f"{path} is a file; give the folder that holds {CONFIG}")
+    if not isinstance(name_or_folder, str) or not _could_be_hub_name(name_or_folder):
+        raise FileNotFoundError(f"there is no folder {path}{_suggestion(path)}")
+
+    folder = _download(name_or_folder, revision, SMALL_FILES, lambda done, total: None)
+    if weights:
+        read_config(folder)
+        absent = [glob.escape(n) for n in weight_files(folder) if not (folder / n).exists()]
+        if absent:
+            # A snapshot's folder is named after its commit: a branch may have moved meanwhile.
+            _download(name_or_folder, folder.name, absent, progress)
+    return folder
+
+
+def _could_be_hub_name(name: str) -> bool:
+    try:
+        huggingface_hub.utils.validate_repo_id(name)
+    except errors.HFValidationError:
+        return False
+    return True
+
+
+def _download(name: str, revision: str | None, files: list[str], progress: Progress | None) -> Path:
+    no_folder = f"{name!r} is not a folder{_suggestion(Path(name))}"
+    try:
+        bars = _reporting_to(progress) if progress else None
+        return Path(
+            huggingface_hub.snapshot_download(
+                name, revision=revision, allow_patterns=files, tqdm_class=bars
+            )
+        )
+    except errors.GatedRepoError as error:
+        raise PermissionError(
+            f"{name} is gated: accept its terms on the Hub, then set HF_TOKEN or `hf auth login`"
+        ) from error
+    except errors.RevisionNotFoundError as error:
+        raise FileNotFoundError(f"{name} has no revision {revision!r} on the Hub") from error
+    except errors.RepositoryNotFoundError as error:
+        raise FileNotFoundError(
+            f"{no_folder}, nor a model on the Hub; for a private one, set HF_TOKEN"
+        ) from error
+    except errors.LocalEntryNotFoundError as error:
+        reason = str(error.__cause__ or error).strip().partition("\n")[0]
+        raise FileNotFoundError(
+            f"{no_folder}, nor wholly in the Hub's cache, and downloading it failed: {reason}"
+        ) from error
+    except OSError:
+        raise
+    except Exception as error:  # the HTTP client's own errors, which differ between Hub versions
+        raise OSError(f"downloading {name} failed: {type(error).__name__}: {error}") from error
+
+
+def _suggestion(path: Path) -> str:
+    """Name the folder beside a mistyped one that was probably meant."""
+    beside = [Path(config).parent.name for config in path.parent.glob(f"*/{CONFIG}")]
+    close = difflib.get_close_matches(path.name, beside, n=1)
+    return f" (did you mean {path.parent / close[0]}?)" if close else ""
+
+
+def _reporting_to(progress: Progress) -> Any:
+    """A class of progress bar that draws nothing, and passes on the count of bytes."""
+
+    class Bar(tqdm):  # type: ignore[misc]
+        furthest = 0
+
+        def __init__(self, *args: Any, **options: Any) -> None:
+            self.counts_bytes = options.get("unit") == "B"
+            super().__init__(*args, **{**options, "disable": True})
+
+        def update(self, n: float | None = 1) -> None:
+            self.n += n or 0
+            # The Hub runs two bars, for bytes received and bytes written: follow the leader.
+            if self.counts_bytes and self.total and self.n > Bar.furthest:
+                Bar.furthest = int(self.n)
+                progress(min(Bar.furthest, int(self.total)), int(self.total))
+
+    return Bar

@@ -1,0 +1,98 @@
+"""Where each tensor of a checkpoint lies, from the headers of its safetensors files.
+
+The safetensors package reads by copying, and does not say which tensor a cut file has lost.
+"""
+
+import json
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from .metadata import weight_files
+
+DTYPES = {"BF16": jnp.bfloat16, "F16": np.float16, "F32": np.float32, "F64": np.float64}
+MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """A tensor on disk. `dtype` is the format's name for it."""
+
+    file: Path
+    start: int
+    end: int
+    dtype: str
+    shape: tuple[int, ...]
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def map(self) -> np.ndarray:
+        """The values, flat, as a memory map that closes with its last reference."""
+        stored = np.memmap(self.file, np.uint8, "r", self.start, self.end - self.start)
+        return np.asarray(stored).view(DTYPES[self.dtype])
+
+
+def find_tensors(folder: Path) -> dict[str, Tensor]:
+    """All tensors of a checkpoint by name, each known to lie whole within its file."""
+    tensors: dict[str, Tensor] = {}
+    for file in weight_files(folder):
+        if not (folder / file).is_file():
+            raise FileNotFoundError(f"{folder} has no {file}{_other_format(folder)}")
+        for name, tensor in _read_header(folder / file).items():
+            if name in tensors:
+                raise ValueError(f"tensor {name} is in both {tensors[name].file} and {file}")
+            tensors[name] = tensor
+    return tensors
+
+
+def _other_format(folder: Path) -> str:
+    others = [*folder.glob("pytorch_model*.bin"), *folder.glob("*.pth"), *folder.glob("*.gguf")]
+    return f"; only safetensors files are read, not {min(others).name}" if others else ""
+
+
+def _read_header(path: Path) -> dict[str, Tensor]:
+    file_size = path.stat().st_size
+    with path.open("rb") as file:
+        prefix = file.read(8)
+        if prefix == b"version ":
+            raise ValueError(f"{path} is a Git LFS pointer, not the weights; run `git lfs pull`")
+        data_start = 8 + int.from_bytes(prefix, "little")
+        if data_start > MAX_HEADER_BYTES:
+            raise ValueError(f"{path} is not a safetensors file: it starts with {prefix!r}")
+        if data_start > file_size:
+            raise ValueError(f"{path} is truncated: it ends in its header, at byte {file_size:,}")
+        header = file.read(data_start - 8)
+    try:
+        entries = json.loads(header).items()
+        tensors = {n: _tensor(path, data_start, e) for n, e in entries if n != "__metadata__"}
+    except (ValueError, TypeError, KeyError, AttributeError) as error:
+        raise ValueError(f"{path} has a damaged safetensors header: {error!r}") from None
+
+    position = data_start
+    for name, tensor in sorted(tensors.items(), key=lambda item: (item[1].start, item[1].end)):
+        if tensor.start != position or not _fills_its_bytes(tensor):
+            raise ValueError(f"{path} has a damaged header: the bytes of {name} do not fit it")
+        if tensor.end > file_size:
+            raise ValueError(
+                f"{path} is truncated: tensor {name} ends at byte {tensor.end:,}, "
+                f"but the file has {file_size:,}"
+            )
+        position = tensor.end
+    return tensors
+
+
+def _tensor(path: Path, data_start: int, entry: dict[str, Any]) -> Tensor:
+    start, end = (data_start + int(offset) for offset in entry["data_offsets"])
+    return Tensor(path, start, end, str(entry["dtype"]), tuple(map(int, entry["shape"])))
+
+
+def _fills_its_bytes(tensor: Tensor) -> bool:
+    if tensor.dtype not in DTYPES:
+        return True  # refused later, if the model turns out to need it
+    return tensor.end - tensor.start == tensor.size * np.dtype(DTYPES[tensor.dtype]).itemsize

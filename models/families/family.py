@@ -1,0 +1,35 @@
+"""What a family has to say about itself."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from ..config import Config
+from .settings import Settings
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExpertNames:
+    """One spelling of a sparse layer's tensors, below `model.layers.N.`.
+
+    A name with `{expert}` in it stands for one tensor an expert; any other holds them all.
+    """
+
+    router: str
+    gate_up: tuple[str, ...]  # gate and up apart, or one tensor with the gate half first
+    down: str
+
+
+@dataclass(frozen=True)
+class Family:
+    """A translation of config.json, and the spellings in which the experts are published."""
+
+    translate: Callable[[Settings], Config]
+    spellings: tuple[ExpertNames, ...] = ()
+
+
+# How transformers 5 holds most families in memory, and so sometimes saves them.
+STACKED = ExpertNames(
+    router="mlp.gate.weight",
+    gate_up=("mlp.experts.gate_up_proj",),
+    down="mlp.experts.down_proj",
+)
