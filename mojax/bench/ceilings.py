@@ -1,0 +1,54 @@
+"""How fast a device reads its memory and multiplies matrices."""
+
+import functools
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+
+
+@dataclass(frozen=True)
+class Ceilings:
+    read_bytes_per_s: float
+    matmul_flops: float
+    source: str = "known"
+
+
+# Measured with tuned kernels, which reach more than the quick probes below.
+KNOWN = {("NVIDIA H100 80GB HBM3", "bfloat16"): Ceilings(3.10e12, 726e12)}
+
+_READ_SHAPE = (2**14, 2**12)  # 256 MiB of float32: beyond the caches, yet room is left for it
+_ROUNDS = 3
+
+
+@functools.cache
+def ceilings(dtype: str) -> Ceilings:
+    """The default device's ceilings: known ones, or else measured in a second or two."""
+    device = jax.devices()[0]
+    if known := KNOWN.get((device.device_kind, dtype)):
+        return known
+    calls, size = (1, 1024) if device.platform == "cpu" else (20, 4096)
+
+    # A backend may be good at only one of these two ways to read an array.
+    data, row = jnp.ones(_READ_SHAPE), jnp.ones(_READ_SHAPE[1])
+    read = min(_seconds(jnp.sum, calls, data), _seconds(jnp.matmul, calls, data, row))
+    # Where the device lacks `dtype`, an engine does best to compute in float32.
+    squares = (jnp.ones((size, size), name) for name in {dtype, "float32"})
+    matmul = min(_seconds(jnp.matmul, calls, square, square) for square in squares)
+    return Ceilings(data.nbytes / read, 2 * size**3 / matmul, source="measured")
+
+
+def _seconds(function: Callable[..., jax.Array], calls: int, *arguments: jax.Array) -> float:
+    """A call's best time. Queueing several calls hides the cost of launching them."""
+    compiled = jax.jit(function)
+    compiled(*arguments).block_until_ready()
+    rounds = []
+    for _ in range(_ROUNDS):
+        start = time.perf_counter()
+        for _ in range(calls):
+            result = compiled(*arguments)
+        result.block_until_ready()
+        rounds.append((time.perf_counter() - start) / calls)
+    return min(rounds)

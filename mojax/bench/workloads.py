@@ -1,0 +1,201 @@
+"""The workloads: random prompts through `LLM.generate`, timed from outside."""
+
+import random
+import statistics
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+
+from mojax import LLM, SamplingParams
+from mojax.bench.ceilings import ceilings
+from mojax.bench.floors import Floors, even_experts, sparse_layers
+
+Record = dict[str, Any]
+Results = Iterator[tuple[str, Record]]
+
+WORKLOADS = ("decode", "prefill", "throughput", "sampling")
+DECODE_PROMPTS = {1: 1024, 8: 1024, 32: 1024, 128: 256}  # prompt length by batch size
+DECODE_LENGTHS = (32, 160)  # two answer lengths, whose difference in time is pure decode
+PREFILL_PROMPT = 8192
+THROUGHPUT_REQUESTS = 256
+THROUGHPUT_LENGTHS = (100, 1024)  # the range of both prompts and answers
+SAMPLING_BATCHES = (1, 128)
+SAMPLERS: dict[str, Record] = {
+    "greedy": {"temperature": 0},
+    "top_k_top_p": {"temperature": 0.8, "top_k": 50, "top_p": 0.95},
+    "top_p": {"temperature": 0.8, "top_p": 0.95},
+}
+
+
+def check_workloads(names: Sequence[str]) -> None:
+    """Refuse a name that is no workload's."""
+    for name in names:
+        if name not in WORKLOADS:
+            raise ValueError(f"unknown workload {name!r}: choose from {', '.join(WORKLOADS)}")
+
+
+@dataclass(frozen=True)
+class Run:
+    """One call of `generate`, with what it added to the engine's totals."""
+
+    seconds: float
+    steps: int
+    experts_touched: int
+    preemptions: int
+    compilations: int
+    last_tokens: list[int]
+
+
+class Bench:
+    """Measures an engine. Each workload yields (name, record) pairs as it goes."""
+
+    def __init__(self, llm: LLM, *, repeats: int = 3) -> None:
+        if repeats < 1:
+            raise ValueError(f"repeats must be at least 1, got {repeats}")
+        self._llm = llm
+        self._repeats = repeats
+        self._limits = llm.stats()
+        self._config = llm.model.config
+        self._rng = random.Random(1)
+        self._greedy: dict[int, Record] = {}
+        dtype = jnp.dtype(llm.model.dtype)
+        self.floors = Floors(self._config, dtype.itemsize, ceilings(dtype.name))
+
+    def run(self, workloads: Sequence[str]) -> Results:
+        """The named workloads, in order."""
+        check_workloads(workloads)
+        for workload in workloads:
+            yield from getattr(self, workload)()
+
+    def decode(self, batches: Sequence[int] | None = None) -> Results:
+        """The time of a greedy decode step, at each batch size of `DECODE_PROMPTS` or some."""
+        for batch in batches or DECODE_PROMPTS:
+            record = self._greedy[batch] = self._decode(batch, "greedy")
+            yield f"decode_batch_{batch}", record
+
+    def sampling(self) -> Results:
+        """The time of a sampled decode step, and its ratio to a greedy one."""
+        for batch in SAMPLING_BATCHES:
+            greedy = self._greedy.get(batch) or self._decode(batch, "greedy")
+            for sampler in [name for name in SAMPLERS if name != "greedy"]:
+                record = self._decode(batch, sampler)
+                if "skipped" not in record:
+                    record["greedy_ms_per_step"] = greedy["ms_per_step"]
+                    record["ratio_to_greedy"] = record["ms_per_step"] / greedy["ms_per_step"]
+                yield f"sampling_{sampler}_batch_{batch}", record
+
+    def prefill(self) -> Results:
+        """The speed at which one long prompt reaches its first token."""
+        yield "prefill", self._skip(1, PREFILL_PROMPT + 1) or self._prefill()
+
+    def throughput(self) -> Results:
+        """The output speed of many requests of mixed lengths, submitted together."""
+        rng = random.Random(0)
+        lengths = [rng.randint(*THROUGHPUT_LENGTHS) for _ in range(2 * THROUGHPUT_REQUESTS)]
+        prompts, answers = lengths[:THROUGHPUT_REQUESTS], lengths[THROUGHPUT_REQUESTS:]
+        longest = max(prompt + answer for prompt, answer in zip(prompts, answers))
+        yield "throughput", self._skip(1, longest) or self._throughput(prompts, answers)
+
+    def _decode(self, batch: int, sampler: str) -> Record:
+        prompt, (few, many) = DECODE_PROMPTS[batch], DECODE_LENGTHS
+        if skipped := self._skip(batch, prompt + many):
+            return skipped
+
+        def fastest(answer: int) -> Run:
+            prompts, answers = [prompt] * batch, [answer] * batch
+            runs = [self._time(prompts, answers, sampler) for _ in range(self._repeats)]
+            return min(runs, key=lambda run: run.seconds)
+
+        short, long = fastest(few), fastest(many)
+        steps = many - few
+        even = even_experts(self._config, batch)
+        floor = self.floors.memory_seconds(steps, even, [(prompt + few, prompt + many)] * batch)
+        touched = long.experts_touched - short.experts_touched
+        return {
+            "ms_per_step": 1000 * (long.seconds - short.seconds) / steps,
+            "prompt_tokens": prompt,
+            "seconds": [short.seconds, long.seconds],
+            "distinct_last_tokens": len(set(long.last_tokens)),
+            "floor_ms_per_step": 1000 * floor / steps,
+            "experts_touched": self._per_layer(touched, steps),
+            "even_experts_touched": even,
+        }
+
+    def _prefill(self) -> Record:
+        runs = [self._time([PREFILL_PROMPT], [1]) for _ in range(1 + self._repeats)][1:]
+        seconds = [run.seconds for run in runs]
+        return {
+            "tokens_per_s": PREFILL_PROMPT / statistics.median(seconds),
+            "prompt_tokens": PREFILL_PROMPT,
+            "seconds": seconds,
+            "floor_tokens_per_s": PREFILL_PROMPT / self.floors.compute_seconds(PREFILL_PROMPT),
+            "experts_touched": self._per_layer(runs[-1].experts_touched, runs[-1].steps),
+            "even_experts_touched": even_experts(self._config, PREFILL_PROMPT / runs[-1].steps),
+        }
+
+    def _throughput(self, prompts: list[int], answers: list[int]) -> Record:
+        self._generate(
+            prompts, [1 + answer // 32 for answer in answers], "greedy"
+        )  # a short rehearsal
+        run = self._time(prompts, answers)
+        # Batch sizes vary with the schedule, so this floor is for the steps that were taken.
+        experts = self._per_layer(run.experts_touched, run.steps)
+        spans = [(prompt, prompt + answer - 1) for prompt, answer in zip(prompts, answers)]
+        floor = self.floors.memory_seconds(run.steps, experts, spans)
+        return {
+            "output_tokens_per_s": sum(answers) / run.seconds,
+            "prompt_tokens": sum(prompts),
+            "output_tokens": sum(answers),
+            "seconds": run.seconds,
+            "floor_output_tokens_per_s": sum(answers) / floor,
+            "experts_touched": experts,
+            "steps": run.steps,
+            "preemptions": run.preemptions,
+        }
+
+    def _skip(self, batch: int, length: int) -> Record | None:
+        """A record of why `batch` sequences of `length` tokens cannot run at once, if so."""
+        needs = {
+            "max_model_len": length,
+            "max_num_seqs": batch,
+            "kv_cache_tokens": batch * (length + self._limits["block_size"]),
+        }
+        for name, need in needs.items():
+            if need > self._limits[name]:
+                return {"skipped": f"needs {name} of {need}, has {self._limits[name]}"}
+        return None
+
+    def _per_layer(self, experts_touched: int, steps: int) -> float:
+        return experts_touched / (steps * max(1, sparse_layers(self._config)))
+
+    def _time(self, prompts: list[int], answers: list[int], sampler: str = "greedy") -> Run:
+        """One run, repeated if it met a bucket that the engine had not yet compiled."""
+        run = self._generate(prompts, answers, sampler)
+        return self._generate(prompts, answers, sampler) if run.compilations else run
+
+    def _generate(self, prompts: list[int], answers: list[int], sampler: str) -> Run:
+        """Generate answers of the given lengths from fresh random prompts of the given lengths."""
+        vocabulary = range(self._config.vocab_size)
+        token_ids = [self._rng.choices(vocabulary, k=length) for length in prompts]
+        options = {"ignore_eos": True, "detokenize": False, **SAMPLERS[sampler]}
+        params = [SamplingParams(max_tokens=length, **options) for length in answers]
+
+        before = self._llm.stats()
+        start = time.perf_counter()
+        results = self._llm.generate(token_ids, params, use_tqdm=False)
+        seconds = time.perf_counter() - start
+        after = self._llm.stats()
+
+        outputs = [result.outputs[0] for result in results]
+        for output, length in zip(outputs, answers):
+            if len(output.token_ids) != length:
+                raise RuntimeError(
+                    f"an answer ended ({output.finish_reason}) after {len(output.token_ids)} "
+                    f"of its {length} tokens"
+                )
+        totals = ("steps", "experts_touched", "preemptions", "compilations")
+        added = {name: after[name] - before[name] for name in totals}
+        return Run(seconds, last_tokens=[output.token_ids[-1] for output in outputs], **added)

@@ -1,0 +1,54 @@
+"""`mojax chat`."""
+
+import contextlib
+import sys
+
+from mojax.cli.options import EngineOptions, Model, SamplingOptions, System
+from mojax.cli.terminal import Progress, note, print_answer, print_error
+
+
+def chat(
+    model: Model, *, system: System = None, sampling: SamplingOptions, engine: EngineOptions
+) -> None:
+    """Hold a conversation, a line a turn."""
+    params = sampling.params()
+
+    from mojax import LLM
+
+    with Progress() as progress:
+        llm = LLM(model, progress=progress, **engine.given())
+    if not llm.get_tokenizer().has_chat_template:
+        raise ValueError(f"{model} has no chat template: use `mojax generate`")
+
+    note("/clear starts over, Ctrl-C drops an answer, and /exit or Ctrl-D leaves.")
+    opening = [] if system is None else [{"role": "system", "content": system}]
+    history = opening
+    while (line := _read_line()) not in (None, "/exit"):
+        if line == "/clear":
+            history = opening
+        elif line:
+            messages = [*history, {"role": "user", "content": line}]
+            try:
+                with progress:
+                    answer = print_answer(llm, messages, params, progress)
+                history = [*messages, {"role": "assistant", "content": answer}]
+            except (KeyboardInterrupt, ValueError) as error:
+                if not sys.stdin.isatty():  # A script's later turns count on this one.
+                    raise
+                if isinstance(error, ValueError):
+                    print_error(error)
+                note("That turn was dropped.")
+
+
+def _read_line() -> str | None:
+    """The user's next line, or None at the end of the input."""
+    interactive = sys.stdin.isatty() and sys.stdout.isatty()
+    if interactive:
+        with contextlib.suppress(ImportError):
+            import readline  # noqa: F401 (importing it gives input() editing and history)
+    try:
+        return input("> " if interactive else "").removeprefix("\ufeff").strip()
+    except EOFError:
+        if interactive:
+            print()
+        return None

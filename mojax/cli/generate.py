@@ -1,0 +1,58 @@
+"""`mojax generate`."""
+
+import dataclasses
+import json
+import sys
+from typing import Annotated
+
+from typer import Argument, Option
+
+from mojax.cli.options import EngineOptions, Model, SamplingOptions, System
+from mojax.cli.terminal import Progress, print_answer
+
+
+def generate(
+    model: Model,
+    prompt: Annotated[str, Argument(help="The text to answer, or - to read standard input.")],
+    *,
+    raw: Annotated[bool, Option("--raw", help="Continue the text, with no chat template.")] = False,
+    system: System = None,
+    as_json: Annotated[
+        bool, Option("--json", help="Print the whole result as JSON, token ids included.")
+    ] = False,
+    n: Annotated[int, Option("--n", help="With --json: how many answers.")] = 1,
+    logprobs: Annotated[
+        int | None, Option(help="With --json: log-probs, and this many alternatives a token.")
+    ] = None,
+    prompt_logprobs: Annotated[
+        int | None, Option(help="With --json: the same for the prompt.")
+    ] = None,
+    sampling: SamplingOptions,
+    engine: EngineOptions,
+) -> None:
+    """Stream the answer to one prompt."""
+    if not as_json and (n, logprobs, prompt_logprobs) != (1, None, None):
+        raise ValueError("--n, --logprobs and --prompt-logprobs need --json")
+    if raw and system is not None:
+        raise ValueError("--system needs the chat template, which --raw turns off")
+    params = sampling.params(n=n, logprobs=logprobs, prompt_logprobs=prompt_logprobs)
+    if prompt == "-":
+        prompt = sys.stdin.read().removeprefix("\ufeff").replace("\r\n", "\n").removesuffix("\n")
+    if not prompt:
+        raise ValueError("the prompt is empty")
+
+    from mojax import LLM
+
+    with Progress() as progress:
+        llm = LLM(model, progress=progress, **engine.given())
+        messages = [] if system is None else [{"role": "system", "content": system}]
+        messages.append({"role": "user", "content": prompt})
+        as_chat = not raw and (system is not None or llm.get_tokenizer().has_chat_template)
+        if not as_json:
+            print_answer(llm, messages if as_chat else prompt, params, progress)
+            return
+        if as_chat:
+            [result] = llm.chat(messages, params, use_tqdm=False)
+        else:
+            [result] = llm.generate(prompt, params, use_tqdm=False)
+    print(json.dumps(dataclasses.asdict(result)), flush=True)

@@ -1,0 +1,111 @@
+"""What commands show: answers on stdout, and progress, speed and errors on stderr."""
+
+import contextlib
+import sys
+import time
+from typing import TYPE_CHECKING, Any, Self
+
+import rich.progress
+from rich.console import Console
+
+if TYPE_CHECKING:
+    from mojax import LLM, SamplingParams
+
+_STAGES = {"download": "Downloading", "load": "Loading", "compile": "Compiling"}
+
+
+def note(text: str) -> None:
+    """Say something that is no part of the command's output."""
+    print(text, file=sys.stderr, flush=True)
+
+
+def print_error(error: Exception) -> None:
+    """Report an error in one line."""
+    note("error: " + " ".join(line.strip() for line in str(error).splitlines() if line.strip()))
+
+
+class Progress:
+    """The `progress=` callback of `LLM`: a bar on a terminal, and one line a stage elsewhere."""
+
+    def __init__(self) -> None:
+        self.quiet = False  # Set while an answer is being written, which a bar would overwrite.
+        self.busy_seconds = 0.0  # The time spent in stages that have ended.
+        self._stage: str | None = None
+        self._start = 0.0
+        self._bar: rich.progress.Progress | None = None
+
+    def __call__(self, stage: str, done: int, total: int) -> None:
+        if stage != self._stage:
+            self._end()
+            if done >= total:
+                return
+            self._begin(stage)
+        if self._bar:
+            self._bar.update(self._bar.task_ids[0], completed=done, total=total)
+        if done >= total:
+            self._end()
+
+    def _begin(self, stage: str) -> None:
+        self._stage, self._start = stage, time.perf_counter()
+        console = Console(stderr=True)
+        if self.quiet:
+            return
+        if not console.is_interactive:
+            note(f"{_STAGES[stage]}...")
+            return
+        self._bar = rich.progress.Progress(
+            rich.progress.SpinnerColumn(),
+            _STAGES[stage],
+            rich.progress.BarColumn(),
+            rich.progress.TaskProgressColumn(),
+            rich.progress.TimeElapsedColumn(),
+            console=console,
+            transient=True,
+            redirect_stdout=False,
+        )
+        self._bar.add_task(stage, total=None)
+        self._bar.start()
+
+    def _end(self) -> None:
+        if self._bar:
+            self._bar.stop()
+        if self._stage:
+            self.busy_seconds += time.perf_counter() - self._start
+        self._stage = self._bar = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._end()  # Gives the cursor back, whatever happened.
+        self.quiet = False
+
+
+def print_answer(llm: "LLM", prompt: Any, params: "SamplingParams", progress: Progress) -> str:
+    """Stream an answer to stdout, close with its speed, and return its text."""
+
+    def reading() -> tuple[int, float]:
+        """Tokens so far, and a clock that stands still during compilation."""
+        return llm.stats()["generated_tokens"], time.perf_counter() - progress.busy_seconds
+
+    text = ""
+    start = first = reading()
+    try:
+        with contextlib.closing(llm.stream(prompt, params)) as pieces:
+            for piece in filter(None, pieces):
+                if not text:
+                    first, progress.quiet = reading(), True
+                text += piece
+                print(piece, end="", flush=True)
+    finally:
+        if text:
+            print(flush=True)
+    end = reading()
+
+    # The speed is that of decoding, unless the whole answer came at once.
+    since = first if end[0] > first[0] else start
+    speed = (end[0] - since[0]) / (end[1] - since[1])
+    tokens = end[0] - start[0]
+    limit = " (the --max-tokens limit)" if tokens >= (params.max_tokens or float("inf")) else ""
+    note(f"{tokens} token{'' if tokens == 1 else 's'}{limit}, {speed:.1f} tok/s")
+    return text
