@@ -9,87 +9,126 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
+from jax.typing import DTypeLike
 
-from pallas_kernels.linear.xla import einsum, linear
+from ..linear.xla import einsum
 
 MAX_TILE = 512
 
 
 def grouped_matmul(
-    x: jax.Array, w: jax.Array, group_sizes: jax.Array, *, transpose_rhs: bool
-) -> jax.Array:
+    x: Array,
+    w: Array,
+    group_sizes: Array,
+    *,
+    transpose_rhs: bool,
+    out_dtype: DTypeLike | None = None,
+) -> Array:
     """Multiply each group of rows by its own matrix. Rows past the last group give 0."""
-    return _product(x, w, group_sizes.astype(jnp.int32), transpose_rhs)
+    dtype = x.dtype if out_dtype is None else out_dtype
+    return _product(x, w, group_sizes.astype(jnp.int32), transpose_rhs, dtype)
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(3, 4))
+def _product(x: Array, w: Array, sizes: Array, transpose: bool, dtype: DTypeLike) -> Array:
+    tiled = partial(_by_tiles, transpose=transpose, dtype=dtype)
+    if len(x) > len(w):
+        return tiled(x, w, sizes)
+    gathered = partial(_by_gather, transpose=transpose, dtype=dtype)
+    return lax.platform_dependent(x, w, sizes, cpu=tiled, default=gathered)
+
+
+def _by_gather(x: Array, w: Array, sizes: Array, transpose: bool, dtype: DTypeLike) -> Array:
+    """For a few rows on a GPU: one fused reduction, where each turn of a loop waits on the host."""
+    ends, rows = jnp.cumsum(sizes), jnp.arange(len(x))
+    groups = jnp.sum(ends <= jnp.minimum(rows, ends[-1] - 1)[:, None], axis=1)
+    y = jax.vmap(partial(_times_vector, transpose=transpose))(x, w[groups])
+    return jnp.where(rows[:, None] < ends[-1], y, 0).astype(dtype)
+
+
+def _times_vector(row: Array, matrix: Array, transpose: bool) -> Array:
+    # Not a dot: XLA fuses the widening into a reduction, but copies the matrix for a dot.
+    row, matrix = row.astype(jnp.float32), matrix.astype(jnp.float32)
+    return (matrix * row).sum(axis=1) if transpose else (matrix * row[:, None]).sum(axis=0)
+
+
+def _by_tiles(x: Array, w: Array, sizes: Array, transpose: bool, dtype: DTypeLike) -> Array:
+    tile = _tile_rows(len(x), len(w))
+    padded = _pad(x, tile)
+    width = w.shape[1 if transpose else 2]
+
+    def one_row(rows: Array, group: Array) -> Array:
+        return jnp.broadcast_to(_times_vector(rows[0], w[group], transpose), (tile, width))
+
+    def all_rows(rows: Array, group: Array) -> Array:
+        return einsum("mk,nk->mn" if transpose else "mk,kn->mn", rows, w[group])
+
+    def visit(out: Array, group: Array, start: Array, owned: Array) -> Array:
+        rows = lax.dynamic_slice_in_dim(padded, start, tile)
+        if tile == 1:
+            y = one_row(rows, group)
+        else:
+            y = lax.cond(owned[1, 0], all_rows, one_row, rows, group)
+        # The zeros that spill past this group are overwritten by the next tile.
+        return lax.dynamic_update_slice_in_dim(out, jnp.where(owned, y, 0).astype(dtype), start, 0)
+
+    out = jnp.zeros_like(x, dtype, (len(padded), width))
+    return _for_each_tile(visit, out, sizes, tile)[: len(x)]
+
+
+def _outer_products(a: Array, b: Array, sizes: Array) -> Array:
+    """`a[rows].T @ b[rows]` for the rows of each group, in float32."""
+    tile = _tile_rows(len(a), len(sizes))
+    padded = _pad(a, tile), _pad(b, tile)
+
+    def visit(out: Array, group: Array, start: Array, owned: Array) -> Array:
+        rows = (jnp.where(owned, lax.dynamic_slice_in_dim(x, start, tile), 0) for x in padded)
+        total = out[group] + einsum("ma,mb->ab", *rows)
+        return lax.dynamic_update_index_in_dim(out, total, group, 0)
+
+    out = jnp.zeros_like(a, jnp.float32, (len(sizes), a.shape[1], b.shape[1]))
+    return _for_each_tile(visit, out, sizes, tile)
 
 
 def _tile_rows(rows: int, groups: int) -> int:
+    """The power of two that holds a group of average size."""
     return min(1 << (max(rows // groups, 1) - 1).bit_length(), MAX_TILE)
 
 
-def _pad(x: jax.Array, tile: int) -> jax.Array:
+def _pad(x: Array, tile: int) -> Array:
     return jnp.pad(x, ((0, tile - 1), (0, 0)))
 
 
 def _for_each_tile(
-    visit: Callable[[jax.Array, jax.Array, jax.Array, jax.Array], jax.Array],
-    state: jax.Array,
-    group_sizes: jax.Array,
-    tile: int,
-) -> jax.Array:
+    visit: Callable[[Array, Array, Array, Array], Array], state: Array, sizes: Array, tile: int
+) -> Array:
     """Fold `visit(state, group, first row, which rows are the group's)` over the tiles in order."""
-    tiles = -(-group_sizes // tile)
-    tile_ends, row_ends = jnp.cumsum(tiles), jnp.cumsum(group_sizes)
-    first_rows = row_ends - group_sizes - (tile_ends - tiles) * tile
+    tiles = (sizes + tile - 1) // tile
+    tile_ends, row_ends = jnp.cumsum(tiles), jnp.cumsum(sizes)
+    shifts = (row_ends - sizes) - (tile_ends - tiles) * tile
 
-    def step(index: jax.Array, state: jax.Array) -> jax.Array:
+    def step(index: Array, state: Array) -> Array:
         group = jnp.sum(tile_ends <= index)
-        start = first_rows[group] + index * tile
+        start = index * tile + shifts[group]
         return visit(state, group, start, (start + jnp.arange(tile) < row_ends[group])[:, None])
 
     return lax.fori_loop(0, tile_ends[-1], step, state)
 
 
-@partial(jax.custom_vjp, nondiff_argnums=(3,))
-def _product(x: jax.Array, w: jax.Array, group_sizes: jax.Array, transpose: bool) -> jax.Array:
-    tile = _tile_rows(len(x), len(w))
-    padded = _pad(x, tile)
-
-    def visit(out: jax.Array, group: jax.Array, start: jax.Array, owned: jax.Array) -> jax.Array:
-        rows = lax.dynamic_slice_in_dim(padded, start, tile)
-        y = linear(rows, w[group] if transpose else w[group].T, x.dtype)
-        # Zeros that spill past the group are overwritten by the next tile.
-        return lax.dynamic_update_slice_in_dim(out, jnp.where(owned, y, 0), start, 0)
-
-    out = jnp.zeros_like(x, shape=(len(padded), w.shape[1 if transpose else 2]))
-    return _for_each_tile(visit, out, group_sizes, tile)[: len(x)]
-
-
-def _outer_products(a: jax.Array, b: jax.Array, group_sizes: jax.Array) -> jax.Array:
-    """`a[rows].T @ b[rows]` for the rows of each group, in float32."""
-    tile = _tile_rows(len(a), len(group_sizes))
-    padded = _pad(a, tile), _pad(b, tile)
-
-    def visit(out: jax.Array, group: jax.Array, start: jax.Array, owned: jax.Array) -> jax.Array:
-        rows = (jnp.where(owned, lax.dynamic_slice_in_dim(x, start, tile), 0) for x in padded)
-        return lax.dynamic_update_index_in_dim(out, out[group] + einsum("ma,mb->ab", *rows), group, 0)
-
-    out = jnp.zeros_like(a, jnp.float32, (len(group_sizes), a.shape[1], b.shape[1]))
-    return _for_each_tile(visit, out, group_sizes, tile)
-
-
 def _forward(
-    x: jax.Array, w: jax.Array, group_sizes: jax.Array, transpose: bool
-) -> tuple[jax.Array, tuple[jax.Array, ...]]:
-    return _product(x, w, group_sizes, transpose), (x, w, group_sizes)
+    x: Array, w: Array, sizes: Array, transpose: bool, dtype: DTypeLike
+) -> tuple[Array, tuple[Array, ...]]:
+    return _product(x, w, sizes, transpose, dtype), (x, w, sizes)
 
 
 def _backward(
-    transpose: bool, saved: tuple[jax.Array, ...], dy: jax.Array
-) -> tuple[jax.Array, jax.Array, None]:
-    x, w, group_sizes = saved
-    dw = _outer_products(dy, x, group_sizes) if transpose else _outer_products(x, dy, group_sizes)
-    return _product(dy, w, group_sizes, not transpose), dw.astype(w.dtype), None
+    transpose: bool, dtype: DTypeLike, saved: tuple[Array, ...], dy: Array
+) -> tuple[Array, Array, None]:
+    x, w, sizes = saved
+    dy = dy.astype(x.dtype)
+    dw = _outer_products(dy, x, sizes) if transpose else _outer_products(x, dy, sizes)
+    return _product(dy, w, sizes, not transpose, x.dtype), dw.astype(w.dtype), None
 
 
 _product.defvjp(_forward, _backward)

@@ -14,4 +14,15 @@ def einsum(spec: str, a: jax.Array, b: jax.Array) -> jax.Array:
 
 def linear(x: jax.Array, w: jax.Array, out_dtype: DTypeLike) -> jax.Array:
     """`x[T, K] @ w[N, K].T`, summed in float32."""
-    return einsum("tk,nk->tn", x, w).astype(out_dtype)
+    if len(x) == 1 and w.dtype == jnp.bfloat16:
+        return lax.platform_dependent(x, w, cpu=_as_two_rows, default=_dot).astype(out_dtype)
+    return _dot(x, w).astype(out_dtype)
+
+
+def _dot(x: jax.Array, w: jax.Array) -> jax.Array:
+    return einsum("tk,nk->tn", x, w)
+
+
+def _as_two_rows(x: jax.Array, w: jax.Array) -> jax.Array:
+    # For a lone row, JAX 0.11's CPU backend first widens all of `w`, which is 9 times slower.
+    return _dot(jnp.pad(x, ((0, 1), (0, 0))), w)[:1]

@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels.grouped_matmul.xla import grouped_matmul
+from ..grouped_matmul.xla import grouped_matmul
 
 
 def fused_moe(
@@ -18,7 +18,7 @@ def fused_moe(
     sizes = jnp.sum(ids[:, None] == jnp.arange(experts), axis=0)
 
     both = gate_up.reshape(experts, 2 * width, hidden)
-    h = grouped_matmul(x[order // k], both, sizes, transpose_rhs=True).astype(jnp.float32)
+    h = grouped_matmul(x[order // k], both, sizes, transpose_rhs=True, out_dtype=jnp.float32)
     active = (jax.nn.silu(h[:, :width]) * h[:, width:]).astype(x.dtype)
     y = grouped_matmul(active, down, sizes, transpose_rhs=True)
     y = y[jnp.argsort(order)].reshape(tokens, k, hidden).astype(jnp.float32)
