@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub
-from huggingface_hub import errors
+from huggingface_hub import errors, utils
 from tqdm import tqdm
 
 from .metadata import CONFIG, GENERATION_CONFIG, INDEX, read_config, weight_files
@@ -62,7 +62,7 @@ def resolve(
 
 def _could_be_hub_name(name: str) -> bool:
     try:
-        huggingface_hub.utils.validate_repo_id(name)
+        utils.validate_repo_id(name)
     except errors.HFValidationError:
         return False
     return True
