@@ -1,5 +1,7 @@
 """Whether a model's weights fit the device."""
 
+from typing import Any
+
 import jax
 import numpy as np
 import psutil
@@ -19,7 +21,7 @@ def check_fits(name: str, needed: int, dtype: np.dtype) -> None:
 
 def _room() -> tuple[int, str] | None:
     """The free bytes of the default device, and where that limit comes from, if it is known."""
-    [device] = jax.device_put(np.float32(0)).devices()
+    device = _default_device()
     if device.platform == "cpu":
         return psutil.virtual_memory().available, "in this machine's memory"
     stats = device.memory_stats() or {}
@@ -31,5 +33,11 @@ def _room() -> tuple[int, str] | None:
     )
 
 
+def _default_device() -> Any:
+    """Where new arrays go, which `jax.default_device` can change."""
+    [device] = jax.device_put(np.float32(0)).devices()
+    return device
+
+
 def _size(count: int) -> str:
-    return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"
+    return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"

@@ -1,0 +1,136 @@
+"""Hub names, against a small stand-in for the Hub on a local port."""
+
+import hashlib
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import urlsplit
+
+import pytest
+from huggingface_hub import constants
+
+from mojax.models.checkpoint import load, resolve
+from tests import fixtures
+from tests.models.helpers import assert_same_weights, shared_model, write_config
+
+NAME, COMMIT = "tiny/moe", "c" * 40
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        path, files = urlsplit(self.path).path, self.server.files
+        if self.server.failure:
+            self.reply(*self.server.failure)
+        elif NAME not in path:
+            self.reply(404, "RepoNotFound")
+        elif "/resolve/" in path:
+            self.reply(200, body=files[path.partition(f"{COMMIT}/")[2]])
+        elif "/tree/" in path:
+            tree = [{"type": "file", "path": n, "size": len(files[n]), "oid": n} for n in files]
+            self.reply(200, body=json.dumps(tree).encode())
+        elif path.endswith((NAME, "/main", COMMIT)):
+            self.reply(200, body=json.dumps({"id": NAME, "sha": COMMIT}).encode())
+        else:
+            self.reply(404, "RevisionNotFound")
+
+    do_HEAD = do_GET
+
+    def reply(self, status, error="", body=b""):
+        self.send_response(status)
+        self.send_header("X-Error-Code", error)
+        self.send_header("X-Repo-Commit", COMMIT)
+        self.send_header("ETag", hashlib.sha256(body).hexdigest())
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *args):
+        pass
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.files = {f.name: f.read_bytes() for f in fixtures.checkpoint("qwen3_moe").iterdir()}
+        server.files |= dict.fromkeys(["tokenizer.json", "consolidated.safetensors"], b"{}")
+        server.failure = None
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        settings = {
+            "ENDPOINT": (endpoint := f"http://127.0.0.1:{server.server_port}"),
+            "HUGGINGFACE_CO_URL_TEMPLATE": endpoint + "/{repo_id}/resolve/{revision}/{filename}",
+            "HF_HUB_CACHE": str(tmp_path / "cache"),
+            "HF_HUB_OFFLINE": False,
+            "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
+            "HF_HUB_DISABLE_TELEMETRY": True,
+        }
+        for name, value in settings.items():
+            monkeypatch.setattr(constants, name, value)
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        yield server
+        server.shutdown()
+
+
+def names(folder):
+    return {file.name for file in folder.iterdir()}
+
+
+def test_only_what_is_needed_is_downloaded(hub, capsys):
+    assert names(resolve(NAME, weights=False)) == {n for n in hub.files if n.endswith(".json")}
+    calls = []
+    folder = resolve(NAME, progress=lambda *counts: calls.append(counts))
+    assert names(folder) == hub.files.keys() - {"consolidated.safetensors"}
+    total = sum(file.stat().st_size for file in folder.glob("*.safetensors"))
+    assert max(calls) == (total, total)
+    assert capsys.readouterr().err == ""
+
+
+def test_a_cached_model_loads_without_the_hub(hub, monkeypatch):
+    assert_same_weights(load(NAME), shared_model("qwen3_moe"))
+    hub.failure = (503,)
+    assert_same_weights(load(NAME), shared_model("qwen3_moe"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert_same_weights(load(NAME), shared_model("qwen3_moe"))
+
+
+def test_weights_that_are_not_cached_cannot_be_had_offline(hub, monkeypatch):
+    resolve(NAME, weights=False)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(OSError, match=f"{NAME}.*HF_HUB_OFFLINE"):
+        load(NAME)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"), [({"model_type": "gpt2"}, "gpt2"), ({"vocab_size": 10**12}, "GB")]
+)
+def test_a_model_that_would_be_refused_is_not_downloaded(hub, tmp_path, changes, message):
+    write_config(tmp_path, "qwen3_moe", **changes)
+    hub.files["config.json"] = (tmp_path / "config.json").read_bytes()
+    with pytest.raises(ValueError, match=message):
+        load(NAME)
+    assert not list(tmp_path.rglob("*.safetensors"))
+
+
+def test_what_the_hub_refuses(hub):
+    with pytest.raises(FileNotFoundError, match="'tiny/typo' is not a folder, nor a model on the"):
+        resolve("tiny/typo")
+    with pytest.raises(FileNotFoundError, match=f"{NAME} has no revision 'v2'"):
+        resolve(NAME, revision="v2")
+    hub.failure = (403, "GatedRepo")
+    with pytest.raises(PermissionError, match=f"{NAME} is gated.*HF_TOKEN"):
+        resolve(NAME)
+
+
+def test_a_mistyped_folder(hub, tmp_path, monkeypatch):
+    folder = write_config(tmp_path / "my-model", "llama")
+    monkeypatch.chdir(tmp_path)
+    assert resolve("my-model") == folder
+    for typo in ("my-modle", "./my-modle", tmp_path / "my-modle"):
+        with pytest.raises(FileNotFoundError, match=r"my-modle.*did you mean .*my-model\?"):
+            resolve(typo)
+    with pytest.raises(NotADirectoryError, match="is a file; give the folder"):
+        resolve(folder / "config.json")
+    with pytest.raises(FileNotFoundError, match=r"has no config\.json"):
+        load(tmp_path)
+    with pytest.raises(ValueError, match="a Hub name or a folder, got None"):
+        load(None)

@@ -1,0 +1,171 @@
+"""Each family's config.json, in all its spellings."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from mojax.models import Config, Rope
+from mojax.models.checkpoint import eos_token_ids, read_config
+from tests import fixtures
+from tests.models.helpers import ABSENT, write_config
+
+PUBLISHED = Path(__file__).parents[1] / "configs"
+
+
+@pytest.fixture
+def read(tmp_path):
+    return lambda family, **changes: read_config(write_config(tmp_path, family, **changes))
+
+
+def test_published_configs():
+    assert read_config(PUBLISHED / "qwen3-30b-a3b") == Config(
+        vocab_size=151_936, hidden_size=2048, num_layers=48, max_length=40_960,
+        num_heads=32, num_kv_heads=4, head_dim=128, qk_norm=True, rope=Rope(theta=1e6),
+        num_experts=128, experts_per_token=8, expert_size=768,
+    )  # fmt: skip
+    assert read_config(PUBLISHED / "mixtral-8x7b") == Config(
+        vocab_size=32_000, hidden_size=4096, num_layers=32, max_length=32_768,
+        num_heads=32, num_kv_heads=8, head_dim=128, norm_eps=1e-5, rope=Rope(theta=1e6),
+        num_experts=8, experts_per_token=2, expert_size=14_336,
+    )  # fmt: skip
+    assert read_config(PUBLISHED / "granite-1b-a400m") == Config(
+        vocab_size=49_155, hidden_size=1024, num_layers=24, max_length=131_072,
+        num_heads=16, num_kv_heads=8, head_dim=64, rope=Rope(theta=1.5e6), tie_embeddings=True,
+        num_experts=32, experts_per_token=8, expert_size=512,
+        attention_scale=1 / 64, embedding_scale=12, residual_scale=0.22, logit_scale=1 / 6,
+    )  # fmt: skip
+
+
+@pytest.mark.parametrize(
+    ("family", "wanted"),
+    [
+        ("llama", (1e4, 1e-6, 64, 2)),
+        ("qwen3", (1e4, 1e-6, 32, 128)),
+        ("mixtral", (1e6, 1e-5, 8, 2)),
+        ("qwen3_moe", (1e4, 1e-6, 4, 2)),
+        ("granitemoe", (1e4, 1e-6, 64, 2)),
+    ],
+)
+def test_absent_keys_take_the_familys_defaults(read, family, wanted):
+    sizes = {"hidden_size": 128, "num_attention_heads": 64}
+    keys = ["rope_parameters", "rms_norm_eps", "num_key_value_heads", "head_dim"]
+    config = read(family, **sizes, **dict.fromkeys(keys, ABSENT))
+    assert (config.rope.theta, config.norm_eps, config.num_kv_heads, config.head_dim) == wanted
+    null = read(family, **sizes, num_key_value_heads=None, head_dim=None)
+    assert (null.num_kv_heads, null.head_dim) == (64, 2)
+
+
+def test_granites_multipliers_default_to_one(read):
+    keys = ["attention_multiplier", "embedding_multiplier", "residual_multiplier", "logits_scaling"]
+    c = read("granitemoe", **dict.fromkeys(keys, ABSENT))
+    assert c.attention_scale == c.embedding_scale == c.residual_scale == c.logit_scale == 1
+
+
+LINEAR = {"rope_type": "linear", "factor": 2}
+
+
+@pytest.mark.parametrize(
+    "spelling",
+    [
+        {"rope_parameters": LINEAR | {"rope_theta": 500}},
+        {"rope_parameters": LINEAR, "rope_theta": 500},
+        {"rope_parameters": LINEAR | {"rope_theta": 500}, "rope_theta": 7, "rope_scaling": None},
+        {"rope_parameters": LINEAR | {"rope_theta": 500}, "rope_scaling": {}},
+        {"rope_parameters": {"rope_theta": 7}, "rope_theta": 500, "rope_scaling": LINEAR},
+        {"rope_theta": 500, "rope_scaling": {"type": "linear", "factor": 2}},
+        {"rope_theta": 500, "rope_scaling": LINEAR | {"type": "dynamic"}},
+    ],
+)
+def test_spellings_of_rope(read, spelling):
+    config = read("mixtral", **{"rope_parameters": ABSENT} | spelling)
+    assert config.rope == Rope(kind="linear", theta=500, factor=2)
+
+
+def test_yarns_lengths_and_amplitude(read):
+    key, yarn = "original_max_position_embeddings", {"rope_type": "yarn", "factor": 4}
+    plain = read("qwen3", rope_parameters=yarn)
+    assert (plain.rope.original_length, plain.max_length) == (256, 1024)
+    assert read("qwen3", rope_parameters=yarn | {key: 32}).rope.original_length == 32
+    assert read("qwen3", rope_parameters=yarn | {key: 32}, **{key: 16}).rope.original_length == 16
+    assert read("qwen3", rope_parameters=yarn | {key: 32, "factor": None}).rope.factor == 8
+    assert read("qwen3", rope_parameters=yarn | {"attention_factor": 1.5}).rope.amplitude == 1.5
+    assert read("qwen3", rope_parameters=yarn | {"mscale": 2}).rope == plain.rope
+
+
+@pytest.mark.parametrize("key", ["num_experts", "num_local_experts", "n_routed_experts"])
+def test_spellings_of_the_expert_count(read, key):
+    assert read("qwen3_moe", **{"num_local_experts": ABSENT} | {key: 7}).num_experts == 7
+
+
+def test_sparse_layers_follow_the_step_and_the_list(read):
+    config = read("qwen3_moe", num_hidden_layers=6, decoder_sparse_step=2, mlp_only_layers=[3])
+    assert [layer for layer in range(6) if config.is_sparse(layer)] == [1, 5]
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "wanted"),
+    [
+        ("mixtral", {}, [11, 11]),
+        ("mixtral", {"sliding_window": None}, [None, None]),
+        ("llama", {"sliding_window": 5}, [None, None]),
+        ("qwen3", {"layer_types": ["sliding_attention", "full_attention"]}, [7, None]),
+        ("qwen3", {"layer_types": ABSENT}, [None, 7]),
+        ("qwen3", {"layer_types": ABSENT, "max_window_layers": 28}, [None, None]),
+        ("qwen3", {"layer_types": ABSENT, "use_sliding_window": False}, [None, None]),
+        ("qwen3_moe", {"sliding_window": 5}, [None, None]),
+        ("qwen3_moe", {"sliding_window": 5, "use_sliding_window": True}, [5, 5]),
+    ],
+)
+def test_windows(read, family, changes, wanted):
+    config = read(family, **changes)
+    assert [config.window(0), config.window(1)] == wanted
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "message"),
+    [
+        ("llama", {"model_type": "gpt2"}, "'gpt2' is not supported; the families are granitemoe"),
+        ("llama", {"model_type": ABSENT}, "model_type is missing"),
+        ("llama", {"hidden_act": "gelu"}, "hidden_act 'gelu' is not supported"),
+        ("llama", {"rope_scaling": {"type": "dynamic"}}, "RoPE type 'dynamic' is not supported"),
+        ("llama", {"rope_scaling": {"type": "linear"}}, "rope_scaling.factor is missing"),
+        ("llama", {"rope_parameters": {"full_attention": {}}}, "by type of layer.*full_attention"),
+        ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor 0.5 is not supported"),
+        ("llama", {"quantization_config": {"quant_method": "awq"}}, "quantization 'awq' is not"),
+        ("llama", {"hidden_size": ABSENT}, "hidden_size is missing"),
+        ("llama", {"hidden_size": "32"}, 'hidden_size must be an integer .* got "32"'),
+        ("llama", {"num_attention_heads": 0}, "num_attention_heads must be .* at least 1, got 0"),
+        ("llama", {"mlp_bias": "false"}, 'mlp_bias must be true or false, got "false"'),
+        ("qwen3", {"layer_types": ["full_attention"]}, "layer_types must list .* for 2 layers"),
+        ("mixtral", {"num_local_experts": ABSENT}, "number of experts is missing"),
+        ("mixtral", {"num_experts": 8}, "numbers of experts disagree"),
+        ("mixtral", {"num_experts_per_tok": 5}, r"\(5\) must be at most num_experts \(4\)"),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused_by_name(read, family, changes, message):
+    with pytest.raises(ValueError, match=f"config.json: .*{message}"):
+        read(family, **changes)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_config_saved_on_windows(tmp_path, encoding):
+    text = (fixtures.checkpoint("llama") / "config.json").read_text()
+    (tmp_path / "config.json").write_text(text, encoding=encoding, newline="\r\n")
+    assert read_config(tmp_path) == read_config(fixtures.checkpoint("llama"))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"), [("", "not valid JSON"), ('{\n"a": }', "line 2"), ("[]", "JSON object")]
+)
+def test_a_config_that_is_no_json_object(tmp_path, text, message):
+    (tmp_path / "config.json").write_text(text)
+    with pytest.raises(ValueError, match=f"config.json .*{message}"):
+        read_config(tmp_path)
+
+
+def test_end_tokens_come_from_both_files(tmp_path):
+    assert eos_token_ids(write_config(tmp_path, "llama")) == ()
+    assert eos_token_ids(write_config(tmp_path, "llama", eos_token_id=0)) == (0,)
+    (tmp_path / "generation_config.json").write_text(json.dumps({"eos_token_id": [7, 0, 2]}))
+    assert eos_token_ids(tmp_path) == (0, 7, 2)
