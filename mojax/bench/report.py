@@ -19,7 +19,6 @@ def table(results: Mapping[str, Record]) -> Table:
         "a step (under even routing). Far fewer than that means that routing has collapsed.",
         caption_justify="left",
     )
-    result.columns[0].no_wrap = True
     for heading in ("measured", "floor", "of floor", "experts"):
         result.add_column(heading, justify="right")
     sampled = any("ratio_to_greedy" in record for record in results.values())

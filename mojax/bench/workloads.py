@@ -113,6 +113,8 @@ class Bench:
         steps = many - few
         even = even_experts(self._config, batch)
         floor = self.floors.memory_seconds(steps, even, [(prompt + few, prompt + many)] * batch)
+        # The engine takes other than `steps` extra steps if slow prefill staggers the requests.
+        extra_steps = long.steps - short.steps
         touched = long.experts_touched - short.experts_touched
         return {
             "ms_per_step": 1000 * (long.seconds - short.seconds) / steps,
@@ -120,8 +122,9 @@ class Bench:
             "seconds": [short.seconds, long.seconds],
             "distinct_last_tokens": len(set(long.last_tokens)),
             "floor_ms_per_step": 1000 * floor / steps,
-            "experts_touched": self._per_layer(touched, steps),
+            "experts_touched": self._per_layer(touched, extra_steps),
             "even_experts_touched": even,
+            "steps": [short.steps, long.steps],
         }
 
     def _prefill(self) -> Record:

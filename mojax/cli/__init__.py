@@ -36,7 +36,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         app(arguments, prog_name="mojax")
     except SystemExit as done:
         return int(done.code or 0)
-    except (ValueError, OSError) as error:
+    except (ValueError, OSError, FloatingPointError) as error:
         print_error(error)
         return 1
     return 0

@@ -14,6 +14,7 @@ from mojax.cli.terminal import Progress
 
 if TYPE_CHECKING:
     from mojax import LLM
+    from pallas_kernels.dispatch import Choice
 
 MAX_MODEL_LEN = 9216
 DEFAULTS = {"load_format": "dummy", "dtype": "bfloat16", "enable_prefix_caching": False}
@@ -43,6 +44,7 @@ def bench(
     from mojax.bench import Bench, table
     from mojax.bench.workloads import check_workloads
     from mojax.models import checkpoint
+    from pallas_kernels.dispatch import record_choices
 
     if more_workloads and not workloads:
         raise ValueError(f"unexpected argument {more_workloads[0]!r}")
@@ -63,7 +65,7 @@ def bench(
         print(f"RESULT {name}: {json.dumps(record)}", flush=True)
 
     settings: dict[str, Any] = DEFAULTS | {"max_model_len": max_model_len} | engine.given()
-    with Progress() as progress:
+    with Progress() as progress, record_choices() as choices:
         llm = LLM(model, skip_tokenizer_init=True, progress=progress, **settings)
         llm.warmup()
     startup_seconds = time.perf_counter() - start
@@ -74,14 +76,14 @@ def bench(
         "quantization": None,
         "engine_args": engine.given(),
         "startup_seconds": startup_seconds,
-        **_describe(llm),
+        **_describe(llm, choices),
         "repeats": repeats,
         "ceilings": vars(runner.floors.ceilings),
     }
     report("setup", setup)
     for name, record in runner.run(names):
         report(name, record)
-    Console(markup=False, highlight=False).print(table(results))
+    Console(width=100).print(table(results))
 
 
 def _check_writable(path: Path) -> None:
@@ -93,14 +95,20 @@ def _check_writable(path: Path) -> None:
         path.unlink()
 
 
-def _describe(llm: "LLM") -> dict[str, Any]:
+def _describe(llm: "LLM", choices: "list[Choice]") -> dict[str, Any]:
     """The device, and what the engine chose."""
     import jax
+
+    def backend(word: str) -> str:
+        return ", ".join(sorted({c.implementation for c in choices if word in c.operation}))
 
     stats = llm.stats()
     limits = ("kv_cache_tokens", "max_num_batched_tokens", "max_num_seqs", "max_model_len")
     return {
         "gpu": jax.devices()[0].device_kind,
+        "attention_backend": backend("attention"),
+        "moe_backend": backend("moe"),
+        "kernels": sorted({f"{c.operation}: {c.implementation} ({c.reason})" for c in choices}),
         **{name: stats[name] for name in limits},
         "versions": {name: version(name) for name in ("jax", "jaxlib", "flax")},
     }

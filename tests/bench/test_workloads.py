@@ -1,0 +1,85 @@
+import json
+import random
+
+import pytest
+
+from mojax import LLM
+from mojax.bench import Bench, workloads
+from mojax.cli import main
+from tests.cli.tiny import CONFIG
+
+LIMITS = {"max_num_seqs": 4, "max_num_batched_tokens": 16, "kv_cache_tokens": 512}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("config")
+    (folder / "config.json").write_text(json.dumps(CONFIG))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def llm(folder):
+    return LLM(folder, load_format="dummy", enable_prefix_caching=False, **LIMITS)
+
+
+def test_command_writes_and_prints_every_result(folder, tmp_path, capsys):
+    out = tmp_path / "new" / "result.json"
+    limits = [f"--{name.replace('_', '-')}={value}" for name, value in LIMITS.items()]
+    chosen = ["--workloads", "decode,prefill", "throughput", "sampling"]
+    assert main(["bench", str(folder), "--out", str(out), "--repeats=2", *limits, *chosen]) == 0
+
+    results = json.loads(out.read_text())
+    sampled = [f"sampling_{name}_batch_{n}" for n in (1, 4) for name in ("top_k_top_p", "top_p")]
+    names = ["decode_batch_1", "decode_batch_4", "prefill", "throughput", *sampled]
+    assert list(results) == ["setup", *names]
+    assert results["setup"]["engine_args"] == LIMITS
+    assert results["setup"]["kv_cache_tokens"] == 512
+    assert results["setup"]["attention_backend"] == results["setup"]["moe_backend"] == "xla"
+
+    decode, prefill, sampling = (results[name] for name in (names[1], "prefill", sampled[-1]))
+    short, long = decode["seconds"]
+    assert decode["ms_per_step"] == pytest.approx(1000 * (long - short) / 32)
+    assert decode["experts_touched"] == pytest.approx(decode["even_experts_touched"], rel=0.25)
+    assert prefill["tokens_per_s"] == pytest.approx(2 * 32 / sum(prefill["seconds"]))
+    assert sampling["ratio_to_greedy"] == sampling["ms_per_step"] / decode["ms_per_step"]
+
+    printed = capsys.readouterr().out
+    for name in names:
+        assert f"RESULT {name}: {json.dumps(results[name])}" in printed
+        assert f"\n {name} " in printed
+
+
+def test_prompts_are_reproducible_and_repeats_are_counted(llm, monkeypatch):
+    llm.warmup()
+    generate, calls = llm.generate, []
+
+    def spy(prompts, params, **options):
+        calls.append((prompts, params[0].max_tokens))
+        return generate(prompts, params, **options)
+
+    monkeypatch.setattr(llm, "generate", spy)
+    [(name, record)] = Bench(llm, repeats=2).decode([1])
+    rng = random.Random(1)
+    assert calls == [([rng.choices(range(256), k=8)], length) for length in (2, 2, 34, 34)]
+    assert (name, record["steps"]) == ("decode_batch_1", [2, 34])
+    assert record["experts_touched"] == pytest.approx(2, abs=0.15)
+
+
+def test_workloads_that_do_not_fit_are_skipped(llm, monkeypatch):
+    monkeypatch.setattr(workloads, "DECODE_PROMPTS", {8: 4, 4: 90})
+    monkeypatch.setattr(workloads, "PREFILL_PROMPT", 128)
+    reasons = [record["skipped"] for _, record in Bench(llm).run(["decode", "prefill"])]
+    assert [reason.split()[1] for reason in reasons] == [
+        "max_num_seqs",
+        "kv_cache_tokens",
+        "max_model_len",
+    ]
+
+
+def test_mistakes_are_refused_before_the_engine_starts(folder, tmp_path, capsys):
+    assert main(["bench", str(folder), "--workloads", "decod"]) == 1
+    assert capsys.readouterr().err.startswith("error: unknown workload 'decod'")
+    (tmp_path / "file").touch()
+    assert main(["bench", str(folder), "--out", str(tmp_path / "file" / "result.json")]) == 1
+    assert capsys.readouterr().err.startswith("error: ")
