@@ -1,0 +1,34 @@
+"""Mixture-of-Experts language models in JAX. Importing the package does not import JAX."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from mojax.engine.outputs import CompletionOutput, Logprob, RequestOutput
+    from mojax.engine.params import SamplingParams
+    from mojax.llm import LLM
+    from mojax.loading import load
+
+__version__ = "0.1.0"
+__all__ = ["LLM", "CompletionOutput", "Logprob", "RequestOutput", "SamplingParams", "load"]
+
+_MODULES = {
+    "LLM": "mojax.llm",
+    "CompletionOutput": "mojax.engine.outputs",
+    "Logprob": "mojax.engine.outputs",
+    "RequestOutput": "mojax.engine.outputs",
+    "SamplingParams": "mojax.engine.params",
+    "load": "mojax.loading",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "models":
+        return importlib.import_module("mojax.models")
+    if name not in _MODULES:
+        raise AttributeError(f"module 'mojax' has no attribute {name!r}")
+    return getattr(importlib.import_module(_MODULES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "models"]

@@ -1,0 +1,108 @@
+"""One growing answer: its tokens, text and log-probs, and the rules that end it."""
+
+from collections.abc import Collection, Sequence
+
+from mojax.engine.outputs import CompletionOutput, FinishReason, Logprob, TokenLogprobs
+from mojax.engine.params import SamplingParams
+from mojax.engine.plan import Scores
+from mojax.text import TextStream, Tokenizer
+
+
+class Answer:
+    """`pieces` holds a token's text for each of `token_ids`, and `logprobs` its log-probs."""
+
+    def __init__(
+        self,
+        prompt_ids: Sequence[int],
+        params: SamplingParams,
+        *,
+        max_tokens: int,
+        eos_ids: Collection[int] = (),
+        tokenizer: Tokenizer | None = None,
+    ) -> None:
+        self.prompt_ids = prompt_ids
+        self.params = params
+        self.max_tokens = max_tokens
+        self.stop_ids = {*(params.stop_token_ids or ()), *(() if params.ignore_eos else eos_ids)}
+        self.logprobs: list[TokenLogprobs] = []
+        self.prompt_logprobs: list[TokenLogprobs | None] = [None]
+        self.token_ids: list[int] = []
+        self.pieces: list[str] = []
+        self.finish_reason: FinishReason | None = None
+        self.stop_reason: str | int | None = None
+        self._tokenizer = tokenizer if params.detokenize else None
+        self._text = self._new_text()
+
+    def append(self, token: int, scores: Scores, row: int) -> str:
+        """Add a sampled token, and return the text that is now safe to show."""
+        if self.params.logprobs is not None:
+            self.logprobs.append(self._read(scores, row, self.params.logprobs))
+        self.token_ids.append(token)
+        self.pieces.append(piece := self._decode(token, len(self.token_ids)))
+        return piece
+
+    def append_prompt_scores(self, scores: Scores, rows: int) -> None:
+        """Add the log-probs of the next prompt tokens."""
+        count = self.params.prompt_logprobs or 0
+        self.prompt_logprobs.extend([self._read(scores, row, count) for row in range(rows)])
+
+    def repair(self) -> None:
+        """Rebuild all that follows from `token_ids`, after an `append` that may have been cut."""
+        del self.logprobs[len(self.token_ids) :]
+        self._text = self._new_text()
+        self.pieces = [self._decode(token, n) for n, token in enumerate(self.token_ids, 1)]
+
+    def output(self, index: int) -> CompletionOutput:
+        """The answer as users see it."""
+        logprobs, total = None, None
+        if self.params.logprobs is not None:
+            logprobs = self.logprobs
+            total = sum(entry[token].logprob for token, entry in zip(self.token_ids, logprobs))
+        return CompletionOutput(
+            index=index,
+            text="".join(self.pieces),
+            token_ids=self.token_ids,
+            logprobs=logprobs,
+            cumulative_logprob=total,
+            finish_reason=self.finish_reason,
+            stop_reason=self.stop_reason,
+        )
+
+    def _new_text(self) -> TextStream | None:
+        if self._tokenizer is None:
+            return None
+        return TextStream(
+            self._tokenizer,
+            self.prompt_ids,
+            stop=self.params.stop or (),
+            skip_special_tokens=self.params.skip_special_tokens,
+        )
+
+    def _decode(self, token: int, count: int) -> str:
+        """The text of the answer's `count`-th token, which may end the answer."""
+        text, piece = self._text, ""
+        if token in self.stop_ids:
+            self.stop_reason = token if token in (self.params.stop_token_ids or ()) else None
+            self.finish_reason = "stop"
+        else:
+            if text:
+                piece = text.push(token, check_stop=count > self.params.min_tokens)
+            if text and text.stop_reason is not None:
+                self.stop_reason, self.finish_reason = text.stop_reason, "stop"
+            elif count == self.max_tokens:
+                self.finish_reason = "length"
+            else:
+                return piece
+        return piece + text.finish() if text else piece
+
+    def _read(self, scores: Scores, row: int, count: int) -> TokenLogprobs:
+        """The row's own token, then the `count` likeliest."""
+        ranked = {int(scores.token[row]): (float(scores.logprob[row]), int(scores.rank[row]))}
+        top = zip(scores.top_ids[row, :count].tolist(), scores.top_logprobs[row, :count].tolist())
+        for rank, (token, logprob) in enumerate(top, 1):
+            ranked.setdefault(token, (logprob, rank))
+        tokenizer = self._tokenizer
+        return {
+            token: Logprob(logprob, rank, tokenizer.decode([token]) if tokenizer else None)
+            for token, (logprob, rank) in ranked.items()
+        }

@@ -1,0 +1,146 @@
+"""How much memory the cache may have, worked out from shapes before anything is compiled."""
+
+import contextlib
+import math
+import os
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from mojax.engine import backend, sampling
+from mojax.engine.limits import Limits
+from mojax.engine.plan import SCORED_ROWS
+from mojax.models import Decoder
+
+_CPU_CACHE_BYTES = 2**30
+_PREFIX_CACHE_ROOM = 4  # a cache may be this many times what the running requests can fill
+_MAX_ELEMENTS = 2**31 - 1  # of one layer's pages, which are indexed with int32
+_LOGITS_COPIES = 6
+_MARGIN, _FIXED_BYTES = 1.25, 2**28  # for the error of the estimate, and libraries' workspaces
+
+
+def working_bytes(model: Decoder, limits: Limits) -> int:
+    """An estimate of the largest step's temporary memory."""
+    config, tokens = model.config, limits.max_num_batched_tokens
+    hidden, itemsize = config.hidden_size, jnp.dtype(model.dtype).itemsize
+    experts = config.experts_per_token * (2 * hidden + config.expert_size)
+    heads = (config.num_heads + config.num_kv_heads) * config.head_dim
+    layer = tokens * itemsize * (max(experts, 3 * config.mlp_size, 3 * heads) + 8 * hidden)
+    logits = _LOGITS_COPIES * max(limits.max_num_seqs, SCORED_ROWS) * config.vocab_size * 4
+    # The layers are done with their memory before the logits need theirs.
+    return int(_MARGIN * max(layer, logits)) + _FIXED_BYTES
+
+
+@contextlib.contextmanager
+def set_aside(size: int, device: jax.Device) -> Iterator[None]:
+    """Hold one block of a GPU's pool meanwhile, so that a step later finds it in one piece."""
+    block = jnp.zeros(size // 4, jnp.int32).block_until_ready() if _pool(device) else None
+    try:
+        yield
+    finally:
+        if block is not None:
+            block.delete()
+
+
+def fit_cache(
+    model: Decoder,
+    limits: Limits,
+    device: jax.Device,
+    *,
+    memory_share: float,
+    kv_cache_tokens: int | None,
+    min_tokens: int | None,
+    prefix_caching: bool,
+) -> Limits:
+    """Set `num_pages`, and cut `max_model_len` down to it, but not below `min_tokens`."""
+    page = jax.tree.leaves(jax.eval_shape(lambda: model.init_pages(1, limits.page_size)))
+    page_bytes = _bytes(page)
+    indexable = _MAX_ELEMENTS // max(array.size for array in page)
+    room, budget = _room(model, limits, device, memory_share)
+    fitting = min(max(room, 0) // page_bytes, indexable)
+    least = limits.pages_for(min_tokens or 2)
+
+    if kv_cache_tokens is not None:
+        name, tokens = "kv_cache_tokens", kv_cache_tokens
+        pages = limits.pages_for(kv_cache_tokens)
+        if pages < least:
+            raise ValueError(
+                f"max_model_len={min_tokens or 2} does not fit in kv_cache_tokens={tokens}"
+            )
+    else:
+        name, tokens = "max_model_len", min_tokens or 2
+        useful = limits.max_num_seqs * limits.pages_per_sequence
+        pages = min(fitting, useful * (_PREFIX_CACHE_ROOM if prefix_caching else 1))
+        if not _pool(device):
+            pages = min(pages, _CPU_CACHE_BYTES // page_bytes)
+        pages = max(pages, least)
+    if pages > fitting:
+        if fitting == indexable:
+            budget = f"a layer's cache is limited to {_MAX_ELEMENTS:,} elements"
+        raise ValueError(
+            f"{name}={tokens} needs {_gb(pages * page_bytes)} of cache, but there is room for "
+            f"only {fitting * limits.page_size:,} tokens ({_gb(fitting * page_bytes)}): {budget}"
+        )
+    return with_pages(limits, pages)
+
+
+def with_pages(limits: Limits, num_pages: int) -> Limits:
+    """Limits for a cache of this size, which must hold any one request."""
+    max_model_len = min(limits.max_model_len, num_pages * limits.page_size)
+    return replace(limits, num_pages=num_pages, max_model_len=max_model_len)
+
+
+def is_exhausted(error: Exception) -> bool:
+    """Whether an error is XLA running out of memory."""
+    return "RESOURCE_EXHAUSTED" in str(error)
+
+
+def describe_pool(device: jax.Device) -> str:
+    """The size of JAX's pool and how to change it, for an error message."""
+    pool = _pool(device)
+    if not pool:
+        return f"the machine has {_gb(_host_bytes())} of memory"
+    return (
+        f"JAX's memory pool is {_gb(pool['bytes_limit'])}, {backend.pool_share():.0%} of the card "
+        f"(set {backend.POOL_VARIABLE} before JAX starts to change it)"
+    )
+
+
+def _room(model: Decoder, limits: Limits, device: jax.Device, share: float) -> tuple[int, str]:
+    """The bytes left for the cache, and an account of the rest."""
+    sizes = limits.max_num_seqs, limits.max_model_len, model.config.vocab_size
+    sampler = jax.eval_shape(lambda: sampling.init_state(*sizes))
+    working = working_bytes(model, limits) + _bytes(sampler)
+    jax.block_until_ready(model)  # so that the loader's temporary arrays are gone
+    if pool := _pool(device):
+        allowed = int(share * pool["bytes_limit"] / backend.pool_share())
+        total, used = min(allowed, pool["bytes_limit"]), pool["bytes_in_use"]
+        source = f"gpu_memory_utilization={share} allows {_gb(allowed)}, {describe_pool(device)}"
+    else:
+        total, used, source = _host_bytes(), _bytes(model), describe_pool(device)
+    return total - used - working, (
+        f"{source}, {_gb(used)} are in use, and a step needs {_gb(working)} "
+        f"with max_num_batched_tokens={limits.max_num_batched_tokens} "
+        f"and max_num_seqs={limits.max_num_seqs}"
+    )
+
+
+def _pool(device: jax.Device) -> dict[str, int] | None:
+    """The statistics of the device's memory pool. A CPU has none."""
+    stats = device.memory_stats()
+    return stats if stats and stats.get("bytes_limit") else None
+
+
+def _host_bytes() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def _bytes(tree: Any) -> int:
+    return sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(tree))
+
+
+def _gb(size: int) -> str:
+    return f"{size / 1e9:,.2f} GB"

@@ -1,0 +1,118 @@
+"""The options that size an engine: checked before a model is loaded, then fitted to it."""
+
+import logging
+from dataclasses import dataclass
+from numbers import Integral, Real
+
+import jax
+
+from mojax.engine import memory
+from mojax.engine.limits import CPU_LADDER, Limits
+from mojax.engine.loop import Engine
+from mojax.engine.runner import Progress, Runner
+from mojax.models import Config, Decoder
+
+logger = logging.getLogger("mojax")
+
+_CPU_NUM_SEQS, _CPU_BATCHED_TOKENS = 32, 256
+_ALLOCATION_ATTEMPTS = 3
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineOptions:
+    """`LLM`'s arguments of the same names. None leaves the choice to the engine."""
+
+    max_model_len: int | None
+    max_num_seqs: int | None
+    max_num_batched_tokens: int | None
+    kv_cache_tokens: int | None
+    block_size: int | None
+    gpu_memory_utilization: float
+    enable_prefix_caching: bool
+
+    def __post_init__(self) -> None:
+        minimums = {
+            "max_model_len": 2,
+            "max_num_seqs": 1,
+            "max_num_batched_tokens": 1,
+            "kv_cache_tokens": 2,
+            "block_size": 1,
+        }
+        for name, least in minimums.items():
+            if (value := getattr(self, name)) is not None:
+                check_integer(name, value, least)
+        if self.block_size and self.block_size & (self.block_size - 1):
+            raise ValueError(f"block_size must be a power of two, not {self.block_size}")
+        share = self.gpu_memory_utilization
+        if not isinstance(share, Real) or not 0 < share <= 1:
+            raise ValueError(f"gpu_memory_utilization must be above 0 and at most 1, not {share!r}")
+
+    def check_model(self, config: Config) -> None:
+        """Refuse a length that the model was not made for."""
+        if self.max_model_len and self.max_model_len > config.max_length:
+            raise ValueError(
+                f"max_model_len={self.max_model_len} is more than the model's "
+                f"{config.max_length} positions"
+            )
+
+    def limits(self, model: Decoder, device: jax.Device) -> Limits:
+        """Fill in the defaults for this model and device, and size the cache."""
+        on_cpu = device.platform == "cpu"
+        tokens = self.max_num_batched_tokens or max(
+            _CPU_BATCHED_TOKENS if on_cpu else Limits.max_num_batched_tokens, self.max_num_seqs or 1
+        )
+        sequences = self.max_num_seqs or (_CPU_NUM_SEQS if on_cpu else Limits.max_num_seqs)
+        wanted = Limits(
+            num_pages=0,
+            max_model_len=int(self.max_model_len or model.config.max_length),
+            page_size=int(self.block_size or Limits.page_size),
+            max_num_seqs=int(min(sequences, tokens)),
+            max_num_batched_tokens=int(tokens),
+            ladder=CPU_LADDER if on_cpu else Limits.ladder,
+        )
+        return memory.fit_cache(
+            model,
+            wanted,
+            device,
+            memory_share=self.gpu_memory_utilization,
+            kv_cache_tokens=self.kv_cache_tokens,
+            min_tokens=self.max_model_len,
+            prefix_caching=self.enable_prefix_caching,
+        )
+
+    def start(self, model: Decoder, progress: Progress | None) -> Engine:
+        """Allocate an engine on the model's device."""
+        arrays = [leaf for leaf in jax.tree.leaves(model) if isinstance(leaf, jax.Array)]
+        devices = {device for array in arrays for device in array.devices()}
+        if len(devices) != 1:
+            raise ValueError(f"the engine runs on one device, but the model is on {len(devices)}")
+        [device] = devices
+        runner = self._allocate(model, self.limits(model, device), device, progress)
+        logger.info("Running on %s with %s", device.device_kind, runner.limits)
+        return Engine(runner, prefix_caching=self.enable_prefix_caching)
+
+    def _allocate(
+        self, model: Decoder, limits: Limits, device: jax.Device, progress: Progress | None
+    ) -> Runner:
+        """Free memory may lie in gaps too small for a layer's pages: then try with fewer."""
+        least = limits.pages_for(self.kv_cache_tokens or self.max_model_len or 2)
+        for _ in range(_ALLOCATION_ATTEMPTS):
+            try:
+                return Runner(model, limits, device, progress)
+            except (jax.errors.JaxRuntimeError, ValueError) as error:
+                if not memory.is_exhausted(error):
+                    raise
+            tokens, fewer = limits.num_pages * limits.page_size, limits.num_pages * 9 // 10
+            if fewer < least:
+                break
+            limits = memory.with_pages(limits, fewer)
+        raise ValueError(
+            f"there is no room for a cache of {tokens:,} tokens: {memory.describe_pool(device)}. "
+            "Lower kv_cache_tokens or max_model_len"
+        )
+
+
+def check_integer(name: str, value: object, least: int) -> None:
+    """Refuse all but an integer of at least `least`."""
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise ValueError(f"{name} must be an integer of at least {least}, not {value!r}")

@@ -1,0 +1,46 @@
+"""What `LLM.generate` returns."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+FinishReason = Literal["stop", "length", "error", "abort"]
+
+
+@dataclass(frozen=True, slots=True)
+class Logprob:
+    """A token's log-probability before temperature and penalties. The likeliest has rank 1."""
+
+    logprob: float
+    rank: int
+    decoded_token: str | None
+
+
+TokenLogprobs = dict[int, Logprob]
+
+
+@dataclass
+class CompletionOutput:
+    """One answer to a prompt.
+
+    `stop_reason` is the stop string or stop token that ended it, or None after an end-of-sequence
+    token. `finish_reason` is "error" if the model's logits were NaN, or every token was banned.
+    """
+
+    index: int
+    text: str
+    token_ids: list[int]
+    logprobs: list[TokenLogprobs] | None
+    cumulative_logprob: float | None
+    finish_reason: FinishReason | None
+    stop_reason: str | int | None
+
+
+@dataclass
+class RequestOutput:
+    """A prompt and its `n` answers. `num_cached_tokens` came from the prefix cache."""
+
+    prompt: str | None
+    prompt_token_ids: list[int]
+    prompt_logprobs: list[TokenLogprobs | None] | None
+    num_cached_tokens: int
+    outputs: list[CompletionOutput]

@@ -1,0 +1,75 @@
+"""The pool of cache pages, which is also the prefix cache."""
+
+import hashlib
+from array import array
+from collections import OrderedDict
+from collections.abc import Iterable, Sequence
+
+
+def extend_keys(keys: list[bytes], token_ids: Sequence[int], page_size: int) -> None:
+    """Give each full page of `token_ids` a key that stands for all the tokens up to its end."""
+    for start in range(len(keys) * page_size, len(token_ids) - page_size + 1, page_size):
+        tokens = array("i", token_ids[start : start + page_size]).tobytes()
+        keys.append(hashlib.sha256((keys[-1] if keys else b"") + tokens).digest())
+
+
+class PagePool:
+    """Counts each page's users. A published page outlives them, until its room is needed."""
+
+    def __init__(self, num_pages: int) -> None:
+        self._users = [0] * num_pages
+        self._blank = list(reversed(range(num_pages)))
+        self._idle: OrderedDict[int, None] = OrderedDict()  # published and unused, oldest first
+        self._page_of: dict[bytes, int] = {}
+        self._key_of: dict[int, bytes] = {}
+
+    @property
+    def num_free(self) -> int:
+        """How many pages have no user."""
+        return len(self._blank) + len(self._idle)
+
+    def allocate(self) -> int:
+        """Take a page to write: a blank one, or else the least recently used."""
+        if self._blank:
+            page = self._blank.pop()
+        else:
+            page, _ = self._idle.popitem(last=False)
+            del self._page_of[self._key_of.pop(page)]
+        self._users[page] = 1
+        return page
+
+    def publish(self, page: int, key: bytes) -> None:
+        """Offer a fully written page to later requests, unless another already has its key."""
+        if key not in self._page_of:
+            self._page_of[key] = page
+            self._key_of[page] = key
+
+    def match(self, keys: Iterable[bytes]) -> list[int]:
+        """The published pages of the longest prefix of `keys`."""
+        pages = []
+        for key in keys:
+            if key not in self._page_of:
+                break
+            pages.append(self._page_of[key])
+        return pages
+
+    def num_in_use(self, pages: Iterable[int]) -> int:
+        """How many of `pages` could be shared without taking a free page."""
+        return sum(self._users[page] > 0 for page in pages)
+
+    def share(self, pages: Iterable[int]) -> None:
+        """Become a user of matched pages."""
+        for page in pages:
+            self._idle.pop(page, None)
+            self._users[page] += 1
+
+    def release(self, pages: Sequence[int]) -> None:
+        """Give up a sequence's pages. Its end is evicted first, being useless without its start."""
+        for page in reversed(pages):
+            self._users[page] -= 1
+            if self._users[page] > 0:
+                continue
+            if page in self._key_of:
+                self._idle[page] = None
+            else:
+                self._blank.append(page)

@@ -1,0 +1,264 @@
+"""`mojax.LLM`: generate text from a model, with vLLM's names and defaults."""
+
+import os
+import random
+from collections.abc import Generator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, Literal
+
+from mojax import loading
+from mojax.engine import backend
+from mojax.engine.answer import Answer
+from mojax.engine.loop import Engine
+from mojax.engine.options import EngineOptions, check_integer
+from mojax.engine.outputs import RequestOutput
+from mojax.engine.params import SamplingParams
+from mojax.engine.request import Request
+from mojax.engine.runner import Progress
+from mojax.models import Decoder, checkpoint
+from mojax.progress import answers_bar
+from mojax.prompts import (
+    Conversation,
+    ParamsLike,
+    Prompt,
+    PromptLike,
+    check_prompt,
+    is_conversation,
+    need_tokenizer,
+    params_for_each,
+    read_conversation,
+    read_prompt,
+    split_prompts,
+)
+from mojax.text import Tokenizer
+from pallas_kernels import Implementation
+
+
+class LLM:
+    """An engine around a model: a Hub name, a folder, or a `Decoder`, whose arrays it shares.
+
+    Sizes left as None are chosen to fit the machine and the model; `stats()` shows them.
+    `seed` fixes the random numbers of the requests that have no seed of their own.
+    `progress(stage, done, total)` hears of "download", "load" and "compile".
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str] | Decoder,
+        *,
+        tokenizer: str | os.PathLike[str] | Tokenizer | None = None,
+        skip_tokenizer_init: bool = False,
+        revision: str | None = None,
+        dtype: Any = "auto",
+        seed: int | None = 0,
+        max_model_len: int | None = None,
+        max_num_seqs: int | None = None,
+        max_num_batched_tokens: int | None = None,
+        enable_prefix_caching: bool = True,
+        gpu_memory_utilization: float = backend.DEFAULT_MEMORY_SHARE,
+        kv_cache_tokens: int | None = None,
+        block_size: int | None = None,
+        load_format: Literal["auto", "dummy"] = "auto",
+        implementation: Implementation = "auto",
+        progress: Progress | None = None,
+    ) -> None:
+        options = EngineOptions(
+            max_model_len=max_model_len,
+            max_num_seqs=max_num_seqs,
+            max_num_batched_tokens=max_num_batched_tokens,
+            kv_cache_tokens=kv_cache_tokens,
+            block_size=block_size,
+            gpu_memory_utilization=gpu_memory_utilization,
+            enable_prefix_caching=enable_prefix_caching,
+        )
+        if seed is not None:
+            check_integer("seed", seed, 0)
+        self._seeds = random.Random(None if seed is None else int(seed))
+        backend.prepare(gpu_memory_utilization)
+
+        # The small files come first, so that a fault in them does not wait for the weights.
+        if isinstance(model, Decoder):
+            loading.check_agrees(model, dtype, implementation, revision, load_format)
+            folder, config = model.source, model.config
+        elif isinstance(model, str | os.PathLike):
+            folder = checkpoint.resolve(model, revision=revision, weights=False)
+            config = checkpoint.read_config(folder)
+        else:
+            raise ValueError(f"model must be a Hub name, a folder or a Decoder, not {type(model)}")
+        options.check_model(config)
+        self._tokenizer = None if skip_tokenizer_init else loading.find_tokenizer(tokenizer, folder)
+        self._eos_ids = loading.find_eos_ids(self._tokenizer, folder, config.vocab_size)
+
+        if not isinstance(model, Decoder):
+            if progress and load_format == "auto":
+                checkpoint.resolve(model, revision=revision, progress=partial(progress, "download"))
+            model = loading.load(
+                model,
+                dtype=dtype,
+                revision=revision,
+                implementation=implementation,
+                load_format=load_format,
+                progress=partial(progress, "load") if progress else None,
+            )
+        self._open: tuple[Decoder, Engine] | None = model, options.start(model, progress)
+
+    @property
+    def model(self) -> Decoder:
+        """The model, whose arrays the engine reads."""
+        return self._parts()[0]
+
+    def generate(
+        self,
+        prompts: PromptLike | Sequence[PromptLike],
+        sampling_params: ParamsLike = None,
+        *,
+        use_tqdm: bool = True,
+    ) -> list[RequestOutput]:
+        """Answer one prompt or a list of them, each a text or token ids. Results keep the order."""
+        read = [read_prompt(prompt, self._tokenizer) for prompt in split_prompts(prompts)]
+        return self._run(read, sampling_params, use_tqdm)
+
+    def chat(
+        self,
+        messages: Conversation | Sequence[Conversation],
+        sampling_params: ParamsLike = None,
+        *,
+        use_tqdm: bool = True,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[RequestOutput]:
+        """Answer one conversation or a list of them, through the model's chat template."""
+        several = isinstance(messages, list | tuple) and any(map(is_conversation, messages))
+        read = [
+            read_conversation(conversation, self._tokenizer, chat_template_kwargs)
+            for conversation in (messages if several else [messages])
+        ]
+        return self._run(read, sampling_params, use_tqdm)
+
+    def stream(
+        self,
+        prompt: PromptLike | Conversation,
+        sampling_params: SamplingParams | None = None,
+        *,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> Generator[str, None, None]:
+        """Yield the answer to one prompt or conversation in pieces of text, as they come.
+
+        Closing or dropping the iterator ends the request. NaN logits raise FloatingPointError.
+        """
+        need_tokenizer(self._tokenizer, "a stream")
+        [params] = params_for_each(sampling_params, 1)
+        if params.n != 1 or not params.detokenize:
+            raise ValueError(
+                "a stream is the text of one answer: it needs n=1 and detokenize=True, "
+                f"not n={params.n} and detokenize={params.detokenize}"
+            )
+        if is_conversation(prompt):
+            read = read_conversation(prompt, self._tokenizer, chat_template_kwargs)
+        else:
+            read = read_prompt(prompt, self._tokenizer)
+        self._check(read, params)
+        return self._pieces(*self._requests(read, params))
+
+    def warmup(self) -> None:
+        """Compile every bucket now instead of at its first use. Afterwards nothing compiles."""
+        self._engine.warmup()
+
+    def stats(self) -> dict[str, int]:
+        """The engine's limits, its present load, and its totals since it started."""
+        return self._engine.stats()
+
+    def get_tokenizer(self) -> Tokenizer:
+        """The tokenizer. Raises ValueError if there is none."""
+        return need_tokenizer(self._tokenizer, "get_tokenizer")
+
+    def close(self) -> None:
+        """Free the cache and let go of the model."""
+        parts, self._open = self._open, None
+        if parts:
+            parts[1].close()
+
+    @property
+    def _engine(self) -> Engine:
+        return self._parts()[1]
+
+    def _parts(self) -> tuple[Decoder, Engine]:
+        if self._open is None:
+            raise ValueError("this LLM has been closed")
+        return self._open
+
+    def _check(self, prompt: Prompt, params: SamplingParams) -> None:
+        vocab_size = self.model.config.vocab_size
+        check_prompt(prompt, vocab_size, self._engine.runner.limits.max_model_len)
+        params.check_vocabulary(vocab_size)
+        if params.stop:
+            need_tokenizer(self._tokenizer, f"stop={params.stop!r}")
+
+    def _requests(self, prompt: Prompt, params: SamplingParams) -> list[Request]:
+        """A request for each of a prompt's `n` answers. The first also scores the prompt."""
+        room = self._engine.runner.limits.max_model_len - len(prompt.token_ids)
+        requests = []
+        for index in range(params.n):
+            if index == 1:
+                params = replace(params, prompt_logprobs=None)
+            answer = Answer(
+                prompt.token_ids,
+                params,
+                max_tokens=min(params.max_tokens or room, room),
+                eos_ids=self._eos_ids,
+                tokenizer=self._tokenizer,
+            )
+            seed = self._seeds.getrandbits(63) if params.seed is None else params.seed + index
+            requests.append(Request(answer, seed=seed))
+        return requests
+
+    def _run(self, read: list[Prompt], params: ParamsLike, use_tqdm: bool) -> list[RequestOutput]:
+        engine = self._engine
+        jobs = list(zip(read, params_for_each(params, len(read))))
+        for job in jobs:
+            self._check(*job)
+        groups = [self._requests(*job) for job in jobs]
+        requests = [request for group in groups for request in group]
+        try:
+            for request in requests:
+                engine.add(request)
+            with answers_bar(requests, enabled=use_tqdm) as show:
+                for request in requests:
+                    while not engine.is_finished(request):
+                        show(engine.step())
+        finally:
+            for request in requests:
+                engine.abort(request)
+        return [_output(prompt, group) for prompt, group in zip(read, groups)]
+
+    def _pieces(self, request: Request) -> Generator[str, None, None]:
+        # Other calls step the engine too, so this reads the answer and not a step's deltas.
+        answer, shown = request.answer, 0
+        try:
+            self._engine.add(request)
+            while True:
+                finished = self._engine.is_finished(request)
+                pieces = answer.pieces[shown:]
+                shown += len(pieces)
+                yield from filter(None, pieces)
+                if finished:
+                    break
+                if not pieces:
+                    self._engine.step()
+        finally:
+            if self._open:
+                self._engine.abort(request)
+        if answer.finish_reason == "error":
+            raise FloatingPointError(f"the model's logits were NaN after {shown} tokens")
+
+
+def _output(prompt: Prompt, requests: list[Request]) -> RequestOutput:
+    first = requests[0]
+    scored = first.answer.params.prompt_logprobs is not None
+    return RequestOutput(
+        prompt=prompt.text,
+        prompt_token_ids=prompt.token_ids,
+        prompt_logprobs=first.answer.prompt_logprobs if scored else None,
+        num_cached_tokens=first.num_cached or 0,
+        outputs=[request.answer.output(index) for index, request in enumerate(requests)],
+    )

@@ -1,0 +1,78 @@
+"""`mojax.load`, and what an engine reads from a model's folder besides its weights."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Literal
+
+import jax.numpy as jnp
+
+from mojax.engine import backend
+from mojax.models import Decoder, checkpoint
+from mojax.text import Tokenizer
+from pallas_kernels import Implementation
+
+Folder = str | os.PathLike[str]
+
+
+def load(
+    name_or_folder: Folder,
+    *,
+    dtype: Any = "auto",
+    revision: str | None = None,
+    implementation: Implementation = "auto",
+    load_format: Literal["auto", "dummy"] = "auto",
+    progress: Callable[[int, int], None] | None = None,
+) -> Decoder:
+    """Load a model from the Hugging Face Hub or a folder.
+
+    With `load_format="dummy"` only config.json is read, and the weights are random.
+    `progress` is called with the bytes loaded and the total.
+    """
+    backend.prepare()
+    return checkpoint.load(
+        name_or_folder,
+        dtype=dtype,
+        revision=revision,
+        implementation=implementation,
+        load_format=load_format,
+        progress=progress,
+    )
+
+
+def check_agrees(
+    model: Decoder, dtype: Any, implementation: str, revision: str | None, load_format: str
+) -> None:
+    """Refuse loading options that a model already in memory does not meet."""
+    own_dtype = jnp.dtype(model.dtype)
+    conflicts = {
+        f"dtype={dtype!r}": dtype not in ("auto", own_dtype.name, own_dtype, model.dtype),
+        f"implementation={implementation!r}": implementation not in ("auto", model.implementation),
+        f"revision={revision!r}": revision is not None,
+        f"load_format={load_format!r}": load_format != "auto",
+    }
+    for option, conflict in conflicts.items():
+        if conflict:
+            raise ValueError(
+                f"{option} cannot be applied to a loaded model (this one has dtype {own_dtype} "
+                f"and implementation {model.implementation!r}): pass it to mojax.load"
+            )
+
+
+def find_tokenizer(given: Folder | Tokenizer | None, folder: Folder | None) -> Tokenizer | None:
+    """The tokenizer that was asked for, or else the one in the model's folder, if any."""
+    if isinstance(given, Tokenizer):
+        return given
+    if isinstance(given, str | os.PathLike):
+        return Tokenizer.from_folder(checkpoint.resolve(given, weights=False))
+    if given is not None:
+        raise ValueError(f"tokenizer must be a Hub name or a folder, not {type(given)}")
+    return Tokenizer.from_folder(folder) if folder and Tokenizer.exists(folder) else None
+
+
+def find_eos_ids(tokenizer: Tokenizer | None, folder: Folder | None, vocab_size: int) -> set[int]:
+    """Every token that the model's files or its tokenizer call the end of a sequence."""
+    ids = set(checkpoint.eos_token_ids(Path(folder))) if folder else set()
+    if tokenizer and tokenizer.eos_token_id is not None:
+        ids.add(tokenizer.eos_token_id)
+    return {token for token in ids if 0 <= token < vocab_size}
