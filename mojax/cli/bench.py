@@ -23,7 +23,7 @@ DEFAULTS = {"load_format": "dummy", "dtype": "bfloat16", "enable_prefix_caching"
 def bench(
     model: Annotated[str, Argument(help="A name on the Hub, or a folder with a config.json.")],
     # Catches the later names of `--workloads decode prefill`, as an option takes only one value.
-    more_workloads: Annotated[list[str] | None, Argument(hidden=True, metavar="")] = None,
+    more_workloads: Annotated[list[str] | None, Argument(hidden=True, metavar="NAME")] = None,
     *,
     out: Annotated[
         Path | None, Option(dir_okay=False, help="The JSON file to write as results come.")
