@@ -10,7 +10,7 @@ from mojax.engine.params import MAX_LOGPROBS
 from mojax.engine.sampling.draw import draw
 from mojax.engine.sampling.options import unpack
 from mojax.engine.sampling.penalties import adjust
-from mojax.engine.sampling.selection import argmax, take, top_ids
+from mojax.engine.sampling.selection import SMALL_K, argmax, search_top, select_top, take, top_ids
 from mojax.engine.sampling.state import SamplerState, record
 
 
@@ -41,24 +41,32 @@ def sample(
 
     # Each branch unpacks for itself, so that a greedy batch does not pay for it.
     def greedy() -> Array:
-        return _pack_tokens(argmax(logits))
+        return _pack_tokens(argmax(logits)[1])
 
-    def random() -> Array:
-        return _pack_tokens(draw(logits, unpack(options, slots), lengths))
+    def quick() -> Array:
+        rows = unpack(options, slots)
+        return _pack_tokens(draw(logits, select_top(logits, rows.top_k), rows, lengths))
 
     def general() -> Array:
         rows = unpack(options, slots)
         adjusted = lax.cond(
             rows.adjust.any(), lambda: adjust(logits, state, rows, slots, lengths), lambda: logits
         )
-        tokens = draw(adjusted, rows, lengths)
+        tokens = draw(adjusted, search_top(adjusted, rows.top_k), rows, lengths)
         return lax.cond(
             rows.logprobs.any(), lambda: _pack(score(logits, tokens)), lambda: _pack_tokens(tokens)
         )
 
+    # The most demanding row picks the branch. A row gets the same token from any that can serve it.
     rows = unpack(options, slots)
-    needs = jnp.where((rows.adjust | rows.logprobs) > 0, 2, rows.inverse_temperature > 0)
-    sampled = _unpack(lax.switch(needs.max(), [greedy, random, general]))
+    demanding = (rows.adjust > 0) | (rows.logprobs > 0) | (rows.top_k > SMALL_K)
+    branch = jnp.where(demanding, 2, rows.inverse_temperature > 0).max()
+    packed = lax.platform_dependent(
+        # `quick` saves kernel launches; on a CPU it would only add to the compilation.
+        cpu=lambda: lax.cond(branch > 0, general, greedy),
+        default=lambda: lax.switch(branch, [greedy, quick, general]),
+    )
+    sampled = _unpack(packed)
     return record(state, slots, lengths, sampled.token), sampled
 
 
