@@ -53,11 +53,19 @@ def resolve(
     folder = _download(name_or_folder, revision, SMALL_FILES, lambda done, total: None)
     if weights:
         read_config(folder)
-        absent = [glob.escape(n) for n in weight_files(folder) if not (folder / n).exists()]
-        if absent:
-            # A snapshot's folder is named after its commit: a branch may have moved meanwhile.
-            _download(name_or_folder, folder.name, absent, progress)
+        download_weights(name_or_folder, folder, progress)
     return folder
+
+
+def download_weights(
+    name_or_folder: str | os.PathLike[str], folder: Path, progress: Progress | None
+) -> None:
+    """Complete the folder that `resolve` gave, if it is from the Hub and lacks weights."""
+    if Path(name_or_folder).expanduser().is_dir():
+        return
+    if absent := [glob.escape(n) for n in weight_files(folder) if not (folder / n).exists()]:
+        # A snapshot's folder is named after its commit: a branch may have moved meanwhile.
+        _download(str(name_or_folder), folder.name, absent, progress)
 
 
 def _could_be_hub_name(name: str) -> bool:
@@ -108,7 +116,7 @@ def _suggestion(path: Path) -> str:
 def _reporting_to(progress: Progress) -> Any:
     """A class of progress bar that draws nothing, and passes on the count of bytes."""
 
-    class Bar(tqdm):  # type: ignore[misc]
+    class Bar(tqdm):
         furthest = 0
 
         def __init__(self, *args: Any, **options: Any) -> None:

@@ -17,7 +17,7 @@ from pallas_kernels import Implementation
 
 from ..decoder import Decoder
 from .dummy import draw_weights
-from .hub import Progress, resolve
+from .hub import Progress, download_weights, resolve
 from .memory import check_fits
 from .metadata import CONFIG, read_config, read_family, stated_dtype
 from .names import match_tensors
@@ -36,12 +36,14 @@ def load(
     implementation: Implementation = "auto",
     load_format: Literal["auto", "dummy"] = "auto",
     progress: Progress | None = None,
+    download_progress: Progress | None = None,
 ) -> Decoder:
     """Load a model from the Hub or from a folder.
 
     `dtype="auto"` is the one that the checkpoint states, or bfloat16. `load_format="dummy"`
-    needs only config.json, and draws random weights. `progress(done, total)` counts bytes.
-    Everything that can be refused is refused before the first weight is read.
+    needs only config.json, and draws random weights. Both callbacks get bytes done and in all.
+    A model that is unsupported or too large is refused before its weights are downloaded, and a
+    faulty checkpoint before they are loaded.
     """
     if load_format not in ("auto", "dummy"):
         raise ValueError(f"load_format must be 'auto' or 'dummy', got {load_format!r}")
@@ -60,7 +62,7 @@ def load(
     if load_format == "dummy":
         weights = draw_weights(shapes, chosen)
     else:
-        folder = resolve(name_or_folder, revision=revision)
+        download_weights(name_or_folder, folder, download_progress)
         sources = match_tensors(shapes, find_tensors(folder), config, read_family(folder), folder)
         weights = _read_weights(sources, shapes, chosen)
     done = 0

@@ -14,7 +14,12 @@ import numpy as np
 
 from .metadata import weight_files
 
-DTYPES = {"BF16": jnp.bfloat16, "F16": np.float16, "F32": np.float32, "F64": np.float64}
+DTYPES: dict[str, np.dtype] = {
+    "BF16": np.dtype(jnp.bfloat16),
+    "F16": np.dtype(np.float16),
+    "F32": np.dtype(np.float32),
+    "F64": np.dtype(np.float64),
+}
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 
 
@@ -95,4 +100,4 @@ def _tensor(path: Path, data_start: int, entry: dict[str, Any]) -> Tensor:
 def _fills_its_bytes(tensor: Tensor) -> bool:
     if tensor.dtype not in DTYPES:
         return True  # refused later, if the model turns out to need it
-    return tensor.end - tensor.start == tensor.size * np.dtype(DTYPES[tensor.dtype]).itemsize
+    return tensor.end - tensor.start == tensor.size * DTYPES[tensor.dtype].itemsize

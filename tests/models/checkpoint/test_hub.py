@@ -86,7 +86,9 @@ def test_only_what_is_needed_is_downloaded(hub, capsys):
 
 
 def test_a_cached_model_loads_without_the_hub(hub, monkeypatch):
-    assert_same_weights(load(NAME), shared_model("qwen3_moe"))
+    downloaded = []
+    load(NAME, download_progress=lambda done, total: downloaded.append(done))
+    assert max(downloaded) == sum(len(hub.files[n]) for n in hub.files if n.startswith("model-"))
     hub.failure = (503,)
     assert_same_weights(load(NAME), shared_model("qwen3_moe"))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
