@@ -1,6 +1,6 @@
 """`python -m mojax`."""
 
-from mojax.cli import main
+from mojax.cli import entry_point
 
 if __name__ == "__main__":
-    raise SystemExit(main())
+    entry_point()

@@ -3,8 +3,11 @@
 Commands import the engine only when they run, so that `--help` and usage errors are quick.
 """
 
+import os
+import signal
 import sys
 from collections.abc import Sequence
+from typing import NoReturn
 
 import typer
 
@@ -28,10 +31,8 @@ for command in COMMANDS:
     app.command()(with_option_groups(command))
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
+def main(arguments: Sequence[str]) -> int:
     """Run a command and return its exit status. Typer sees to Ctrl-C and to a closed pipe."""
-    if reconfigure := getattr(sys.stdout, "reconfigure", None):
-        reconfigure(errors="replace")  # A model can write what the terminal's encoding lacks.
     try:
         app(arguments, prog_name="mojax")
     except SystemExit as done:
@@ -40,3 +41,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print_error(error)
         return 1
     return 0
+
+
+def entry_point() -> NoReturn:
+    """`main` as a whole process."""
+    if reconfigure := getattr(sys.stdout, "reconfigure", None):
+        reconfigure(errors="replace")  # A model can write what the terminal's encoding lacks.
+    status = main(sys.argv[1:])
+    if status == 128 + signal.SIGINT:
+        os._exit(status)  # A normal exit would wait for threads that compile or download.
+    sys.exit(status)

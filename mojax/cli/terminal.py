@@ -40,7 +40,7 @@ class Progress:
             if done >= total:
                 return
             self._begin(stage)
-        if self._bar:
+        if self._bar and done:  # Until then it pulses: a stage may be one long step.
             self._bar.update(self._bar.task_ids[0], completed=done, total=total)
         if done >= total:
             self._end()
