@@ -1,4 +1,4 @@
-"""Decode speed of transformers on a CPU: one greedy request, timed from its first token to its last.
+"""Decode speed of transformers on a CPU: one greedy request, timed from first token to last.
 
     python benchmarks/transformers_cpu.py ibm-granite/granite-3.1-1b-a400m-instruct "A question"
 
@@ -51,8 +51,8 @@ def main() -> None:
     )
     start, first, *_, last = clock.times
     print(
-        f"transformers {transformers.__version__}, {args.dtype}, {torch.get_num_threads()} threads: "
-        f"first token in {first - start:.2f} s, then {(count - 1) / (last - first):.2f} tok/s"
+        f"transformers {transformers.__version__}, {args.dtype}, {torch.get_num_threads()} threads:"
+        f" first token in {first - start:.2f} s, then {(count - 1) / (last - first):.2f} tok/s"
     )
 
 

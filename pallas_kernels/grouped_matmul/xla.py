@@ -1,4 +1,4 @@
-"""Grouped matmul as a loop over tiles of rows, each inside one group.
+"""Grouped matmul as a loop over tiles of rows, each inside one group, or a gather for a few rows.
 
 The trip count follows the group sizes, so an empty group's weights are never read. Such a loop
 has no automatic reverse derivative, hence the custom one.
@@ -12,9 +12,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from ..linear.xla import einsum
+from ..linear.xla import einsum, times_vector
 
 MAX_TILE = 512
+# A gather also computes the rows past the groups, which a CPU can afford only for a few.
+CPU_GATHER_ROWS = 8
 
 
 def grouped_matmul(
@@ -27,7 +29,18 @@ def grouped_matmul(
 ) -> Array:
     """Multiply each group of rows by its own matrix. Rows past the last group give 0."""
     dtype = x.dtype if out_dtype is None else out_dtype
-    return _product(x, w, group_sizes.astype(jnp.int32), transpose_rhs, dtype)
+    x, w, sizes = _vary_alike(x, w, group_sizes.astype(jnp.int32))
+    return _product(x, w, sizes, transpose_rhs, dtype)
+
+
+def _vary_alike(*arrays: Array) -> list[Array]:
+    """Inside a checked `shard_map`, loops and custom derivatives need equal varying axes."""
+    varying = [jax.typeof(a).manual_axis_type.varying for a in arrays]
+    axes = frozenset().union(*varying)
+    return [
+        lax.pcast(a, tuple(sorted(axes - own)), to="varying") if own != axes else a
+        for a, own in zip(arrays, varying, strict=True)
+    ]
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(3, 4))
@@ -36,21 +49,23 @@ def _product(x: Array, w: Array, sizes: Array, transpose: bool, dtype: DTypeLike
     if len(x) > len(w):
         return tiled(x, w, sizes)
     gathered = partial(_by_gather, transpose=transpose, dtype=dtype)
+    if transpose and len(x) <= CPU_GATHER_ROWS:
+        return gathered(x, w, sizes)
     return lax.platform_dependent(x, w, sizes, cpu=tiled, default=gathered)
 
 
 def _by_gather(x: Array, w: Array, sizes: Array, transpose: bool, dtype: DTypeLike) -> Array:
-    """For a few rows on a GPU: one fused reduction, where each turn of a loop waits on the host."""
+    """For a few rows: one fused reduction, with no loop whose turns wait on the host."""
     ends, rows = jnp.cumsum(sizes), jnp.arange(len(x))
     groups = jnp.sum(ends <= jnp.minimum(rows, ends[-1] - 1)[:, None], axis=1)
-    y = jax.vmap(partial(_times_vector, transpose=transpose))(x, w[groups])
+    y = jax.vmap(partial(_one_row, transpose=transpose))(x, w.at[groups].get(mode="clip"))
     return jnp.where(rows[:, None] < ends[-1], y, 0).astype(dtype)
 
 
-def _times_vector(row: Array, matrix: Array, transpose: bool) -> Array:
-    # Not a dot: XLA fuses the widening into a reduction, but copies the matrix for a dot.
-    row, matrix = row.astype(jnp.float32), matrix.astype(jnp.float32)
-    return (matrix * row).sum(axis=1) if transpose else (matrix * row[:, None]).sum(axis=0)
+def _one_row(row: Array, matrix: Array, transpose: bool) -> Array:
+    if transpose:
+        return times_vector(matrix, row)
+    return jnp.sum(matrix.astype(jnp.float32) * row[:, None].astype(jnp.float32), axis=0)
 
 
 def _by_tiles(x: Array, w: Array, sizes: Array, transpose: bool, dtype: DTypeLike) -> Array:
@@ -59,7 +74,7 @@ def _by_tiles(x: Array, w: Array, sizes: Array, transpose: bool, dtype: DTypeLik
     width = w.shape[1 if transpose else 2]
 
     def one_row(rows: Array, group: Array) -> Array:
-        return jnp.broadcast_to(_times_vector(rows[0], w[group], transpose), (tile, width))
+        return jnp.broadcast_to(_one_row(rows[0], w[group], transpose), (tile, width))
 
     def all_rows(rows: Array, group: Array) -> Array:
         return einsum("mk,nk->mn" if transpose else "mk,kn->mn", rows, w[group])

@@ -1,5 +1,7 @@
 """A dense projection in plain XLA."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -14,15 +16,29 @@ def einsum(spec: str, a: jax.Array, b: jax.Array) -> jax.Array:
 
 def linear(x: jax.Array, w: jax.Array, out_dtype: DTypeLike) -> jax.Array:
     """`x[T, K] @ w[N, K].T`, summed in float32."""
-    if len(x) == 1 and w.dtype == jnp.bfloat16:
-        return lax.platform_dependent(x, w, cpu=_as_two_rows, default=_dot).astype(out_dtype)
-    return _dot(x, w).astype(out_dtype)
+    dot = partial(einsum, "tk,nk->tn")
+    if len(x) != 1:
+        return dot(x, w).astype(out_dtype)
+    y = lax.platform_dependent(x, w, cpu=lambda x, w: times_vector(w, x[0])[None], default=dot)
+    return y.astype(out_dtype)
 
 
-def _dot(x: jax.Array, w: jax.Array) -> jax.Array:
-    return einsum("tk,nk->tn", x, w)
+def times_vector(w: jax.Array, x: jax.Array) -> jax.Array:
+    """`w[N, K] @ x[K]` in float32, as one pass over `w` that fuses with a slice or gather of it."""
+    return _sum_rows(w.astype(jnp.float32) * x.astype(jnp.float32))
 
 
-def _as_two_rows(x: jax.Array, w: jax.Array) -> jax.Array:
-    # For a lone row, JAX 0.11's CPU backend first widens all of `w`, which is 9 times slower.
-    return _dot(jnp.pad(x, ((0, 1), (0, 0))), w)[:1]
+@jax.custom_jvp
+def _sum_rows(terms: jax.Array) -> jax.Array:
+    # XLA's CPU backend gives a dot or a plain sum to a library, which needs its operand copied out
+    # first. A reduction of two arrays stays in the fused, vectorised loop: over twice as fast.
+    total, zero = lax.reduce(
+        (terms, jnp.zeros_like(terms, jnp.int32)),
+        (jnp.float32(0), jnp.int32(0)),
+        lambda a, b: (a[0] + b[0], a[1]),
+        dimensions=(1,),
+    )
+    return total + zero  # unused, it would be pruned
+
+
+_sum_rows.defjvps(lambda tangent, total, terms: tangent.sum(axis=1))

@@ -48,9 +48,9 @@ def test_linear_sums_in_float32(rows, dtype):
 @pytest.mark.parametrize(("dtype", "highest"), [(jnp.float32, True), (jnp.bfloat16, False)])
 def test_linear_is_one_dot_on_a_gpu_and_never_tf32(dtype, highest):
     run = jax.jit(partial(linear.linear, out_dtype=dtype))
-    text = run.trace(*normal((1, 8), (4, 8), dtype=dtype)).lower(lowering_platforms=("cuda",))
-    assert text.as_text().count("dot_general") == 1
-    assert ("HIGHEST" in text.as_text()) == highest
+    lowered = run.trace(*normal((1, 8), (4, 8), dtype=dtype)).lower(lowering_platforms=("cuda",))
+    assert lowered.as_text().count("dot_general") == 1
+    assert ("HIGHEST" in lowered.as_text()) == highest
 
 
 GROUPS = {
@@ -103,6 +103,18 @@ def test_moe_touches_only_what_was_chosen(tokens, choices):
         assert_array_equal(untouched, 0)
 
 
+def test_moe_inside_a_checked_shard_map():
+    split, whole = jax.P("data"), jax.P()
+    sharded = jax.shard_map(
+        moe.fused_moe,
+        mesh=jax.sharding.Mesh(jax.devices()[:1], ("data",)),
+        in_specs=(split, whole, whole, split, split),
+        out_specs=split,
+    )
+    args = *layer(21), np.random.default_rng(1).integers(EXPERTS, size=(21, 2))
+    jax.tree.map(close, with_gradients(sharded, 4)(*args), reference_moe(*args))
+
+
 def test_moe_in_bfloat16():
     ids = np.random.default_rng(1).integers(EXPERTS, size=(21, 2))
     narrow = layer(21, jnp.bfloat16)
@@ -118,4 +130,6 @@ def test_moe_never_copies_all_the_experts(tokens):
     args = [jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in shapes]
     args += [jax.ShapeDtypeStruct((tokens, 8), dtype) for dtype in (jnp.float32, jnp.int32)]
     memory = jax.jit(moe.fused_moe).lower(*args).compile().memory_analysis()
-    assert memory.temp_size_in_bytes < memory.argument_size_in_bytes / 4
+    # A lone token reads its experts where they are; more tokens copy out one at a time.
+    experts_copied = memory.temp_size_in_bytes / (memory.argument_size_in_bytes / 32)
+    assert experts_copied < (1 if tokens == 1 else 4)
