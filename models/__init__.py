@@ -1,0 +1,8 @@
+"""Flax NNX modules for Mixture-of-Experts decoders."""
+
+from .attention import Attention
+from .config import Config, Rope
+from .decoder import Decoder
+from .moe import MoE, Router
+
+__all__ = ["Attention", "Config", "Decoder", "MoE", "Rope", "Router"]

@@ -1,0 +1,175 @@
+"""Grouped-query attention, over packed sequences or over a paged cache."""
+
+from dataclasses import dataclass, field
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import DTypeLike
+
+from pallas_kernels import Implementation, flash_attention, paged_attention
+from pallas_kernels.kv_cache import rotate_and_write_kv
+from pallas_kernels.kv_cache.reference import rotate_qk
+from pallas_kernels.linear import linear
+
+from .config import Rope
+from .layers import Linear, normal, ones, zeros
+from .rope import rotation
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Packed:
+    """The flat tokens are `batch_size` whole rows; a token sees its own segment of its row."""
+
+    batch_size: int = field(metadata={"static": True})
+    segment_ids: jax.Array | None = None  # [B, T]
+
+    frozen_weights = False
+    num_tokens = None
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Paged:
+    """The flat tokens continue sequences whose keys and values lie in pages. Padding comes last."""
+
+    page_table: jax.Array  # [S, max_pages]
+    kv_lengths: jax.Array  # [S], counting the new tokens
+    query_offsets: jax.Array  # [S + 1]: where each sequence's new tokens start
+    slots: jax.Array  # [T]: where each token is cached; -1 for padding
+    # The weights are inputs of the compiled program, so kernels may fetch them early.
+    frozen_weights: bool = field(default=False, metadata={"static": True})
+
+    @property
+    def num_tokens(self) -> jax.Array:
+        return self.query_offsets[-1]
+
+
+type Context = Packed | Paged
+
+
+class QKV(nnx.Module):
+    """The query, key and value projections. Each weight is [heads * head_dim, hidden_size]."""
+
+    def __init__(
+        self,
+        hidden_size: int,
+        q_size: int,
+        kv_size: int,
+        *,
+        bias: bool,
+        dtype: DTypeLike,
+        implementation: Implementation,
+        rngs: nnx.Rngs,
+    ) -> None:
+        self.implementation = implementation
+        self.q = normal((q_size, hidden_size), dtype, rngs)
+        self.k = normal((kv_size, hidden_size), dtype, rngs)
+        self.v = normal((kv_size, hidden_size), dtype, rngs)
+        self.q_bias = zeros((q_size,), dtype) if bias else None
+        self.k_bias = zeros((kv_size,), dtype) if bias else None
+        self.v_bias = zeros((kv_size,), dtype) if bias else None
+
+    def __call__(self, x: jax.Array, *, frozen_weights: bool = False) -> list[jax.Array]:
+        weights = self.q[...], self.k[...], self.v[...]
+        ys = linear(x, weights, frozen_weights=frozen_weights, implementation=self.implementation)
+        biases = self.q_bias, self.k_bias, self.v_bias
+        return [y if b is None else y + b[...] for y, b in zip(ys, biases, strict=True)]
+
+
+class Attention(nnx.Module):
+    """Causal self-attention with rotary positions. `window` counts the current token."""
+
+    def __init__(
+        self,
+        hidden_size: int,
+        num_heads: int,
+        num_kv_heads: int,
+        head_dim: int,
+        *,
+        rope: Rope | None = None,
+        scale: float | None = None,
+        window: int | None = None,
+        bias: bool = False,
+        qk_norm: bool = False,
+        norm_eps: float = 1e-6,
+        dtype: DTypeLike = jnp.float32,
+        implementation: Implementation = "auto",
+        rngs: nnx.Rngs,
+    ) -> None:
+        self.num_kv_heads = num_kv_heads
+        self.head_dim = head_dim
+        self.rope = rope or Rope()
+        self.scale = scale
+        self.window = window
+        self.norm_eps = norm_eps
+        self.implementation = implementation
+        q_size, kv_size = num_heads * head_dim, num_kv_heads * head_dim
+        self.qkv = QKV(
+            hidden_size, q_size, kv_size,
+            bias=bias, dtype=dtype, implementation=implementation, rngs=rngs,
+        )  # fmt: skip
+        self.out = Linear(
+            q_size, (hidden_size,), bias=bias, dtype=dtype, implementation=implementation, rngs=rngs
+        )
+        self.q_norm = ones((head_dim,), dtype) if qk_norm else None
+        self.k_norm = ones((head_dim,), dtype) if qk_norm else None
+
+    def __call__(
+        self,
+        x: jax.Array,
+        *,
+        positions: jax.Array | None = None,
+        segment_ids: jax.Array | None = None,
+    ) -> jax.Array:
+        """Attend within each row of `x` [B, T, hidden_size]."""
+        if x.ndim != 3:
+            raise ValueError(f"x must be [batch, tokens, hidden_size]; got {list(x.shape)}")
+        positions = flat_positions(x.shape[:2], positions)
+        y, _ = self.forward(x.reshape(-1, x.shape[2]), positions, Packed(len(x), segment_ids), None)
+        return y.reshape(x.shape)
+
+    def init_pages(self, num_pages: int, page_size: int, dtype: DTypeLike) -> jax.Array:
+        return jnp.zeros((num_pages, self.num_kv_heads, 2, page_size, self.head_dim), dtype)
+
+    def forward(
+        self, x: jax.Array, positions: jax.Array, context: Context, pages: jax.Array | None
+    ) -> tuple[jax.Array, jax.Array | None]:
+        """Attend with flat tokens `x` [T, hidden_size]; return the output and the pages."""
+        tokens, frozen = len(x), context.frozen_weights
+        q, k, v = (y.reshape(tokens, -1, self.head_dim) for y in self.qkv(x, frozen_weights=frozen))
+        cos_sin = rotation(self.rope, self.head_dim, positions)
+        norms = None
+        if self.q_norm is not None and self.k_norm is not None:
+            norms = self.q_norm[...], self.k_norm[...]
+
+        if isinstance(context, Paged):
+            assert pages is not None
+            pages, q = rotate_and_write_kv(
+                pages, (q, k, v), context.slots, cos_sin, norms,
+                eps=self.norm_eps, implementation=self.implementation,
+            )  # fmt: skip
+            y = paged_attention(
+                q, pages, context.page_table, context.kv_lengths,
+                query_offsets=context.query_offsets,
+                scale=self.scale, window=self.window, implementation=self.implementation,
+            )  # fmt: skip
+        else:
+            q, k = rotate_qk(q, k, cos_sin, norms, self.norm_eps)
+            y = flash_attention(
+                *(part.reshape(context.batch_size, -1, *part.shape[1:]) for part in (q, k, v)),
+                causal=True, segment_ids=context.segment_ids,
+                scale=self.scale, window=self.window, implementation=self.implementation,
+            )  # fmt: skip
+        return self.out(y.reshape(tokens, -1), frozen_weights=frozen), pages
+
+
+def flat_positions(shape: tuple[int, ...], positions: jax.Array | None) -> jax.Array:
+    """Flatten the positions of [B, T] tokens; by default each row counts from 0."""
+    if positions is None:
+        return jnp.tile(jnp.arange(shape[1]), shape[0])
+    positions = jnp.asarray(positions)
+    if positions.shape not in (shape, shape[1:], (1, shape[1])):
+        raise ValueError(f"positions must be {list(shape)}; got {list(positions.shape)}")
+    return jnp.broadcast_to(positions, shape).reshape(-1)

@@ -1,0 +1,123 @@
+"""Attention over whole sequences, and over a paged cache."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+
+from ..dispatch import (
+    Implementation,
+    check_same_dtype,
+    check_shapes,
+    needs_half_precision,
+    select,
+)
+from ..kv_cache import CACHE_AXES
+from . import hopper, xla
+
+
+def flash_attention(
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    *,
+    causal: bool = False,
+    scale: float | None = None,
+    segment_ids: jax.Array | None = None,
+    window: int | None = None,
+    implementation: Implementation = "auto",
+) -> jax.Array:
+    """Attention of `q` [B, T, heads, D] over `k` and `v` [B, S, kv_heads, D].
+
+    A token sees only tokens with its own `segment_ids` [B, T]. `window` needs `causal`, and counts
+    the token itself. `scale` defaults to `D ** -0.5`.
+    """
+    keys = "tokens" if causal or segment_ids is not None else "keys"
+    check_shapes(
+        "flash_attention",
+        q=(q, "batch tokens heads head_dim"),
+        k=(k, f"batch {keys} kv_heads head_dim"),
+        v=(v, f"batch {keys} kv_heads head_dim"),
+        segment_ids=(segment_ids, "batch tokens"),
+    )
+    check_same_dtype("flash_attention", q=q, k=k, v=v)
+    _check_options("flash_attention", q.shape[2], k.shape[2], window)
+    if window is not None and not causal:
+        raise ValueError(f"flash_attention: window={window} needs causal=True")
+    options = {"causal": causal, "scale": _scale(q, scale), "window": window}
+    return select(
+        "flash_attention",
+        implementation,
+        kernel=functools.partial(hopper.flash_attention, **options),
+        portable=functools.partial(_portable_flash, **options),
+        lacks=needs_half_precision(q) or hopper.lacks(q.shape[3], _scale(q, scale)),
+    )(q, k, v, segment_ids)
+
+
+def paged_attention(
+    q: jax.Array,
+    cache: jax.Array,
+    page_table: jax.Array,
+    kv_lengths: jax.Array,
+    *,
+    query_offsets: jax.Array | None = None,
+    scale: float | None = None,
+    window: int | None = None,
+    implementation: Implementation = "auto",
+) -> jax.Array:
+    """Causal attention of `q` [T, heads, D] over `cache` [pages, kv_heads, 2, page_size, D].
+
+    Sequence `s` has `kv_lengths[s]` tokens in the pages `page_table[s]`. Its last tokens are the
+    rows `query_offsets[s]:query_offsets[s + 1]` of `q`, or row `s` without offsets, and must be in
+    the cache already. Other rows give zeros. Unused slots of the cache may hold anything.
+    """
+    check_shapes(
+        "paged_attention",
+        q=(q, f"{'sequences' if query_offsets is None else 'tokens'} heads head_dim"),
+        cache=(cache, CACHE_AXES),
+        page_table=(page_table, "sequences max_pages"),
+        kv_lengths=(kv_lengths, "sequences"),
+        query_offsets=(query_offsets, str(len(page_table) + 1)),
+    )
+    check_same_dtype("paged_attention", q=q, cache=cache)
+    _check_options("paged_attention", q.shape[1], cache.shape[1], window)
+    options = {"scale": _scale(q, scale), "window": window}
+    indices = jax.tree.map(lambda a: a.astype(jnp.int32), (page_table, kv_lengths, query_offsets))
+    return select(
+        "paged_attention",
+        implementation,
+        kernel=functools.partial(hopper.paged_attention, **options),
+        portable=functools.partial(_portable_paged, **options),
+        lacks=needs_half_precision(q) or hopper.lacks(q.shape[2], _scale(q, scale), cache.shape[3]),
+    )(q, cache, *indices)
+
+
+def _scale(q: jax.Array, scale: float | None) -> float:
+    return q.shape[-1] ** -0.5 if scale is None else float(scale)
+
+
+def _check_options(operation: str, heads: int, kv_heads: int, window: int | None) -> None:
+    if heads % kv_heads:
+        raise ValueError(f"{operation}: {heads} heads are no multiple of {kv_heads} KV heads")
+    if window is not None and window < 1:
+        raise ValueError(f"{operation}: window must be at least 1; got {window}")
+
+
+_portable_flash = jax.jit(xla.flash_attention, static_argnames=("causal", "scale", "window"))
+
+
+@functools.partial(jax.jit, static_argnames=("scale", "window"))
+def _portable_paged(
+    q: jax.Array,
+    cache: jax.Array,
+    page_table: jax.Array,
+    kv_lengths: jax.Array,
+    query_offsets: jax.Array | None,
+    *,
+    scale: float,
+    window: int | None,
+) -> jax.Array:
+    offsets = jnp.arange(len(q) + 1) if query_offsets is None else query_offsets
+    return xla.paged_attention(
+        q, cache, page_table, kv_lengths, offsets, scale=scale, window=window
+    )

@@ -1,0 +1,185 @@
+"""Paged attention for one query token a sequence, on Hopper.
+
+Keys take the tensor cores' 64-row side, and the query heads of one KV head the 8-wide side. A
+cluster splits a sequence's keys, and its blocks merge their results through shared memory.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from ..mosaic import (
+    LOG2_E,
+    Exchange,
+    Ref,
+    await_previous,
+    ceil_div,
+    full,
+    iota,
+    launch,
+    load,
+    operand,
+    pad_rows,
+    round_up,
+    spread,
+    start_next,
+    store_transposed,
+    warp_layout,
+)
+from .hopper_pages import NO_SCORE, Sequence, clear_from, copies_per_block
+
+
+class Tiles(NamedTuple):
+    keys: int  # a step
+    stages: int
+    splits: int
+
+
+def choose_tiles(queries: int, kv_heads: int, head_dim: int) -> Tiles:
+    """Split until there are about two blocks for each multiprocessor."""
+    splits = next((s for s in (8, 4, 2) if queries * kv_heads * s <= 512), 1)
+    return Tiles(keys=8192 // head_dim, stages=3, splits=splits)
+
+
+def decode(
+    out: Ref | None,
+    q: jax.Array,
+    cache: jax.Array,
+    page_table: jax.Array,
+    lengths: jax.Array,
+    tokens: jax.Array | None,
+    *,
+    scale: float,
+    window: int | None,
+    interpret: bool,
+    tiles: Tiles | None = None,
+) -> jax.Array | None:
+    """Let query `i` attend to the first `lengths[i]` keys in the pages `page_table[i]`.
+
+    Without `out` and `tokens`, query `i` is `q[i]`, and the result is returned. With them it is
+    `q[tokens[i]]`, its result goes to that row of `out`, and a length of 0 skips it.
+    """
+    (_, heads, dim), (_, kv_heads, _, page_size, _) = q.shape, cache.shape
+    t = tiles or choose_tiles(len(lengths), kv_heads, dim)
+    group = heads // kv_heads
+    # Queries are fetched from a row that is a multiple of 8, along with their neighbours.
+    width = 8 if 8 % group == 0 else round_up(group + (7 if group % 8 else 0), 8)
+    q_rows = pad_rows(q.reshape(-1, dim), width)
+    per_head = plgpu.Layout.WGMMA.reduce(0)
+
+    def attend(sequence: Sequence, first_row: jax.Array, q: Ref, mine: Ref, *scratch: Ref) -> None:
+        """Write the unnormalized output of this block's keys, then their top score and sum."""
+        q_smem, p_smem, k_smem, v_smem, has_q, ready = scratch
+        length = sequence.length
+        first_block = lax.div(sequence.first, t.keys)
+        blocks = ceil_div(length, t.keys) - first_block
+        share = ceil_div(blocks, t.splits)
+        skipped = lax.axis_index("split") * share
+        steps = jnp.clip(blocks - skipped, 0, share)
+
+        def first_key(step: Any) -> jax.Array:
+            return (first_block + skipped + step) * t.keys
+
+        def fetch(step: jax.Array) -> None:
+            stage = lax.rem(step, t.stages)
+            sequence.fetch(first_key(step), {0: k_smem.at[stage], 1: v_smem.at[stage]}, ready.at[stage])
+
+        plgpu.copy_gmem_to_smem(q.at[pl.ds(first_row, width)], q_smem, has_q)
+        pl.loop(0, jnp.minimum(steps, t.stages))(fetch)
+        plgpu.barrier_wait(has_q)
+
+        def step(i: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+            result, top, total = carry
+            stage, start = lax.rem(i, t.stages), first_key(i)
+            plgpu.barrier_wait(ready.at[stage])
+
+            def score(acc: Ref) -> jax.Array:
+                plgpu.wgmma(acc, k_smem.at[stage], q_smem.transpose((1, 0)))
+                return acc[...]
+
+            def weigh(acc: Ref) -> None:
+                plgpu.wgmma(acc, v_smem.at[stage].transpose((1, 0)), p_smem.transpose((1, 0)))
+
+            scores = pl.run_scoped(score, plgpu.ACC((t.keys, width), jnp.float32))
+            key = start + iota(scores.shape, 0)
+            seen = (key < length) & (key >= sequence.first)
+            scores = jnp.where(seen, scores * (scale * LOG2_E), -jnp.inf)
+            new_top = jnp.maximum(top, scores.max(axis=0))
+            fade, p = jnp.exp2(top - new_top), jnp.exp2(scores - spread(new_top, scores, 1))
+            store_transposed(p_smem, p.astype(q.dtype))
+            pl.when(start + t.keys > length)(lambda: clear_from(v_smem.at[stage], length - start))
+            plgpu.commit_smem()
+            result = pl.run_state(weigh)(plgpu.ACC.init(result * spread(fade, result, 1)))
+            pl.when(i + t.stages < steps)(lambda: fetch(i + t.stages))
+            return result, new_top, total * spread(fade, total, 1) + p
+
+        empty = full((dim, width), 0), full((width,), NO_SCORE, per_head), full((t.keys, width), 0)
+        result, top, total = lax.fori_loop(0, steps, step, empty)
+        store_transposed(mine.at[pl.ds(0, width)], result)
+        mine[width, pl.ds(0, width)] = top
+        mine[width + 1, pl.ds(0, width)] = total.sum(axis=0)
+
+    def merge(partials: Exchange, row: jax.Array) -> jax.Array:
+        parts = [partials.of(block) for block in range(t.splits)]
+        tops, totals = ([part[width + i, row] for part in parts] for i in range(2))
+        results = [load(part.at[row], warp_layout(dim)) for part in parts]
+        top = functools.reduce(jnp.maximum, tops)
+        fades = [jnp.exp2(own - top) for own in tops]
+        total, result = (
+            functools.reduce(jnp.add, map(jnp.multiply, fades, values)) for values in (totals, results)
+        )
+        return result * jnp.where(total == 0, 0.0, 1 / total)
+
+    def body(q: Ref, cache: Ref, page_table: Ref, lengths: Ref, *refs: Ref) -> None:
+        token_of, (out, buffer, barrier, *scratch) = (None, refs) if tokens is None else (refs[0], refs[1:])
+        query, kv_head = lax.axis_index("query"), lax.axis_index("kv_head")
+        partials = Exchange.open(buffer, barrier, query * kv_heads + kv_head, t.splits, interpret)
+        start_next(interpret)
+        await_previous(interpret)
+        length, token = lengths[query], query if token_of is None else token_of[query]
+        own_row = token * heads + kv_head * group
+        first_row = pl.multiple_of(jnp.minimum(own_row & -8, len(q_rows) - width), 8)
+
+        def for_own_heads(value: Any) -> None:
+            @pl.loop(lax.axis_index("split"), group, step=t.splits)
+            def _(head: jax.Array) -> None:
+                out[token, kv_head * group + head] = value(head).astype(out.dtype)
+
+        @pl.when(length > 0)
+        def _() -> None:
+            first = jnp.int32(0) if window is None else jnp.maximum(length - window, 0)
+            sequence = Sequence(cache, page_table.at[query], kv_head, first, length)
+            attend(sequence, first_row, q, partials.mine, *scratch)
+            partials.sync()
+            for_own_heads(lambda head: merge(partials, own_row - first_row + head))
+            partials.sync()
+
+        if token_of is None:
+            pl.when(length <= 0)(lambda: for_own_heads(lambda _: full((dim,), 0, warp_layout(dim))))
+
+    extra, exchange = Exchange.types((width + 2, dim), len(lengths) * kv_heads, t.splits, interpret)
+    results = launch(
+        body,
+        "decode_attention",
+        interpret=interpret,
+        out_type=[*([jax.ShapeDtypeStruct(q.shape, q.dtype)] if out is None else []), *extra],
+        scratch_types=[
+            *exchange,
+            operand((width, dim), q.dtype),
+            operand((width, t.keys), q.dtype),
+            operand((t.stages, t.keys, dim), q.dtype),
+            operand((t.stages, t.keys, dim), q.dtype),
+            plgpu.Barrier(),
+            plgpu.Barrier(num_arrivals=2 * copies_per_block(t.keys, page_size), num_barriers=t.stages),
+        ],
+        grid=(len(lengths), kv_heads),
+        grid_names=("query", "kv_head"),
+        cluster=(t.splits,),
+        cluster_names=("split",),
+    )(q_rows, cache, page_table, lengths, *(() if out is None else (tokens, out)))
+    return results[0] if out is None else None

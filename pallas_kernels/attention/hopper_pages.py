@@ -1,0 +1,50 @@
+"""Reading blocks of keys and values from pages, for both attention kernels."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from ..mosaic import Ref, iota
+
+NO_SCORE = -1e30  # the top score before any key; finite, so that subtracting it gives no NaN
+
+
+def copies_per_block(keys: int, page_size: int) -> int:
+    return max(1, keys // page_size)
+
+
+class Sequence(NamedTuple):
+    """One KV head of the keys from `first` up to `length`."""
+
+    cache: Ref
+    pages: Ref
+    kv_head: jax.Array
+    first: jax.Array
+    length: jax.Array
+
+    def fetch(self, start: jax.Array, parts: dict[int, Ref], barrier: Ref) -> None:
+        """Copy the keys (part 0) or values (part 1) from `start` to their blocks.
+
+        A page outside the range is not read: the nearest one inside stands in for it.
+        """
+        page_size, keys = self.cache.shape[3], next(iter(parts.values())).shape[0]
+        size = min(keys, page_size)
+        starts = [start + offset for offset in range(0, keys, size)]
+        inside = [jnp.clip(key, self.first, self.length - 1) for key in starts]
+        pages = [self.pages[lax.div(key, page_size)] for key in inside]
+        for i, page in enumerate(pages):
+            offset = 0 if size == page_size else pl.multiple_of(lax.rem(starts[i], page_size), 8)
+            for part, block in parts.items():
+                source = self.cache.at[page, self.kv_head, part, pl.ds(offset, size)]
+                plgpu.copy_gmem_to_smem(source, block.at[pl.ds(i * size, size)], barrier)
+
+
+def clear_from(values: Ref, row: jax.Array) -> None:
+    """Zero `values[row:]`. Their weight is 0, but they may hold NaN, and 0 * NaN is NaN."""
+    for column in range(0, values.shape[1], 64):
+        piece = values.at[:, pl.ds(column, 64)]
+        piece[...] = jnp.where(iota(piece.shape, 0) < row, piece[...], jnp.zeros((), values.dtype))

@@ -1,0 +1,275 @@
+"""Flash attention over pages, on Hopper.
+
+A block takes one head of a run of flat tokens, and goes through the sequences that those tokens
+belong to. One warpgroup fetches keys and values. Two others take 64 tokens each and take turns on
+the tensor cores; each also computes one block's softmax while the last block's values are summed.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from ..mosaic import (
+    LOG2_E,
+    Ref,
+    await_previous,
+    ceil_div,
+    full,
+    iota,
+    launch,
+    load,
+    operand,
+    pad_rows,
+    spread,
+    start_next,
+)
+from .hopper_pages import NO_SCORE, Sequence, clear_from, copies_per_block
+
+TOKENS = 128  # a block
+KEYS = 128  # a step
+STAGES = 2
+PER_TOKEN = plgpu.Layout.WGMMA.reduce(1)
+PER_KEY = plgpu.Layout.WGMMA.reduce(0)
+SCORES = plgpu.ACC((64, KEYS), jnp.float32)
+
+
+class Span(NamedTuple):
+    """The part of one sequence that a block works on."""
+
+    index: jax.Array
+    keys: Sequence
+    first_token: jax.Array
+    end_token: jax.Array
+    shift: jax.Array  # a token's position, less its flat index
+    first_key: jax.Array  # a multiple of KEYS
+    steps: jax.Array
+
+
+class Softmax(NamedTuple):
+    """The running softmax after one more block of keys."""
+
+    weights: Any  # of that block
+    fade: Any  # the factor for what came before it
+    top: Any
+    total: Any
+
+
+def _no_keys() -> Softmax:
+    zeros = full((64,), 0, PER_TOKEN)
+    return Softmax(full((64, KEYS), 0), zeros, full((64,), NO_SCORE, PER_TOKEN), zeros)
+
+
+def _soften(scores: jax.Array, before: tuple[jax.Array, ...], gain: float) -> Softmax:
+    old_top, total = before
+    top = jnp.maximum(old_top, scores.max(axis=1) * gain)
+    fade, weights = jnp.exp2(old_top - top), jnp.exp2(scores * gain - spread(top, scores, 0))
+    return Softmax(weights, fade, top, total * fade + weights.sum(axis=1))
+
+
+def prefill(
+    q: jax.Array,
+    cache: jax.Array,
+    page_table: jax.Array,
+    kv_lengths: jax.Array,
+    offsets: jax.Array,
+    segments: tuple[jax.Array, jax.Array] | None = None,
+    *,
+    causal: bool = True,
+    scale: float,
+    window: int | None,
+    interpret: bool,
+    turns: bool = True,
+) -> jax.Array:
+    """`paged_attention`, where a sequence of length 0 gives zeros and costs nothing.
+
+    `segments` are ids for the flat tokens and for each sequence's keys, padded to TOKENS and KEYS.
+    """
+    (tokens, heads, dim), (_, kv_heads, _, page_size, _) = q.shape, cache.shape
+    flat_q = pad_rows(q, TOKENS).reshape(-1, heads * dim)
+    tiles = len(flat_q) // TOKENS
+    gain = scale * LOG2_E
+
+    # For each tile, the range of sequences with work in it.
+    tile_starts = jnp.arange(tiles, dtype=jnp.int32)[:, None] * TOKENS
+    index = jnp.arange(len(kv_lengths), dtype=jnp.int32)
+    works = (offsets[:-1] < tile_starts + TOKENS) & (offsets[1:] > tile_starts) & (kv_lengths > 0)
+    first_sequence = jnp.where(works, index, len(index)).min(axis=1)
+    ranges = jnp.stack([first_sequence, jnp.where(works, index + 1, 0).max(axis=1)], axis=1)
+
+    def body(q: Ref, cache: Ref, table: Ref, lengths: Ref, offsets: Ref, ranges: Ref, *refs: Any) -> None:
+        *segment_refs, out, q_smem, out_smem, k_smem, v_smem, barriers = refs
+        has_q, k_ready, v_ready, k_free, v_free, cleared, turn = barriers
+        head, warpgroup = lax.axis_index("head"), lax.axis_index("warpgroup")
+        tile = tiles - 1 - lax.axis_index("tile")  # later tokens have more keys: start them first
+        columns = pl.ds(head * dim, dim)
+        start_next(interpret)
+        await_previous(interpret)
+
+        def for_each_span(action: Callable[[Span, jax.Array], None]) -> jax.Array:
+            """Call `action(span, steps so far)`; return the total of steps."""
+
+            def one(s: jax.Array, done: jax.Array) -> jax.Array:
+                length, end = lengths[s], offsets[s + 1]
+                first_token = jnp.maximum(offsets[s], tile * TOKENS)
+                end_token, shift = jnp.minimum(end, (tile + 1) * TOKENS), length - end
+                first = jnp.int32(0) if window is None else jnp.maximum(first_token + shift - window + 1, 0)
+                last = end_token + shift if causal else length
+                first_key = first & -KEYS
+                steps = ceil_div(jnp.maximum(last - first_key, 0), KEYS)
+                steps = jnp.where((first_token < end_token) & (length > 0), steps, 0)
+                keys = Sequence(cache, table.at[s], lax.div(head, heads // kv_heads), first, length)
+                span = Span(s, keys, first_token, end_token, shift, first_key, steps)
+                pl.when(steps > 0)(lambda: action(span, done))
+                return done + steps
+
+            return lax.fori_loop(ranges[tile, 0], ranges[tile, 1], one, jnp.int32(0))
+
+        def fetch(span: Span, done: jax.Array) -> None:
+            @pl.loop(0, span.steps)
+            def _(step: jax.Array) -> None:
+                stage, start = lax.rem(done + step, STAGES), span.first_key + step * KEYS
+                for part, (smem, ready, free) in enumerate(
+                    [(k_smem, k_ready, k_free), (v_smem, v_ready, v_free)]
+                ):
+                    pl.when(done + step >= STAGES)(functools.partial(plgpu.barrier_wait, free.at[stage]))
+                    span.keys.fetch(start, {part: smem.at[stage]}, ready.at[stage])
+
+        def attend(span: Span, done: jax.Array) -> None:
+            first_token = tile * TOKENS + warpgroup * 64
+
+            def stage_of(step: Any) -> jax.Array:
+                return lax.rem(done + step, STAGES)
+
+            def start_scores(acc: Ref, step: Any) -> None:
+                plgpu.wgmma(acc, q_smem.at[warpgroup], k_smem.at[stage_of(step)].transpose((1, 0)))
+
+            def mask(scores: jax.Array, step: Any) -> jax.Array:
+                start = span.first_key + step * KEYS
+                key = iota(scores.shape, 1)
+                position = iota(scores.shape, 0) + (first_token + span.shift - start)
+                seen = key <= position if causal else key < span.keys.length - start
+                if window is not None:
+                    seen &= key > position - window
+                if segment_refs:
+                    own = load(segment_refs[0].at[pl.ds(first_token, 64)], PER_TOKEN)
+                    theirs = load(segment_refs[1].at[span.index, pl.ds(start, KEYS)], PER_KEY)
+                    seen &= spread(own, scores, 0) == spread(theirs, scores, 1)
+                return jnp.where(seen, scores, -jnp.inf)
+
+            def first_scores(acc: Ref) -> jax.Array:
+                plgpu.barrier_wait(k_ready.at[stage_of(0)])
+                start_scores(acc, 0)
+                return acc[...]
+
+            def step(masked: bool, i: jax.Array, carry: Any) -> Any:
+                result, weights, before = carry
+
+                def overlap(refs: tuple[Ref, Softmax]) -> None:
+                    def score(acc: Ref) -> jax.Array:
+                        if turns:
+                            plgpu.barrier_wait(turn.at[warpgroup])
+                        start_scores(acc, i)
+                        plgpu.barrier_wait(v_ready.at[stage_of(i - 1)])
+                        plgpu.wgmma(refs[0], weights, v_smem.at[stage_of(i - 1)])
+                        if turns:
+                            plgpu.barrier_arrive(turn.at[1 - warpgroup])
+                        return plgpu.wgmma_accumulator_load(acc, wait_n=1)
+
+                    plgpu.barrier_wait(k_ready.at[stage_of(i)])
+                    scores = pl.run_scoped(score, SCORES)
+                    plgpu.barrier_arrive(k_free.at[stage_of(i)])
+                    after = _soften(mask(scores, i) if masked else scores, before, gain)
+                    # Without the barrier, the compiler sinks the softmax below the wait that follows.
+                    for ref, value in zip(refs[1], lax.optimization_barrier(after), strict=True):
+                        ref[...] = value
+
+                result, after = pl.run_state(overlap)((plgpu.ACC.init(result), _no_keys()))
+                plgpu.barrier_arrive(v_free.at[stage_of(i - 1)])
+                result *= spread(after.fade, result, 0)
+                return result, after.weights.astype(q.dtype), (after.top, after.total)
+
+            scores = pl.run_scoped(first_scores, SCORES)
+            plgpu.barrier_arrive(k_free.at[stage_of(0)])
+            first = _soften(mask(scores, 0), _no_keys()[2:], gain)
+            carry = full((64, dim), 0), first.weights.astype(q.dtype), (first.top, first.total)
+            plain_steps: Any = 1
+            if window is None and not segment_refs:
+                all_see = jnp.maximum(first_token, span.first_token) + span.shift + 1
+                plain_steps = lax.div(all_see if causal else span.keys.length, KEYS)
+                plain_steps = jnp.clip(plain_steps, 1, span.steps)
+                carry = lax.fori_loop(1, plain_steps, functools.partial(step, False), carry)
+            carry = lax.fori_loop(plain_steps, span.steps, functools.partial(step, True), carry)
+            result, weights, (_, total) = carry
+
+            last = stage_of(span.steps - 1)
+            plgpu.barrier_wait(v_ready.at[last])
+            live = span.keys.length - (span.first_key + (span.steps - 1) * KEYS)
+
+            @pl.when(live < KEYS)
+            def _() -> None:
+                half = KEYS // 2
+                clear_from(v_smem.at[last, pl.ds(warpgroup * half, half)], live - warpgroup * half)
+                plgpu.commit_smem()
+                plgpu.barrier_arrive(cleared)
+                plgpu.barrier_wait(cleared)
+
+            result = pl.run_state(lambda acc: plgpu.wgmma(acc, weights, v_smem.at[last]))(
+                plgpu.ACC.init(result)
+            )
+            plgpu.barrier_arrive(v_free.at[last])
+            result = (result * spread(1 / total, result, 0)).astype(out.dtype)
+            token = first_token + iota(result.shape, 0)
+            own = (span.first_token <= token) & (token < span.end_token)
+            out_smem[warpgroup] = jnp.where(own, result, out_smem[warpgroup])
+
+        @pl.when(warpgroup == 2)
+        def _produce() -> None:
+            plgpu.set_max_registers(40, action="decrease")
+            done = for_each_span(fetch)
+
+            @pl.loop(jnp.maximum(done - STAGES, 0), done)
+            def _(step: jax.Array) -> None:
+                plgpu.barrier_wait(k_free.at[lax.rem(step, STAGES)])
+                plgpu.barrier_wait(v_free.at[lax.rem(step, STAGES)])
+
+        @pl.when(warpgroup < 2)
+        def _consume() -> None:
+            plgpu.set_max_registers(232, action="increase")
+            rows = pl.ds(tile * TOKENS + warpgroup * 64, 64)
+            plgpu.copy_gmem_to_smem(q.at[rows, columns], q_smem.at[warpgroup], has_q.at[warpgroup])
+            out_smem[warpgroup] = full((64, dim), 0).astype(out.dtype)
+            if turns:
+                pl.when(warpgroup == 1)(lambda: plgpu.barrier_arrive(turn.at[0]))
+            plgpu.barrier_wait(has_q.at[warpgroup])
+            for_each_span(attend)
+            plgpu.commit_smem()
+            plgpu.copy_smem_to_gmem(out_smem.at[warpgroup], out.at[rows, columns])
+            if turns:
+                pl.when(warpgroup == 0)(lambda: plgpu.barrier_wait(turn.at[0]))
+            plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+
+    ready = plgpu.Barrier(num_arrivals=copies_per_block(KEYS, page_size), num_barriers=STAGES)
+    free = plgpu.Barrier(num_arrivals=2, num_barriers=STAGES)
+    each = plgpu.Barrier(num_barriers=2)
+    out = launch(
+        body,
+        "prefill_attention",
+        interpret=interpret,
+        out_type=jax.ShapeDtypeStruct(flat_q.shape, q.dtype),
+        scratch_types=[
+            *[operand((2, 64, dim), q.dtype)] * 2,
+            *[operand((STAGES, KEYS, dim), q.dtype)] * 2,
+            (each, ready, ready, free, free, plgpu.Barrier(num_arrivals=2), each),
+        ],
+        grid=(tiles, heads),
+        grid_names=("tile", "head"),
+        num_threads=3,
+        thread_name="warpgroup",
+    )(flat_q, cache, page_table, kv_lengths, offsets, ranges, *(segments or ()))
+    return out[:tokens].reshape(q.shape)

@@ -1,0 +1,58 @@
+"""The meaning of the attention operations. T queries, S keys, H heads, D head size."""
+
+import jax
+import jax.numpy as jnp
+
+
+def _attend(q: jax.Array, k: jax.Array, v: jax.Array, sees: jax.Array, scale: float) -> jax.Array:
+    k, v = (jnp.repeat(x, q.shape[1] // x.shape[1], axis=1) for x in (k, v))
+    scores = scale * jnp.einsum("thd,shd->hts", q, k, precision="highest")
+    weights = jax.nn.softmax(scores, where=sees)
+    return jnp.einsum("hts,shd->thd", weights, v, precision="highest")
+
+
+def _causal(positions: jax.Array, keys: int, window: int | None) -> jax.Array:
+    distance = positions[:, None] - jnp.arange(keys)
+    return (distance >= 0) & (distance < (window or keys))
+
+
+def flash_attention(
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    segment_ids: jax.Array | None = None,
+    *,
+    causal: bool,
+    scale: float,
+    window: int | None = None,
+) -> jax.Array:
+    batch, tokens, keys = len(q), q.shape[1], k.shape[1]
+    sees = jnp.ones((batch, tokens, keys), bool)
+    if causal:
+        sees &= _causal(jnp.arange(tokens), keys, window)
+    if segment_ids is not None:
+        sees &= segment_ids[:, :, None] == segment_ids[:, None, :]
+    return jax.vmap(_attend, (0, 0, 0, 0, None))(q, k, v, sees, scale)
+
+
+def paged_attention(
+    q: jax.Array,
+    cache: jax.Array,
+    page_table: jax.Array,
+    kv_lengths: jax.Array,
+    query_offsets: jax.Array,
+    *,
+    scale: float,
+    window: int | None = None,
+) -> jax.Array:
+    rows = jnp.arange(len(q))
+
+    def add_sequence(out: jax.Array, s: jax.Array) -> tuple[jax.Array, None]:
+        kv = jnp.einsum("phcsd->cpshd", cache[page_table[s]]).reshape(2, -1, *cache.shape[1::3])
+        keys = kv.shape[1]
+        k, v = jnp.where(jnp.arange(keys)[:, None, None] < kv_lengths[s], kv, 0)
+        start, end = query_offsets[s], query_offsets[s + 1]
+        result = _attend(q, k, v, _causal(kv_lengths[s] - end + rows, keys, window), scale)
+        return jnp.where(((start <= rows) & (rows < end))[:, None, None], result, out), None
+
+    return jax.lax.scan(add_sequence, jnp.zeros_like(q), jnp.arange(len(kv_lengths)))[0]

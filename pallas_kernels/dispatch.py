@@ -1,0 +1,139 @@
+"""Choosing between an operation's Mosaic kernel and its XLA path, and checking its arguments."""
+
+import contextlib
+import functools
+import logging
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import Any, Literal, NamedTuple, get_args
+
+import jax
+import jax.numpy as jnp
+from jax.extend.backend import get_default_device
+
+type Implementation = Literal["auto", "mosaic", "xla", "interpret"]
+IMPLEMENTATIONS: tuple[str, ...] = get_args(Implementation.__value__)
+
+logger = logging.getLogger("pallas_kernels")
+
+
+class Choice(NamedTuple):
+    """The implementation that an operation got, and why."""
+
+    operation: str
+    implementation: str
+    reason: str
+
+
+_recorded: ContextVar[list[Choice] | None] = ContextVar("recorded", default=None)
+
+
+@contextlib.contextmanager
+def record_choices() -> Iterator[list[Choice]]:
+    """Collect the choices made while tracing."""
+    choices: list[Choice] = []
+    token = _recorded.set(choices)
+    try:
+        yield choices
+    finally:
+        _recorded.reset(token)
+
+
+def target_device() -> Any:
+    """The device being traced for: the abstract mesh's if it names one, else the default."""
+    return jax.sharding.get_abstract_mesh().abstract_device or get_default_device()
+
+
+def is_hopper(device: Any) -> bool:
+    """Whether Mosaic's kernels run on this device, be it real or abstract."""
+    if capability := getattr(device, "compute_capability", None):
+        return bool(capability == "9.0")
+    return any(name in device.device_kind for name in ("H100", "H200", "H800", "H20"))
+
+
+def check_implementation(implementation: str) -> None:
+    if implementation not in IMPLEMENTATIONS:
+        raise ValueError(
+            f"implementation must be one of {', '.join(IMPLEMENTATIONS)}; got {implementation!r}"
+        )
+
+
+def select[F: Callable[..., Any]](
+    operation: str,
+    implementation: Implementation,
+    *,
+    kernel: Callable[..., Any],
+    portable: F,
+    lacks: str | None,
+    slower: str | None = None,
+) -> F:
+    """Return `kernel` or `portable`, which take the same arrays.
+
+    `lacks` says why the kernel cannot take these arguments, and `slower` why `auto` should pass it
+    over although it can. The kernel is differentiated through the portable path.
+    """
+    check_implementation(implementation)
+    chosen, reason = str(implementation), "requested"
+    if implementation == "auto":
+        device = target_device()
+        obstacle = (lacks or slower) if is_hopper(device) else f"{device.device_kind} is not Hopper"
+        chosen, reason = ("xla", obstacle) if obstacle else ("mosaic", "Hopper")
+    elif lacks and implementation != "xla":
+        raise ValueError(f"{operation} has no Mosaic kernel for these arguments: {lacks}")
+    choice = Choice(operation, chosen, reason)
+    _log_once(choice)
+    if (choices := _recorded.get()) is not None:
+        choices.append(choice)
+    if chosen == "xla":
+        return portable
+
+    forward = functools.partial(kernel, interpret=chosen == "interpret")
+    function = jax.custom_vjp(lambda *arrays: forward(*arrays))
+    function.defvjp(
+        lambda *arrays: (forward(*arrays), arrays),
+        lambda arrays, cotangent: jax.vjp(portable, *arrays)[1](cotangent),
+    )
+    return function  # type: ignore[return-value]
+
+
+@functools.cache
+def _log_once(choice: Choice) -> None:
+    logger.info("%s: %s (%s)", *choice)
+
+
+def check_shapes(operation: str, **arrays: tuple[jax.Array | None, str]) -> None:
+    """Check each array against its axes, such as "tokens 2 width"; equal names mean equal sizes."""
+    sizes: dict[str, int] = {}
+    for name, (array, spelling) in arrays.items():
+        if array is None:
+            continue
+        axes = spelling.split()
+        fits = array.ndim == len(axes) and all(
+            size == (int(axis) if axis.isdigit() else sizes.setdefault(axis, size))
+            for axis, size in zip(axes, array.shape, strict=True)
+        )
+        if not fits:
+            wanted = ", ".join(f"{a}={sizes[a]}" if a in sizes else a for a in axes)
+            raise ValueError(f"{operation}: {name} must be [{wanted}]; got {list(array.shape)}")
+
+
+def check_same_dtype(operation: str, **arrays: jax.Array) -> None:
+    if len({array.dtype for array in arrays.values()}) > 1:
+        found = ", ".join(f"{name} is {array.dtype}" for name, array in arrays.items())
+        raise ValueError(f"{operation} needs one dtype, but {found}")
+
+
+def needs_half_precision(*arrays: jax.Array) -> str | None:
+    """Why the tensor cores cannot take these arrays, if they cannot."""
+    dtypes = sorted({str(array.dtype) for array in arrays})
+    if len(dtypes) == 1 and arrays[0].dtype in (jnp.bfloat16, jnp.float16):
+        return None
+    return f"the kernel takes bfloat16 or float16, not {' with '.join(dtypes)}"
+
+
+def needs_multiple(multiple: int, **sizes: int) -> str | None:
+    """Which of these sizes does not fit the kernel's tiles, if any."""
+    for name, size in sizes.items():
+        if size % multiple or not size:
+            return f"{name} is {size}, not a multiple of {multiple}"
+    return None

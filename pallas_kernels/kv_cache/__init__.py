@@ -1,0 +1,83 @@
+"""Writing keys and values to the paged cache."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+
+from ..dispatch import Implementation, check_same_dtype, check_shapes, select
+from . import hopper, reference, xla
+
+CACHE_AXES = "pages kv_heads 2 page_size head_dim"
+
+
+def write_kv(
+    cache: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    slots: jax.Array,
+    *,
+    implementation: Implementation = "auto",
+) -> jax.Array:
+    """Store `k` and `v` [T, kv_heads, D] in `cache` [pages, kv_heads, 2, page_size, D].
+
+    A slot is `page * page_size + offset`; one outside the cache writes nothing. Under `jit` with
+    the cache donated, the write is in place.
+    """
+    _check("write_kv", cache, k, v, slots)
+    return select(
+        "write_kv",
+        implementation,
+        kernel=hopper.write_kv,
+        portable=_portable_write,
+        lacks=hopper.lacks(k),
+    )(cache, k, v, slots.astype(jnp.int32))
+
+
+def rotate_and_write_kv(
+    cache: jax.Array,
+    qkv: tuple[jax.Array, jax.Array, jax.Array],
+    slots: jax.Array,
+    rotation: tuple[jax.Array, jax.Array],
+    norms: tuple[jax.Array, jax.Array] | None,
+    *,
+    eps: float,
+    implementation: Implementation = "auto",
+) -> tuple[jax.Array, jax.Array]:
+    """Norm each head of q and k if `norms` are given, rotate them, and `write_kv`.
+
+    `rotation` is cos and sin, float32 [T, D / 2]. Returns the cache and q.
+    """
+    _check("rotate_and_write_kv", cache, *qkv[1:], slots)
+    return select(
+        "rotate_and_write_kv",
+        implementation,
+        kernel=functools.partial(hopper.rotate_and_write_kv, eps=eps),
+        portable=functools.partial(_portable_rotate, eps=eps),
+        lacks=hopper.lacks(qkv[1]),
+    )(cache, qkv, slots.astype(jnp.int32), rotation, norms)
+
+
+def _check(operation: str, cache: jax.Array, k: jax.Array, v: jax.Array, slots: jax.Array) -> None:
+    rows = "tokens kv_heads head_dim"
+    check_shapes(
+        operation, cache=(cache, CACHE_AXES), k=(k, rows), v=(v, rows), slots=(slots, "tokens")
+    )
+    check_same_dtype(operation, cache=cache, k=k, v=v)
+
+
+_portable_write = jax.jit(xla.write_kv)
+
+
+@functools.partial(jax.jit, static_argnames="eps")
+def _portable_rotate(
+    cache: jax.Array,
+    qkv: tuple[jax.Array, jax.Array, jax.Array],
+    slots: jax.Array,
+    rotation: tuple[jax.Array, jax.Array],
+    norms: tuple[jax.Array, jax.Array] | None,
+    *,
+    eps: float,
+) -> tuple[jax.Array, jax.Array]:
+    q, k = reference.rotate_qk(*qkv[:2], rotation, norms, eps)
+    return xla.write_kv(cache, k, qkv[2], slots), q

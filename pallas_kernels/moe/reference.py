@@ -1,0 +1,17 @@
+"""The meaning of `fused_moe`. T tokens, K choices, E experts, H hidden size, I expert width."""
+
+import jax
+import jax.numpy as jnp
+
+
+def fused_moe(
+    x: jax.Array, gate_up: jax.Array, down: jax.Array, weights: jax.Array, expert_ids: jax.Array
+) -> jax.Array:
+    def add_expert(total: jax.Array, expert: jax.Array) -> tuple[jax.Array, None]:
+        gate, up = jnp.einsum("th,cih->cti", x, gate_up[expert], precision="highest")
+        out = jnp.einsum("ti,hi->th", jax.nn.silu(gate) * up, down[expert], precision="highest")
+        chosen = expert_ids == expert  # [T, K]
+        share = jnp.where(chosen, weights, 0).sum(axis=1, keepdims=True)
+        return total + jnp.where(chosen.any(axis=1, keepdims=True), share * out, 0), None
+
+    return jax.lax.scan(add_expert, jnp.zeros(x.shape), jnp.arange(len(down)))[0].astype(x.dtype)

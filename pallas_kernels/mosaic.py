@@ -1,0 +1,187 @@
+"""What the Mosaic GPU kernels share: launching, layouts, and sums across a cluster."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
+
+from .dispatch import target_device
+
+type Ref = Any  # Pallas has no public type for a reference with transforms
+
+LOG2_E = math.log2(math.e)
+WARPGROUP = 128  # threads
+
+
+def launch(body: Callable[..., None], name: str, *, interpret: bool, **options: Any) -> Any:
+    """`plgpu.kernel`. The interpreter looks for races, and fills unwritten memory with NaN.
+
+    The kernels state their layouts (lane semantics): inferring them is slower, which start-up pays.
+    """
+    return plgpu.kernel(
+        body,
+        kernel_name=name,
+        interpret=plgpu.InterpretGPUParams(detect_races=True) if interpret else None,
+        compiler_params=plgpu.CompilerParams(
+            approx_math=True, lowering_semantics=plgpu.LoweringSemantics.Lane
+        ),
+        **options,
+    )
+
+
+def multiprocessors(interpret: bool) -> int:
+    """How many blocks a persistent kernel has; few in the interpreter, so that each one loops."""
+    device = target_device()
+    count = getattr(device, "core_count", None) or getattr(device, "num_cores", None)
+    return 2 if interpret else int(count or 132)
+
+
+# Dependent launch. A kernel may start as soon as the one before it calls `start_next`, and then
+# sets itself up and fetches weights in that one's shadow. Until `await_previous` returns, it must
+# write nothing and read nothing that the program computes. Every kernel waits, so that its own end
+# implies the end of all before it. The interpreter runs kernels one by one and has neither call.
+
+
+def start_next(interpret: bool) -> None:
+    if not interpret:
+        plgpu.griddepcontrol_launch_dependents()
+
+
+def await_previous(interpret: bool) -> None:
+    if not interpret:
+        plgpu.griddepcontrol_wait()
+
+
+def operand(shape: tuple[int, ...], dtype: DTypeLike) -> Any:
+    """Shared memory laid out for the tensor cores. Slices start at multiples of (8, 64)."""
+    transforms = plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128)
+    return plgpu.SMEM(shape, dtype, transforms=transforms)
+
+
+def store_transposed(ref: Ref, value: jax.Array) -> None:
+    """`ref[...] = value.T`, for a value that came from the tensor cores."""
+    value = plgpu.layout_cast(value, plgpu.Layout.WGMMA)
+    ref.transpose((1, 0))[...] = plgpu.layout_cast(value, plgpu.Layout.WGMMA_TRANSPOSED)
+
+
+def iota(shape: tuple[int, ...], axis: int, layout: Any = plgpu.Layout.WGMMA) -> jax.Array:
+    return plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=layout)
+
+
+def full(shape: tuple[int, ...], value: float, layout: Any = plgpu.Layout.WGMMA) -> jax.Array:
+    return plgpu.layout_cast(jnp.full(shape, value, jnp.float32), layout)
+
+
+def spread(
+    vector: jax.Array, like: jax.Array, axis: int, layout: Any = plgpu.Layout.WGMMA
+) -> jax.Array:
+    """Broadcast `vector`, which runs along `axis`, to the shape of the matrix `like`."""
+    return plgpu.layout_cast(lax.broadcast_in_dim(vector, like.shape, [axis]), layout)
+
+
+def _tiled(tiles: list[tuple[int, ...]], warps: list[Any], lanes: list[Any]) -> Any:
+    """A register layout. Dimensions are (index, size) pairs; threads left over hold copies."""
+
+    def dims(pairs: list[Any], threads: int) -> tuple[Any, ...]:
+        copies = threads // math.prod(size for _, size in pairs)
+        used = tuple(index for index, size in pairs if size > 1)
+        return (plgpu.Replicated(copies), *used) if copies > 1 else used
+
+    layout = plgpu.Layout.TILED(
+        plgpu.Tiling(tuple(tiles)), dims(warps, 4), dims(lanes, 32), -1, _check_canonical=False
+    )
+    canonical = layout.to_mgpu().canonicalize()
+    return plgpu.Layout.TILED(
+        canonical.tiling, canonical.warp_dims, canonical.lane_dims, canonical.vector_dim
+    )
+
+
+def warp_layout(size: int) -> Any:
+    """A short vector of which each warp has a copy, so that reducing it needs no barrier."""
+    lanes = math.gcd(size, 32)
+    width = math.gcd(size // lanes, 4)
+    return _tiled([(lanes * width,), (width,)], [], [(-2, lanes)])
+
+
+def rows_layout(rows: int, columns: int) -> Any:
+    """A matrix with any number of short rows, each within one warp."""
+    width = 4
+    row_lanes = math.gcd(columns // width, 32)
+    warp_rows = math.gcd(rows, 32 // row_lanes)
+    warps = math.gcd(rows // warp_rows, 4)
+    span = row_lanes * width
+    tiles: list[tuple[int, ...]] = [(warps * warp_rows, span), (warp_rows, span), (width,)]
+    return _tiled(tiles, [(-5, warps)], [(-3, warp_rows), (-2, row_lanes)])
+
+
+def load(ref: Ref, layout: Any) -> jax.Array:
+    return plgpu.load(ref, layout=layout, optimized=False)
+
+
+def pad_rows(x: jax.Array, multiple: int, value: int = 0) -> jax.Array:
+    padding = [(0, -len(x) % multiple)] + [(0, 0)] * (x.ndim - 1)
+    return jnp.pad(x, padding, constant_values=value)
+
+
+def round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
+
+
+def ceil_div(size: jax.Array, divisor: int) -> jax.Array:
+    """For sizes of at least 0; `//` would spend instructions on the sign."""
+    return lax.div(size + (divisor - 1), jnp.int32(divisor))
+
+
+@dataclass(frozen=True)
+class Exchange:
+    """Lets the blocks of a cluster, along its axis "split", read each other's partial results.
+
+    Each writes `mine`, calls `sync`, reads `of(block)`, and calls `sync` again so that none leaves
+    while it is being read. The results lie in the blocks' shared memory; the interpreter cannot
+    read another block's, so there they lie in an extra output.
+    """
+
+    buffer: Ref
+    barrier: Ref
+    blocks: int
+    interpret: bool
+
+    @staticmethod
+    def types(
+        shape: tuple[int, ...], clusters: int, blocks: int, interpret: bool
+    ) -> tuple[list[Any], list[Any]]:
+        """The outputs to put last and the scratch to put first: a buffer, then a barrier."""
+        barrier = plgpu.ClusterBarrier(collective_axes=("split",)) if blocks > 1 else plgpu.Barrier()
+        if interpret:
+            return [jax.ShapeDtypeStruct((clusters, blocks, *shape), jnp.float32)], [barrier]
+        return [], [plgpu.SMEM(shape, jnp.float32), barrier]
+
+    @classmethod
+    def open(
+        cls, buffer: Ref, barrier: Ref, cluster: jax.Array, blocks: int, interpret: bool
+    ) -> "Exchange":
+        return cls(buffer.at[cluster] if interpret else buffer, barrier, blocks, interpret)
+
+    @property
+    def mine(self) -> Ref:
+        return self.buffer.at[lax.axis_index("split")] if self.interpret else self.buffer
+
+    def of(self, block: int) -> Ref:
+        if self.interpret:
+            return self.buffer.at[block]
+        if self.blocks == 1:
+            return self.buffer
+        return plgpu.cluster_ref(self.buffer, {"split": jnp.int32(block)})
+
+    def sync(self) -> None:
+        if self.blocks > 1:
+            # The fence ends in a barrier of the block: a few threads then arrive for all of it.
+            plgpu.commit_smem()
+            plgpu.barrier_arrive(self.barrier)
+            plgpu.barrier_wait(self.barrier)

@@ -1,0 +1,33 @@
+"""The residual addition and the RMS norm that follows it."""
+
+import functools
+
+import jax
+
+from ..dispatch import Implementation, check_shapes, needs_multiple, select
+from . import hopper, reference
+
+
+def add_rms_norm(
+    stream: jax.Array,
+    branch: jax.Array,
+    weight: jax.Array,
+    *,
+    eps: float,
+    scale: float = 1.0,
+    implementation: Implementation = "auto",
+) -> tuple[jax.Array, jax.Array]:
+    """Return `stream + scale * branch`, and its RMS norm times `weight`."""
+    check_shapes(
+        "add_rms_norm",
+        stream=(stream, "tokens width"),
+        branch=(branch, "tokens width"),
+        weight=(weight, "width"),
+    )
+    return select(
+        "add_rms_norm",
+        implementation,
+        kernel=functools.partial(hopper.add_rms_norm, eps=eps, scale=scale),
+        portable=functools.partial(reference.add_rms_norm, eps=eps, scale=scale),
+        lacks=needs_multiple(128, width=stream.shape[1]),
+    )(stream, branch, weight)

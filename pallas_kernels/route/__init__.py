@@ -1,0 +1,47 @@
+"""Top-k routing."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+
+from ..dispatch import Implementation, check_shapes, needs_half_precision, needs_multiple, select
+from ..linear.xla import linear
+from . import hopper, reference
+
+
+def route(
+    x: jax.Array,
+    router_weight: jax.Array,
+    k: int,
+    *,
+    normalize: bool = True,
+    implementation: Implementation = "auto",
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Choose `k` experts for each row of `x` [T, H], by its products with `router_weight` [E, H].
+
+    Returns float32 weights [T, k], expert ids [T, k] from the best down, and float32 logits [T, E].
+    The weights are a softmax over the chosen experts if `normalize`, else over all. Ties go to
+    the lower id, and a row of NaN still gets `k` distinct ids.
+    """
+    check_shapes("route", x=(x, "tokens width"), router_weight=(router_weight, "experts width"))
+    experts, width = router_weight.shape
+    if not 1 <= k <= experts:
+        raise ValueError(f"route: k must be between 1 and the {experts} experts; got {k}")
+    too_many = f"{experts} experts exceed {hopper.MAX_EXPERTS}"
+    return select(
+        "route",
+        implementation,
+        kernel=functools.partial(hopper.route, k=k, normalize=normalize),
+        portable=functools.partial(_portable, k=k, normalize=normalize),
+        lacks=needs_half_precision(x, router_weight)
+        or needs_multiple(64, width=width)
+        or (too_many if experts > hopper.MAX_EXPERTS else None),
+    )(x, router_weight)
+
+
+@functools.partial(jax.jit, static_argnames=("k", "normalize"))
+def _portable(
+    x: jax.Array, router_weight: jax.Array, *, k: int, normalize: bool
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    return reference.choose(linear(x, router_weight, jnp.dtype("float32")), k, normalize)
