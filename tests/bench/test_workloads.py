@@ -6,9 +6,7 @@ import pytest
 from mojax import LLM
 from mojax.bench import Bench, workloads
 from mojax.cli import main
-from tests.cli.tiny import CONFIG
-
-LIMITS = {"max_num_seqs": 4, "max_num_batched_tokens": 16, "kv_cache_tokens": 512}
+from tests.cli.tiny import CONFIG, LIMIT_OPTIONS, LIMITS
 
 
 @pytest.fixture(scope="module")
@@ -20,14 +18,20 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def llm(folder):
-    return LLM(folder, load_format="dummy", enable_prefix_caching=False, **LIMITS)
+    return LLM(folder, load_format="dummy", dtype="bfloat16", enable_prefix_caching=False, **LIMITS)
 
 
 def test_command_writes_and_prints_every_result(folder, tmp_path, capsys):
     out = tmp_path / "new" / "result.json"
-    limits = [f"--{name.replace('_', '-')}={value}" for name, value in LIMITS.items()]
-    chosen = ["--workloads", "decode,prefill", "throughput", "sampling"]
-    assert main(["bench", str(folder), "--out", str(out), "--repeats=2", *limits, *chosen]) == 0
+    options = [
+        *LIMIT_OPTIONS,
+        "--repeats=2",
+        "--workloads",
+        "decode,prefill",
+        "throughput",
+        "sampling",
+    ]
+    assert main(["bench", str(folder), "--out", str(out), *options]) == 0
 
     results = json.loads(out.read_text())
     sampled = [f"sampling_{name}_batch_{n}" for n in (1, 4) for name in ("top_k_top_p", "top_p")]

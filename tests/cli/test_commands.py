@@ -9,7 +9,7 @@ import pytest
 import mojax
 from mojax.cli import main
 from mojax.cli.options import EngineOptions
-from tests.cli.tiny import write_model
+from tests.cli.tiny import LIMITS, write_model
 from tests.text.tiny import BOS, EOS
 
 ALWAYS_A = ["--logit-bias", "65=100", "--max-tokens", "3"]
@@ -23,7 +23,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def shared_llm(folder):
-    return LLM(folder, load_format="dummy", max_num_seqs=2, max_num_batched_tokens=16)
+    return LLM(folder, load_format="dummy", dtype="bfloat16", **LIMITS)
 
 
 @pytest.fixture

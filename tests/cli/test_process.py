@@ -8,9 +8,10 @@ from pathlib import Path
 
 import pytest
 
-from tests.cli.tiny import write_model
+from tests.cli.tiny import LIMIT_OPTIONS, write_model
 
 ROOT = Path(__file__).parents[2]
+ENGINE = ["--load-format=dummy", "--dtype=bfloat16", *LIMIT_OPTIONS]
 
 
 def start(*arguments, **streams):
@@ -30,7 +31,7 @@ def test_help_does_not_import_jax(command):
 def test_closed_pipe_ends_quietly_after_the_progress_lines(tmp_path):
     reader, writer = os.pipe()
     os.close(reader)
-    model = [write_model(tmp_path, chat_template=None), "--load-format=dummy"]
+    model = [write_model(tmp_path, chat_template=None), *ENGINE]
     process = start("-m", "mojax", "generate", *model, "Hi", "--logit-bias=65=100", stdout=writer)
     os.close(writer)
     _, err = process.communicate()
@@ -40,7 +41,7 @@ def test_closed_pipe_ends_quietly_after_the_progress_lines(tmp_path):
 
 
 def test_ctrl_c_ends_quietly(tmp_path):
-    model = [write_model(tmp_path), "--load-format=dummy"]
+    model = [write_model(tmp_path), *ENGINE]
     # A child inherits an ignored SIGINT, which is what a shell gives its background jobs.
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     process = start("-m", "mojax", "chat", *model, stdin=subprocess.PIPE)

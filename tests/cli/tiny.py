@@ -19,6 +19,9 @@ CONFIG = {
     "max_position_embeddings": 128,
     "eos_token_id": EOS,
 }
+# Engines with equal limits find each other's steps in the compilation cache.
+LIMITS = {"max_num_seqs": 4, "max_num_batched_tokens": 8, "kv_cache_tokens": 512}
+LIMIT_OPTIONS = [f"--{name.replace('_', '-')}={value}" for name, value in LIMITS.items()]
 
 
 def write_model(folder, **tokenizer_options):
