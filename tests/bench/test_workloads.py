@@ -1,6 +1,7 @@
 import json
 import random
 
+import jax
 import pytest
 
 from mojax import LLM
@@ -22,6 +23,7 @@ def llm(folder):
 
 
 def test_command_writes_and_prints_every_result(folder, tmp_path, capsys):
+    jax.clear_caches()  # As in a new process: kernels report their choice when they are traced.
     out = tmp_path / "new" / "result.json"
     options = [
         *LIMIT_OPTIONS,
