@@ -78,6 +78,7 @@ class LLM:
         backend.prepare(gpu_memory_utilization)
 
         # The small files come first, so that a fault in them does not wait for the weights.
+        folder: loading.Folder | None
         if isinstance(model, Decoder):
             loading.check_agrees(model, dtype, implementation, revision, load_format)
             folder, config = model.source, model.config
@@ -91,15 +92,14 @@ class LLM:
         self._eos_ids = loading.find_eos_ids(self._tokenizer, folder, config.vocab_size)
 
         if not isinstance(model, Decoder):
-            if progress and load_format == "auto":
-                checkpoint.resolve(model, revision=revision, progress=partial(progress, "download"))
-            model = loading.load(
+            model = checkpoint.load(
                 model,
                 dtype=dtype,
                 revision=revision,
                 implementation=implementation,
                 load_format=load_format,
                 progress=partial(progress, "load") if progress else None,
+                download_progress=partial(progress, "download") if progress else None,
             )
         self._open: tuple[Decoder, Engine] | None = model, options.start(model, progress)
 
@@ -219,6 +219,8 @@ class LLM:
             self._check(*job)
         groups = [self._requests(*job) for job in jobs]
         requests = [request for group in groups for request in group]
+        # Long answers first: one that starts late, or is preempted, runs on alone at the end.
+        requests.sort(key=lambda request: -request.answer.max_tokens)
         try:
             for request in requests:
                 engine.add(request)

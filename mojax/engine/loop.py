@@ -202,9 +202,7 @@ class Engine:
             if answer.finish_reason is not None:
                 continue  # it ended while this step was in flight
             if token < 0:
-                logger.warning(
-                    "A request failed at token %d: its logits are NaN or all banned", chunk.stop
-                )
+                logger.warning("A request failed: no usable logits after %d tokens", chunk.stop)
                 answer.finish_reason = "error"
                 deltas.append(Delta(request, "", "error"))
             else:

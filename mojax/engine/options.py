@@ -6,7 +6,7 @@ from numbers import Integral, Real
 
 import jax
 
-from mojax.engine import memory
+from mojax.engine import backend, memory
 from mojax.engine.limits import CPU_LADDER, Limits
 from mojax.engine.loop import Engine
 from mojax.engine.runner import Progress, Runner
@@ -22,13 +22,13 @@ _ALLOCATION_ATTEMPTS = 3
 class EngineOptions:
     """`LLM`'s arguments of the same names. None leaves the choice to the engine."""
 
-    max_model_len: int | None
-    max_num_seqs: int | None
-    max_num_batched_tokens: int | None
-    kv_cache_tokens: int | None
-    block_size: int | None
-    gpu_memory_utilization: float
-    enable_prefix_caching: bool
+    max_model_len: int | None = None
+    max_num_seqs: int | None = None
+    max_num_batched_tokens: int | None = None
+    kv_cache_tokens: int | None = None
+    block_size: int | None = None
+    gpu_memory_utilization: float = backend.DEFAULT_MEMORY_SHARE
+    enable_prefix_caching: bool = True
 
     def __post_init__(self) -> None:
         minimums = {
@@ -87,14 +87,15 @@ class EngineOptions:
         if len(devices) != 1:
             raise ValueError(f"the engine runs on one device, but the model is on {len(devices)}")
         [device] = devices
-        runner = self._allocate(model, self.limits(model, device), device, progress)
+        runner = self.allocate(model, device, progress)
         logger.info("Running on %s with %s", device.device_kind, runner.limits)
         return Engine(runner, prefix_caching=self.enable_prefix_caching)
 
-    def _allocate(
-        self, model: Decoder, limits: Limits, device: jax.Device, progress: Progress | None
+    def allocate(
+        self, model: Decoder, device: jax.Device, progress: Progress | None = None
     ) -> Runner:
-        """Free memory may lie in gaps too small for a layer's pages: then try with fewer."""
+        """Allocate the cache; a smaller one if free memory lies in gaps too small to use."""
+        limits = self.limits(model, device)
         least = limits.pages_for(self.kv_cache_tokens or self.max_model_len or 2)
         for _ in range(_ALLOCATION_ATTEMPTS):
             try:

@@ -29,6 +29,9 @@ _Key = tuple[str, *tuple[int, ...]]  # a method of `Programs`, and its arguments
 class Runner:
     """The cache and the sampler's state pass from step to step, donated."""
 
+    _pages: Any
+    _state: sampling.SamplerState
+
     def __init__(
         self, model: Decoder, limits: Limits, device: jax.Device, progress: Progress | None = None
     ) -> None:

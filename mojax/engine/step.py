@@ -24,7 +24,7 @@ class Programs:
     def __init__(self, model: Decoder, limits: Limits, device: jax.Device | None = None) -> None:
         self._limits = limits
         self._config = model.config
-        self._sharding = device and jax.sharding.SingleDeviceSharding(device)
+        self._sharding = device and jax.sharding.make_single_device_sharding(device)
         self._graph, state = nnx.split(model)
         self.weights, self._tree = jax.tree.flatten(state)
         self._hidden_dtype = model.dtype
