@@ -1,0 +1,136 @@
+"""The engine's host side over a simulated device, on which any wrong page changes the answer."""
+
+from collections import Counter
+from itertools import pairwise
+
+import numpy as np
+
+from mojax.engine.answer import Answer
+from mojax.engine.limits import Limits
+from mojax.engine.loop import Engine
+from mojax.engine.params import MAX_LOGPROBS, SamplingParams
+from mojax.engine.plan import SCORED_ROWS, unpack_inputs
+from mojax.engine.request import Request
+
+PAGE = 4
+VOCAB = 50
+POISON = VOCAB  # never sampled; as a prompt token it stands for one that makes NaN
+UNWRITTEN, NAN = -1, -2
+
+
+def entry(previous, token):
+    """A token's cache entry. Like a real one, it depends on all the tokens before it."""
+    return NAN if token == POISON or previous == NAN else (previous * 131 + token + 1) % 1_000_003
+
+
+def entries(tokens):
+    values = [0]
+    for token in tokens:
+        values.append(entry(values[-1], token))
+    return values[1:]
+
+
+def next_token(values):
+    return -1 if NAN in values else sum(values) % VOCAB
+
+
+def solo_answer(request):
+    """The tokens that a request gets with no engine at all."""
+    tokens = list(request.answer.prompt_ids)
+    while len(tokens) < request.max_length and (token := next_token(entries(tokens))) >= 0:
+        tokens.append(token)
+        if token in request.answer.stop_ids:
+            break
+    return tokens[request.prompt_length :]
+
+
+def _packed(tokens, logprobs):
+    rest = np.zeros(len(tokens) * (1 + 2 * MAX_LOGPROBS) + 1, np.int32)
+    return np.concatenate([np.int32(tokens), np.float32(logprobs).view(np.int32), rest])
+
+
+class SimulatedRunner:
+    """Sees nothing but the packed plans. A prompt token's log-prob is the entry before it."""
+
+    compilations = 0
+
+    def __init__(self, limits):
+        self.limits = limits
+        self.computed = []  # the number of tokens in each step
+        self.recover()
+
+    def recover(self):
+        self.cache = np.full((self.limits.num_pages, PAGE), UNWRITTEN)
+        self.last_token = np.full(self.limits.max_num_seqs, -1)
+
+    def run(self, plan):
+        inputs = unpack_inputs(plan.packed, self.limits, plan.bucket)
+        offsets = inputs.query_offsets.tolist()
+        assert (inputs.cache_slots[offsets[-1] :] == -1).all()
+        self.computed.append(offsets[-1])
+        hidden, sampled = np.zeros(plan.bucket), []
+        for row, (start, stop) in enumerate(pairwise(offsets)):
+            length, slot = inputs.kv_lengths[row], inputs.sampler_slots[row]
+            if start == stop:
+                assert (length, slot) == (0, -1)
+                sampled.append(0)
+                continue
+            assert inputs.last_rows[row] == stop - 1
+            assert inputs.positions[start:stop].tolist() == [*range(length - stop + start, length)]
+            previous = [0, *self._read(inputs.page_table[row], length - stop + start)][-1]
+            for index in range(start, stop):
+                token = int(inputs.tokens[index])
+                previous = entry(previous, token if token >= 0 else self.last_token[~token])
+                self.cache.flat[inputs.cache_slots[index]] = hidden[index] = previous
+            sampled.append(next_token(self._read(inputs.page_table[row], length)))
+            if slot >= 0:
+                self.last_token[slot] = max(sampled[-1], 0)
+        return _packed(sampled, np.zeros(len(sampled))), hidden
+
+    def score(self, hidden, first_row, tokens):
+        padding = (0, SCORED_ROWS - len(tokens))
+        return _packed(np.pad(tokens, padding), np.pad(hidden[first_row:][: len(tokens)], padding))
+
+    def _read(self, pages, length):
+        values = self.cache[pages].ravel()[:length].tolist()
+        assert UNWRITTEN not in values
+        return values
+
+
+def make_engine(*, pages=16, seqs=4, tokens=16, prefix_caching=True):
+    limits = Limits(
+        num_pages=pages,
+        max_model_len=pages * PAGE,
+        page_size=PAGE,
+        max_num_seqs=seqs,
+        max_num_batched_tokens=tokens,
+        ladder=(1, 8),
+    )
+    return Engine(SimulatedRunner(limits), prefix_caching=prefix_caching)
+
+
+def add(engine, prompt, max_tokens, **params):
+    answer = Answer(list(prompt), SamplingParams(**params), max_tokens=max_tokens)
+    request = Request(answer, seed=0)
+    engine.add(request)
+    return request
+
+
+def check_pages(engine):
+    """Each page is free or held, only written pages are shared, and no slot is held twice."""
+    stats, running = engine.stats(), engine.scheduler.running
+    holders = Counter(page for request in running for page in request.pages)
+    assert stats["free_pages"] + len(holders) == stats["total_pages"]
+    for request in running:
+        assert all(holders[page] == 1 for page in request.pages[request.num_published :])
+    assert len({request.slot for request in running}) == len(running)
+
+
+def drain(engine, max_steps=2000):
+    """Step until nothing is left, and return how many steps that took."""
+    for steps in range(max_steps):
+        check_pages(engine)
+        if not engine.scheduler.running and not engine.scheduler.waiting:
+            return steps
+        engine.step()
+    raise AssertionError(f"still busy after {max_steps} steps")

@@ -1,0 +1,167 @@
+"""Scheduler, plan and loop together, on the simulated device."""
+
+import random
+
+import pytest
+
+from tests.engine.interrupts import interrupt_at
+from tests.engine.simulation import (
+    NAN,
+    PAGE,
+    POISON,
+    VOCAB,
+    add,
+    check_pages,
+    drain,
+    entries,
+    make_engine,
+    solo_answer,
+)
+
+
+def check_answer(request):
+    answer, expected = request.answer, solo_answer(request)
+    if answer.finish_reason == "abort":
+        assert answer.token_ids == expected[: len(answer.token_ids)]
+        return
+    assert answer.token_ids == expected
+    assert len(answer.pieces) == len(expected)
+    assert len(answer.logprobs) == (0 if answer.params.logprobs is None else len(expected))
+    assert (answer.finish_reason == "error") == (POISON in answer.prompt_ids)
+    if answer.params.prompt_logprobs is not None and answer.finish_reason != "error":
+        scored = zip(answer.prompt_logprobs[1:], answer.prompt_ids[1:], strict=True)
+        assert [each[token].logprob for each, token in scored] == entries(answer.prompt_ids[:-1])
+
+
+def random_traffic(seed):
+    rng = random.Random(seed)
+    pages, tokens = rng.randint(3, 30), rng.choice([1, 3, 8, 20, 100])
+    seqs = min(tokens, rng.randint(1, 8))
+    engine = make_engine(pages=pages, seqs=seqs, tokens=tokens, prefix_caching=seed % 4 > 0)
+    stems = [rng.choices(range(VOCAB), k=pages * PAGE) for _ in range(2)]
+    requests = []
+    for _ in range(80):
+        if rng.random() < 0.3:
+            length = rng.randint(1, rng.choice([PAGE, pages * PAGE - 1]))
+            prompt = rng.choice(stems)[:length]
+            if rng.random() < 0.4:
+                prompt[rng.randrange(length)] = rng.choice([0, 1, 2, POISON])
+            params = {
+                "stop_token_ids": rng.choices(range(VOCAB), k=rng.randrange(3)),
+                "prompt_logprobs": rng.choice([None, None, 0]),
+            }
+            requests.append(add(engine, prompt, rng.randint(1, pages * PAGE - length), **params))
+        if requests and rng.random() < 0.1:
+            engine.abort(rng.choice(requests))
+        engine.step()
+        check_pages(engine)
+    drain(engine, max_steps=10_000)
+    return engine, requests
+
+
+def test_random_arrivals_aborts_and_preemption_conserve_pages_and_answers():
+    reasons, preemptions, hits = set(), 0, 0
+    for seed in range(100):
+        engine, requests = random_traffic(seed)
+        for request in requests:
+            check_answer(request)
+            reasons.add(request.answer.finish_reason)
+        stats, pool = engine.stats(), engine.scheduler.pool
+        pages = range(stats["total_pages"])
+        assert sorted(pool.allocate() for _ in pages) == list(pages)
+        assert pool.num_free == 0
+        preemptions += stats["preemptions"]
+        hits += stats["cached_tokens"]
+    assert reasons == {"stop", "length", "abort", "error"}
+    assert preemptions > 50 and hits > 100
+
+
+def test_an_interrupt_at_any_line_harms_no_request():
+    def start():
+        engine = make_engine(pages=5, seqs=3, tokens=5)
+        first = add(engine, range(6), 8, logprobs=0, prompt_logprobs=0)
+        return engine, [first, add(engine, [7, 8, 9], 9), add(engine, range(5), 9)]
+
+    def work(engine, requests):
+        for step in range(9):
+            if step == 3:
+                engine.abort(requests[2])
+            engine.step()
+
+    engine, requests = start()
+    with interrupt_at(None) as lines:
+        work(engine, requests)
+    assert engine.stats()["preemptions"] > 0
+    for count in range(len(lines)):
+        engine, requests = start()
+        with pytest.raises(KeyboardInterrupt), interrupt_at(count):
+            work(engine, requests)
+        drain(engine)
+        for request in requests:
+            check_answer(request)
+
+
+def test_the_host_runs_a_step_ahead_but_never_past_max_tokens():
+    engine = make_engine()
+    request = add(engine, range(5), 3)
+    assert engine.step() == []
+    [delta] = engine.step()
+    assert (delta.request, delta.finish_reason) == (request, None)
+    assert engine.runner.computed == [5, 1]
+    assert [delta.finish_reason for _ in range(2) for delta in engine.step()] == [None, "length"]
+    assert engine.runner.computed == [5, 1, 1]
+
+
+def test_a_long_prefill_shares_its_steps_with_decoding():
+    engine = make_engine(tokens=8)
+    decoding = add(engine, [1], 10)
+    engine.step()
+    add(engine, range(20), 1)
+    for _ in range(3):
+        engine.step()
+    assert engine.runner.computed == [1, 8, 8, 7]
+    assert len(decoding.answer.token_ids) == 3
+
+
+def test_answers_to_one_prompt_compute_it_once_and_hold_nobody_up():
+    engine = make_engine(pages=32, tokens=64)
+    twins = [add(engine, range(3 * PAGE + 1), 2) for _ in range(3)]
+    add(engine, [9], 2)
+    drain(engine)
+    assert engine.runner.computed[0] == 3 * PAGE + 2
+    assert [request.num_cached for request in twins] == [0, 3 * PAGE, 3 * PAGE]
+
+
+def test_a_later_turn_reuses_the_pages_of_an_answer():
+    engine = make_engine()
+    first = add(engine, range(3), 2 * PAGE)
+    drain(engine)
+    second = add(engine, [*first.token_ids, 1], 1)
+    drain(engine)
+    assert second.num_cached == 2 * PAGE
+
+
+def test_nan_pages_never_enter_the_prefix_cache():
+    engine = make_engine(tokens=PAGE)
+    prompt = [*range(PAGE), POISON, *range(3 * PAGE)]
+    for cached in 0, PAGE:
+        request = add(engine, prompt, 4)
+        drain(engine)
+        assert (request.answer.finish_reason, request.num_cached) == ("error", cached)
+    assert NAN not in engine.runner.cache[engine.scheduler.pool.match(request.page_keys)]
+
+
+def test_a_preempted_request_resumes_from_what_is_left_of_its_pages():
+    engine = make_engine(pages=9)
+    requests = [add(engine, [0], 4 * PAGE + 2), add(engine, [1], 6 * PAGE)]
+    drain(engine)
+    assert engine.stats()["preemptions"] == 1
+    recomputed = sum(engine.runner.computed) - sum(r.max_length - 1 for r in requests)
+    assert recomputed <= PAGE
+
+
+def test_an_overloaded_pool_does_not_thrash():
+    engine = make_engine(pages=40, seqs=32, tokens=64, prefix_caching=False)
+    requests = [add(engine, [index] * 20, 12) for index in range(VOCAB)]
+    drain(engine)
+    assert sum(engine.runner.computed) < 1.25 * sum(request.max_length for request in requests)

@@ -1,0 +1,91 @@
+"""Cache sizes for published shapes, on a described card: nothing is allocated."""
+
+from pathlib import Path
+from types import SimpleNamespace
+
+import jax
+import jax.numpy as jnp
+import pytest
+from flax import nnx
+
+from mojax.engine import backend, options
+from mojax.engine.options import EngineOptions
+from mojax.models import Decoder, checkpoint
+
+H100_BYTES = 85_000_000_000
+
+
+@pytest.fixture(scope="module")
+def qwen():
+    config = checkpoint.read_config(Path(__file__).parents[1] / "configs" / "qwen3-30b-a3b")
+    return nnx.eval_shape(lambda: Decoder(config, dtype=jnp.bfloat16, rngs=nnx.Rngs(0)))
+
+
+@pytest.fixture
+def h100(qwen, monkeypatch):
+    def card(pool_share=0.92, size=H100_BYTES):
+        monkeypatch.setenv(backend.POOL_VARIABLE, str(pool_share))
+        used = sum(2 * leaf.size for leaf in jax.tree.leaves(qwen))
+        stats = {"bytes_limit": int(pool_share * size), "bytes_in_use": used}
+        return SimpleNamespace(platform="gpu", memory_stats=lambda: stats)
+
+    return card
+
+
+def cache_tokens(limits):
+    return limits.num_pages * limits.page_size
+
+
+def test_qwen3_30b_gets_150_000_tokens_on_an_h100(qwen, h100):
+    limits = EngineOptions().limits(qwen, h100())
+    assert 150_000 <= cache_tokens(limits) < 165_000
+    assert limits.buckets == (8, 32, 128, 256, 512, 2048, 8192)
+    assert (limits.max_num_seqs, limits.max_model_len) == (256, qwen.config.max_length)
+
+
+def test_the_smaller_of_the_share_and_the_pool_decides(qwen, h100):
+    by_share = EngineOptions(gpu_memory_utilization=0.76).limits(qwen, h100(0.92))
+    by_pool = EngineOptions().limits(qwen, h100(0.76))
+    assert by_share == by_pool
+    assert by_pool.max_model_len == cache_tokens(by_pool) < qwen.config.max_length
+
+
+@pytest.mark.parametrize(
+    ("given", "pool_share", "message"),
+    [
+        ({"max_model_len": 40_000}, 0.75, r"max_model_len=40000 needs 3.93 GB.*MEM_FRACTION"),
+        ({"kv_cache_tokens": 200_000}, 0.92, r"kv_cache_tokens=200000 needs 19.66 GB.*only 15"),
+        ({"gpu_memory_utilization": 0.3}, 0.92, r"allows 25.50 GB.*61.06 GB are in use"),
+        ({"kv_cache_tokens": 64, "max_model_len": 65}, 0.92, "65 does not fit in kv_cache_tokens"),
+    ],
+)
+def test_what_does_not_fit_is_refused_with_the_numbers(qwen, h100, given, pool_share, message):
+    with pytest.raises(ValueError, match=message):
+        EngineOptions(**given).limits(qwen, h100(pool_share))
+
+
+def test_a_layers_pages_stay_within_int32_indices(qwen, h100):
+    huge = h100(size=10 * H100_BYTES)
+    elements_per_token = 2 * qwen.config.num_kv_heads * qwen.config.head_dim
+    assert 2**30 < cache_tokens(EngineOptions().limits(qwen, huge)) * elements_per_token < 2**31
+    with pytest.raises(ValueError, match="limited to 2,147,483,647 elements"):
+        EngineOptions(kv_cache_tokens=2**31 // elements_per_token).limits(qwen, huge)
+
+
+def test_the_cache_is_no_larger_than_is_useful(qwen, h100):
+    given = {"max_num_seqs": 2, "max_model_len": 1024}
+    plain = EngineOptions(**given, enable_prefix_caching=False).limits(qwen, h100())
+    assert cache_tokens(plain) == 2048
+    assert 2048 < cache_tokens(EngineOptions(**given).limits(qwen, h100())) < 20_000
+
+
+def test_a_fragmented_pool_gets_a_smaller_cache_unless_its_size_was_given(qwen, h100, monkeypatch):
+    def runner(model, limits, device, progress):
+        if cache_tokens(limits) > 145_000:
+            raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
+        return SimpleNamespace(limits=limits)
+
+    monkeypatch.setattr(options, "Runner", runner)
+    assert 130_000 < cache_tokens(EngineOptions().allocate(qwen, h100()).limits) <= 145_000
+    with pytest.raises(ValueError, match="no room for a cache of 150,016 tokens"):
+        EngineOptions(kv_cache_tokens=150_000).allocate(qwen, h100())

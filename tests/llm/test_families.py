@@ -1,0 +1,51 @@
+"""Each family against transformers, by every route that a token can take through the engine."""
+
+import jax
+import numpy as np
+import pytest
+
+from tests import fixtures
+from tests.llm.helpers import PAGE, greedy, make_llm, tokens_of
+
+TOLERANCE = 1e-4
+
+
+@pytest.mark.parametrize("family", fixtures.FAMILIES)
+def test_matches_transformers(family):
+    expected = fixtures.expected(family)
+    prompt, answer = expected["tokens"].tolist(), expected["greedy"].tolist()
+    logprobs = np.asarray(jax.nn.log_softmax(expected["logits"]))
+    sizes = {"max_num_batched_tokens": len(prompt), "kv_cache_tokens": 2 * len(prompt) + 3 * PAGE}
+    llm = make_llm(fixtures.checkpoint(family), **sizes)
+    params = greedy(len(answer), logprobs=5, prompt_logprobs=5)
+
+    def check(result):
+        [output] = result.outputs
+        assert output.token_ids == answer
+        entries = [*(result.prompt_logprobs or [None])[1:], output.logprobs[0]]
+        for entry, row in zip(entries, logprobs[-len(entries) :], strict=True):
+            found = [each.logprob for each in entry.values()]
+            np.testing.assert_allclose(found, row[list(entry)], atol=TOLERANCE)
+
+    # Whole prefill, then decode.
+    [whole] = llm.generate(prompt, params)
+    check(whole)
+    assert len(whole.prompt_logprobs) == len(prompt)
+    assert llm.stats()["steps"] == len(answer)
+
+    # A prefix hit.
+    [hit] = llm.generate(prompt, greedy(len(answer), logprobs=5))
+    check(hit)
+    assert hit.num_cached_tokens == (len(prompt) - 1) // PAGE * PAGE
+
+    # Another prompt takes most of the first step, so this one goes in chunks, beside its decode.
+    _, chunked = llm.generate([prompt[:-28:-1], prompt], [greedy(len(answer)), params])
+    check(chunked)
+    assert chunked.num_cached_tokens == 0
+
+    # Two that do not fit together.
+    before = llm.stats()["preemptions"]
+    both = llm.generate([prompt, prompt], params)
+    assert llm.stats()["preemptions"] > before
+    assert tokens_of(both) == [answer, answer]
+    check(both[1])
