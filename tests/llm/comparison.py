@@ -1,0 +1,136 @@
+"""Comparing two bfloat16 engines on the same arrays, token by token."""
+
+import dataclasses
+from pathlib import Path
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from mojax import LLM, SamplingParams
+from mojax.engine.limits import Limits
+from mojax.models import Decoder
+from mojax.models.checkpoint import read_config
+from mojax.models.checkpoint.dummy import draw_weights
+
+PUBLISHED = ("qwen3-30b-a3b", "mixtral-8x7b", "granite-1b-a400m")
+KERNELS = {"add_rms_norm", "linear", "rotate_and_write_kv", "paged_attention", "route", "fused_moe"}
+
+# Errors are measured in standard deviations of the logits, which makes them relative errors of
+# the last hidden state. One rounding to bfloat16 adds about 2**-9, and independent errors add in
+# squares: two paths of 32 roundings each give 8 * 2**-9, and the softmaxes may double that.
+RMS_ERROR = 2 * 8 * 2**-9
+WORST_ERROR = 5 * RMS_ERROR
+
+
+def published_config(name, **changes):
+    return dataclasses.replace(read_config(Path(__file__).parents[1] / "configs" / name), **changes)
+
+
+def abstract_model(config, implementation="auto"):
+    return nnx.eval_shape(
+        lambda: Decoder(config, dtype=jnp.bfloat16, implementation=implementation, rngs=nnx.Rngs(0))
+    )
+
+
+def with_implementation(model, implementation):
+    """The same arrays, run another way."""
+    return nnx.merge(nnx.graphdef(abstract_model(model.config, implementation)), nnx.state(model))
+
+
+def sensitive_model(config, implementation="auto"):
+    """Dummy weights, changed so that every branch matters and no routing is close to a tie.
+
+    At a near-tie, rounding may choose another expert, and no tight bound holds for that token. So
+    each router reads columns of the stream that no branch writes, where the embedding holds evenly
+    spaced values in a random order.
+    """
+    model = abstract_model(config, implementation)
+    parameters = {".".join(map(str, p)): x for p, x in nnx.to_flat_state(nnx.state(model))}
+    shapes = {path: parameter.shape for path, parameter in parameters.items()}
+    for path, weight in draw_weights(shapes, model.dtype):
+        parameters[path].set_value(weight)
+    levels = np.linspace(-2, 2, config.num_experts, dtype=np.float32)
+    levels = np.tile(levels, (config.vocab_size, config.num_layers, 1))
+    votes = np.random.default_rng(0).permuted(levels, axis=2).reshape(config.vocab_size, -1)
+    return jax.jit(_sensitize, donate_argnums=0)(model, votes)
+
+
+def _sensitize(model, votes):
+    config, reserved = model.config, votes.shape[1]
+    written = (jnp.arange(config.hidden_size) >= reserved)[:, None] / config.residual_scale
+
+    def set_gain(parameter, gain):
+        weight = parameter[...].astype(jnp.float32)
+        row_norm = jnp.sqrt(jnp.square(weight.reshape(-1, weight.shape[-1])[:16]).sum(1).mean())
+        parameter.set_value((weight * (gain / row_norm)).astype(model.dtype))
+
+    embedding = model.embedding.weight[...].at[:, :reserved].set(votes.astype(model.dtype))
+    model.embedding.weight.set_value(embedding / config.embedding_scale)
+    # Scores with a deviation of 2, so that a query attends to a few keys and not to their mean.
+    sharpness = 2 / (config.attention_scale * config.head_dim**0.5 if config.attention_scale else 1)
+    for index, layer in enumerate(model.layers):
+        attention, moe = layer.attention, layer.moe
+        set_gain(attention.qkv.q, sharpness)
+        if config.qk_norm:
+            attention.q_norm.set_value(attention.q_norm[...] * sharpness)
+        for parameter in attention.qkv.k, attention.qkv.v, moe.gate_up:
+            set_gain(parameter, 1)
+        set_gain(attention.out.weight, written)
+        set_gain(moe.down, written * config.experts_per_token**0.5)
+        shape = moe.router.weight.shape
+        moe.router.weight.set_value(jnp.eye(*shape, index * shape[0], dtype=model.dtype))
+    return model
+
+
+def engine(model, buckets, **options):
+    """An engine with only these buckets, since each takes seconds to compile."""
+    with (
+        mock.patch.object(Limits, "ladder", buckets),
+        mock.patch("mojax.engine.options.CPU_LADDER", buckets),
+    ):
+        sizes = {"max_num_seqs": 8, "max_model_len": 1024, "kv_cache_tokens": 4096} | options
+        return LLM(model, max_num_batched_tokens=buckets[-1], **sizes)
+
+
+def generate(llm, lengths):
+    """Answer random prompts, given as (prompt length, answer length).
+
+    Returns the whole sequences, and the log-probs of all their tokens but the first.
+    """
+    rng = np.random.default_rng(1)
+    prompts = [rng.integers(llm.model.config.vocab_size, size=n).tolist() for n, _ in lengths]
+    params = [
+        SamplingParams(max_tokens=n, seed=seed, logprobs=0, prompt_logprobs=0)
+        for seed, (_, n) in enumerate(lengths)
+    ]
+    sequences, logprobs = [], []
+    for result, (_, count) in zip(llm.generate(prompts, params, use_tqdm=False), lengths):
+        [answer] = result.outputs
+        assert (answer.finish_reason, len(answer.token_ids)) == ("length", count)
+        sequences.append(result.prompt_token_ids + answer.token_ids)
+        logprobs += _chosen(result.prompt_logprobs + answer.logprobs, sequences[-1])
+    return sequences, np.array(logprobs)
+
+
+def score(llm, sequences):
+    """The log-probs that `generate` returns, from reading the sequences as prompts."""
+    params = SamplingParams(max_tokens=1, temperature=0, prompt_logprobs=0)
+    results = llm.generate(sequences, params, use_tqdm=False)
+    return np.concatenate([_chosen(r.prompt_logprobs, r.prompt_token_ids) for r in results])
+
+
+def _chosen(entries, tokens):
+    return [entry[token].logprob for entry, token in zip(entries[1:], tokens[1:], strict=True)]
+
+
+def assert_close(logprobs, expected):
+    errors = np.abs(logprobs - expected) / expected.std()
+    rms = np.sqrt(np.square(errors).mean())
+    far = np.flatnonzero(~(errors < WORST_ERROR))
+    assert rms < RMS_ERROR and not far.size, (
+        f"rms error {rms:.4f}, worst {errors.max():.4f}; "
+        f"{far.size} of {errors.size} tokens are far off: {far[:20]}"
+    )
