@@ -20,8 +20,8 @@ KERNELS = {"add_rms_norm", "linear", "rotate_and_write_kv", "paged_attention", "
 
 # Errors are measured in standard deviations of the logits, which makes them relative errors of
 # the last hidden state. One rounding to bfloat16 adds about 2**-9, and independent errors add in
-# squares: two paths of 32 roundings each give 8 * 2**-9, and the softmaxes may double that.
-RMS_ERROR = 2 * 8 * 2**-9
+# squares: two paths of 32 roundings each give 8 * 2**-9. A lost branch gives about 0.3.
+RMS_ERROR = 8 * 2**-9
 WORST_ERROR = 5 * RMS_ERROR
 
 

@@ -18,7 +18,8 @@ pytestmark = [pytest.mark.gpu, pytest.mark.parametrize("name", PUBLISHED)]
 # (prompt, answer). The longest answers start first, and so decode beside the others' chunks.
 # There are more requests than slots, and lengths on both sides of a page's and a chunk's end.
 LENGTHS = [
-    (1, 70), (31, 40), (32, 36), (33, 33), (700, 24), (129, 12), (5, 9), (257, 6), (128, 3), (64, 1),
+    (1, 70), (31, 40), (32, 36), (33, 33), (700, 24),
+    (129, 12), (5, 9), (257, 6), (128, 3), (64, 1),
 ]  # fmt: skip
 
 
