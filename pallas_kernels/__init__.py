@@ -6,6 +6,7 @@ from .grouped_matmul import grouped_matmul
 from .kv_cache import write_kv
 from .moe import fused_moe
 from .route import route
+from .softmax import softmax
 
 __all__ = [
     "Implementation",
@@ -14,5 +15,6 @@ __all__ = [
     "grouped_matmul",
     "paged_attention",
     "route",
+    "softmax",
     "write_kv",
 ]
