@@ -8,6 +8,8 @@ import pytest
 # Through the environment, so that subprocesses follow. The folder goes away at exit.
 _compilation_cache = tempfile.TemporaryDirectory(prefix="mojax-tests-", ignore_cleanup_errors=True)
 os.environ["JAX_COMPILATION_CACHE_DIR"] = _compilation_cache.name
+# The Mosaic interpreter's threads wait for each other, and deadlock in a pool as small as 2 cores.
+os.environ.setdefault("PJRT_NPROC", "16")
 # Lets several test processes share one GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 

@@ -89,6 +89,17 @@ def test_a_nan_request_fails_alone_and_caches_nothing(model):
     assert is_idle(llm)
 
 
+def test_ids_beyond_the_tokenizer_are_generated_and_accepted_back(llm, model):
+    padding = model.config.vocab_size - 1
+    [result] = llm.generate("a", greedy(3, logit_bias={padding: 100.0}, logprobs=2, stop="b"))
+    [answer] = result.outputs
+    assert (answer.token_ids, answer.text) == ([padding] * 3, "")
+    assert answer.logprobs[0][padding].decoded_token == ""
+    prompt = result.prompt_token_ids + answer.token_ids
+    again = llm.generate(prompt, greedy(2, prompt_logprobs=1))
+    assert tokens_of(again) == [plain_greedy(model, prompt, 2)]
+
+
 def test_interleaved_streams_and_calls_each_get_their_own_answer(llm):
     params = greedy(20, **LETTERS)
     chat = [{"role": "user", "content": "hi"}]

@@ -1,0 +1,54 @@
+"""The engine's Mosaic path without a GPU: lowered at real shapes, and run in the interpreter."""
+
+import logging
+import re
+
+import jax
+import pytest
+
+from mojax.engine.limits import Limits
+from mojax.engine.step import Programs
+from pallas_kernels import dispatch
+from tests.llm import comparison
+from tests.llm.comparison import KERNELS, PUBLISHED, published_config
+from tests.llm.helpers import greedy, make_llm
+
+H100 = jax.sharding.AbstractDevice("NVIDIA H100 80GB HBM3", 132, "cuda")
+
+
+@pytest.mark.lowering
+@pytest.mark.parametrize("bucket", [8, 128, 8192])
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_the_whole_step_lowers_for_an_h100(name, bucket):
+    model = comparison.abstract_model(published_config(name))
+    programs = Programs(model, Limits(num_pages=4096, max_model_len=16384))
+    mesh = jax.sharding.AbstractMesh((), (), abstract_device=H100)
+    with jax.sharding.use_abstract_mesh(mesh), dispatch.record_choices() as choices:
+        text = programs.step(bucket).lower(lowering_platforms=("cuda",)).as_text()
+    expected = KERNELS if bucket == 8 else KERNELS - {"linear"}  # many tokens go to cuBLAS
+    assert {c.operation for c in choices if c.implementation == "mosaic"} == expected
+    assert {c.operation for c in choices if c.implementation != "mosaic"} == KERNELS - expected
+    assert len(re.findall(r"custom_call @mosaic_gpu", text)) >= len(expected)
+
+
+@pytest.mark.skipif(jax.__version_info__ < (0, 12, 1), reason="the interpreter needs JAX 0.12.1")
+def test_the_interpreted_kernels_agree_with_xla():
+    sizes = {"vocab_size": 256, "hidden_size": 128, "num_heads": 2, "num_kv_heads": 1}
+    experts = {"num_experts": 8, "experts_per_token": 2, "expert_size": 64}
+    config = published_config("qwen3-30b-a3b", num_layers=1, head_dim=64, **sizes, **experts)
+    model = comparison.sensitive_model(config, "interpret")
+    options = {"max_num_seqs": 2, "max_model_len": 64, "kv_cache_tokens": 128}
+    # Two steps: a whole prompt and a chunk, then a token decoded beside the second chunk.
+    llm = comparison.engine(model, (32,), **options)
+    sequences, logprobs = comparison.generate(llm, [(3, 2), (40, 1)])
+    portable = comparison.engine(comparison.with_implementation(model, "xla"), (64,), **options)
+    comparison.assert_close(logprobs, comparison.score(portable, sequences))
+
+
+def test_each_choice_is_logged_once(model, caplog):
+    jax.clear_caches()
+    dispatch._log_once.cache_clear()
+    with caplog.at_level(logging.INFO, "pallas_kernels"):
+        make_llm(model).generate([1, 2, 3], greedy(2))  # two buckets
+    lines = [record.getMessage() for record in caplog.records if record.name == "pallas_kernels"]
+    assert sorted(line.partition(": xla (")[0] for line in lines) == sorted(KERNELS)
