@@ -20,7 +20,13 @@ from mojax.models import Decoder
 logger = logging.getLogger("mojax")
 
 # Passed to XLA with each program on a GPU. Unlike XLA_FLAGS, they leave the user's programs alone.
-GPU_COMPILER_OPTIONS: dict[str, Any] = {}
+GPU_COMPILER_OPTIONS: dict[str, Any] = {
+    # By default a loop keeps the sampler out of the CUDA graph, and the host then waits for the
+    # device to learn which of the sampler's branches to launch.
+    "xla_gpu_enable_command_buffer": (
+        "CONDITIONAL,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,DYNAMIC_SLICE_FUSION,FUSION,WHILE"
+    ),
+}
 
 Progress = Callable[[str, int, int], None]
 _Key = tuple[str, *tuple[int, ...]]  # a method of `Programs`, and its arguments
@@ -48,6 +54,10 @@ class Runner:
     def compilations(self) -> int:
         """How many programs have been compiled, or read from the compilation cache."""
         return len(self._compiled)
+
+    def is_compiled(self, bucket: int) -> bool:
+        """Whether a step of this bucket can start at once."""
+        return ("step", bucket) in self._compiled
 
     def executable(self, bucket: int) -> jax.stages.Compiled:
         """A bucket's compiled step."""
