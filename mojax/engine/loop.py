@@ -87,10 +87,12 @@ class Engine:
         """Launch the next step, then wait for the one before it and return what that added."""
         with self._lock:
             self._begin()
-            batch = self.scheduler.schedule()
-            self._totals.preemptions += len(batch.preempted)
-            previous = self._in_flight
-            self._in_flight = self._launch(batch) if batch.chunks else None
+            previous, self._in_flight = self._in_flight, None
+            # Tokens that are ready do not wait for the next step's compilation.
+            if not (previous and self._decoding_is_uncompiled()):
+                batch = self.scheduler.schedule()
+                self._totals.preemptions += len(batch.preempted)
+                self._in_flight = self._launch(batch) if batch.chunks else None
             deltas = self._commit(previous) if previous else []
             self._cut_short = False
             return deltas
@@ -158,6 +160,11 @@ class Engine:
         if request in self._requests:
             self.scheduler.remove(request)
             del self._requests[request]
+
+    def _decoding_is_uncompiled(self) -> bool:
+        """Whether all requests are running, and a step of one token each has yet to be compiled."""
+        bucket = self.runner.limits.bucket_for(len(self.scheduler.running))
+        return not (self.scheduler.waiting or self.runner.is_compiled(bucket))
 
     def _launch(self, batch: Batch) -> _Launched:
         starts = {chunk.request: chunk.start for chunk in batch.chunks} if batch.admitted else {}

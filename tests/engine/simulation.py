@@ -57,7 +57,11 @@ class SimulatedRunner:
     def __init__(self, limits):
         self.limits = limits
         self.computed = []  # the number of tokens in each step
+        self.uncompiled = set()  # buckets
         self.recover()
+
+    def is_compiled(self, bucket):
+        return bucket not in self.uncompiled
 
     def recover(self):
         self.cache = np.full((self.limits.num_pages, PAGE), UNWRITTEN)
@@ -68,6 +72,7 @@ class SimulatedRunner:
         offsets = inputs.query_offsets.tolist()
         assert (inputs.cache_slots[offsets[-1] :] == -1).all()
         self.computed.append(offsets[-1])
+        self.uncompiled.discard(plan.bucket)
         hidden, sampled = np.zeros(plan.bucket), []
         for row, (start, stop) in enumerate(pairwise(offsets)):
             length, slot = inputs.kv_lengths[row], inputs.sampler_slots[row]

@@ -38,6 +38,7 @@ def random_traffic(seed):
     pages, tokens = rng.randint(3, 30), rng.choice([1, 3, 8, 20, 100])
     seqs = min(tokens, rng.randint(1, 8))
     engine = make_engine(pages=pages, seqs=seqs, tokens=tokens, prefix_caching=seed % 4 > 0)
+    engine.runner.uncompiled = set(engine.runner.limits.buckets)
     stems = [rng.choices(range(VOCAB), k=pages * PAGE) for _ in range(2)]
     requests = []
     for _ in range(80):
@@ -110,6 +111,18 @@ def test_the_host_runs_a_step_ahead_but_never_past_max_tokens():
     assert engine.runner.computed == [5, 1]
     assert [delta.finish_reason for _ in range(2) for delta in engine.step()] == [None, "length"]
     assert engine.runner.computed == [5, 1, 1]
+
+
+def test_the_first_token_does_not_wait_for_decoding_to_compile():
+    engine = make_engine()
+    engine.runner.uncompiled = {1}
+    request = add(engine, range(20), 4)
+    while not request.answer.token_ids:
+        engine.step()
+    assert engine.runner.computed == [16, 4]
+    assert [len(engine.step()) for _ in range(2)] == [0, 1]  # the host is a step ahead again
+    drain(engine)
+    check_answer(request)
 
 
 def test_a_long_prefill_shares_its_steps_with_decoding():
