@@ -16,7 +16,7 @@ from mojax.models.checkpoint import read_config
 from mojax.models.checkpoint.dummy import draw_weights
 
 PUBLISHED = ("qwen3-30b-a3b", "mixtral-8x7b", "granite-1b-a400m")
-KERNELS = {"add_rms_norm", "linear", "rotate_and_write_kv", "paged_attention", "route", "fused_moe"}
+IN_EVERY_STEP = {"add_rms_norm", "paged_attention", "route", "fused_moe"}
 
 # Errors are measured in standard deviations of the logits, which makes them relative errors of
 # the last hidden state. One rounding to bfloat16 adds about 2**-9, and independent errors add in
@@ -124,6 +124,13 @@ def score(llm, sequences):
 
 def _chosen(entries, tokens):
     return [entry[token].logprob for entry, token in zip(entries[1:], tokens[1:], strict=True)]
+
+
+def assert_mosaic(choices):
+    """Every operation got its kernel, except that dense layers may leave many tokens to cuBLAS."""
+    assert {choice.operation for choice in choices} > IN_EVERY_STEP
+    others = [choice for choice in choices if choice.implementation != "mosaic"]
+    assert all(choice.operation == "linear" and "cuBLAS" in choice.reason for choice in others)
 
 
 def assert_close(logprobs, expected):

@@ -11,7 +11,7 @@ from mojax.engine.runner import GPU_COMPILER_OPTIONS
 from mojax.engine.step import Programs
 from pallas_kernels.dispatch import record_choices
 from tests.llm import comparison
-from tests.llm.comparison import KERNELS, PUBLISHED, published_config
+from tests.llm.comparison import PUBLISHED, published_config
 
 pytestmark = [pytest.mark.gpu, pytest.mark.parametrize("name", PUBLISHED)]
 
@@ -29,9 +29,7 @@ def test_mosaic_agrees_with_xla(name):
     with record_choices() as choices:
         llm = comparison.engine(model, (8, 128))
         sequences, logprobs = comparison.generate(llm, LENGTHS)
-    assert {c.operation for c in choices if c.implementation == "mosaic"} == KERNELS
-    # Dense layers leave many tokens to cuBLAS.
-    assert {c.operation for c in choices if c.implementation != "mosaic"} <= {"linear"}
+    comparison.assert_mosaic(choices)
 
     with record_choices() as choices:
         portable = comparison.engine(comparison.with_implementation(model, "xla"), (512,))

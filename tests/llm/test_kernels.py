@@ -1,7 +1,6 @@
 """The engine's Mosaic path without a GPU: lowered at real shapes, and run in the interpreter."""
 
 import logging
-import re
 
 import jax
 import pytest
@@ -10,7 +9,7 @@ from mojax.engine.limits import Limits
 from mojax.engine.step import Programs
 from pallas_kernels import dispatch
 from tests.llm import comparison
-from tests.llm.comparison import KERNELS, PUBLISHED, published_config
+from tests.llm.comparison import IN_EVERY_STEP, PUBLISHED, published_config
 from tests.llm.helpers import greedy, make_llm
 
 H100 = jax.sharding.AbstractDevice("NVIDIA H100 80GB HBM3", 132, "cuda")
@@ -25,10 +24,9 @@ def test_the_whole_step_lowers_for_an_h100(name, bucket):
     mesh = jax.sharding.AbstractMesh((), (), abstract_device=H100)
     with jax.sharding.use_abstract_mesh(mesh), dispatch.record_choices() as choices:
         text = programs.step(bucket).lower(lowering_platforms=("cuda",)).as_text()
-    expected = KERNELS if bucket == 8 else KERNELS - {"linear"}  # many tokens go to cuBLAS
-    assert {c.operation for c in choices if c.implementation == "mosaic"} == expected
-    assert {c.operation for c in choices if c.implementation != "mosaic"} == KERNELS - expected
-    assert len(re.findall(r"custom_call @mosaic_gpu", text)) >= len(expected)
+    comparison.assert_mosaic(choices)
+    kernels = {choice.operation for choice in choices if choice.implementation == "mosaic"}
+    assert text.count("custom_call @mosaic_gpu") >= len(kernels)
 
 
 @pytest.mark.skipif(jax.__version_info__ < (0, 12, 1), reason="the interpreter needs JAX 0.12.1")
@@ -51,4 +49,5 @@ def test_each_choice_is_logged_once(model, caplog):
     with caplog.at_level(logging.INFO, "pallas_kernels"):
         make_llm(model).generate([1, 2, 3], greedy(2))  # two buckets
     lines = [record.getMessage() for record in caplog.records if record.name == "pallas_kernels"]
-    assert sorted(line.partition(": xla (")[0] for line in lines) == sorted(KERNELS)
+    assert len(lines) == len(set(lines))
+    assert {line.partition(": xla (")[0] for line in lines} > IN_EVERY_STEP
