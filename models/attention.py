@@ -1,6 +1,7 @@
 """Grouped-query attention, over packed sequences or over a paged cache."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +9,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from pallas_kernels import Implementation, flash_attention, paged_attention
-from pallas_kernels.kv_cache import rotate_and_write_kv
+from pallas_kernels.kv_cache import project_and_write_kv, rotate_and_write_kv
 from pallas_kernels.kv_cache.reference import rotate_qk
 from pallas_kernels.linear import linear
 
@@ -25,7 +26,6 @@ class Packed:
     batch_size: int = field(metadata={"static": True})
     segment_ids: jax.Array | None = None  # [B, T]
 
-    frozen_weights = False
     num_tokens = None
 
 
@@ -38,8 +38,6 @@ class Paged:
     kv_lengths: jax.Array  # [S], counting the new tokens
     query_offsets: jax.Array  # [S + 1]: where each sequence's new tokens start
     slots: jax.Array  # [T]: where each token is cached; -1 for padding
-    # The weights are inputs of the compiled program, so kernels may fetch them early.
-    frozen_weights: bool = field(default=False, metadata={"static": True})
 
     @property
     def num_tokens(self) -> jax.Array:
@@ -71,9 +69,12 @@ class QKV(nnx.Module):
         self.k_bias = zeros((kv_size,), dtype) if bias else None
         self.v_bias = zeros((kv_size,), dtype) if bias else None
 
-    def __call__(self, x: jax.Array, *, frozen_weights: bool = False) -> list[jax.Array]:
-        weights = self.q[...], self.k[...], self.v[...]
-        ys = linear(x, weights, frozen_weights=frozen_weights, implementation=self.implementation)
+    @property
+    def weights(self) -> tuple[jax.Array, jax.Array, jax.Array]:
+        return self.q[...], self.k[...], self.v[...]
+
+    def __call__(self, x: jax.Array) -> list[jax.Array]:
+        ys = linear(x, self.weights, implementation=self.implementation)
         biases = self.q_bias, self.k_bias, self.v_bias
         return [y if b is None else y + b[...] for y, b in zip(ys, biases, strict=True)]
 
@@ -137,8 +138,6 @@ class Attention(nnx.Module):
         self, x: jax.Array, positions: jax.Array, context: Context, pages: jax.Array | None
     ) -> tuple[jax.Array, jax.Array | None]:
         """Attend with flat tokens `x` [T, hidden_size]; return the output and the pages."""
-        tokens, frozen = len(x), context.frozen_weights
-        q, k, v = (y.reshape(tokens, -1, self.head_dim) for y in self.qkv(x, frozen_weights=frozen))
         cos_sin = rotation(self.rope, self.head_dim, positions)
         norms = None
         if self.q_norm is not None and self.k_norm is not None:
@@ -146,23 +145,30 @@ class Attention(nnx.Module):
 
         if isinstance(context, Paged):
             assert pages is not None
-            pages, q = rotate_and_write_kv(
-                pages, (q, k, v), context.slots, cos_sin, norms,
-                eps=self.norm_eps, implementation=self.implementation,
-            )  # fmt: skip
+            arrays = context.slots, cos_sin, norms
+            options: dict[str, Any] = {"eps": self.norm_eps, "implementation": self.implementation}
+            if type(self.qkv) is QKV and self.qkv.q_bias is None:  # nothing but the matmuls
+                pages, q = project_and_write_kv(pages, x, self.qkv.weights, *arrays, **options)
+            else:
+                pages, q = rotate_and_write_kv(pages, self._heads(x), *arrays, **options)
             y = paged_attention(
                 q, pages, context.page_table, context.kv_lengths,
                 query_offsets=context.query_offsets,
                 scale=self.scale, window=self.window, implementation=self.implementation,
             )  # fmt: skip
         else:
+            q, k, v = self._heads(x)
             q, k = rotate_qk(q, k, cos_sin, norms, self.norm_eps)
             y = flash_attention(
                 *(part.reshape(context.batch_size, -1, *part.shape[1:]) for part in (q, k, v)),
                 causal=True, segment_ids=context.segment_ids,
                 scale=self.scale, window=self.window, implementation=self.implementation,
             )  # fmt: skip
-        return self.out(y.reshape(tokens, -1), frozen_weights=frozen), pages
+        return self.out(y.reshape(len(x), -1)), pages
+
+    def _heads(self, x: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+        q, k, v = (y.reshape(len(x), -1, self.head_dim) for y in self.qkv(x))
+        return q, k, v
 
 
 def flat_positions(shape: tuple[int, ...], positions: jax.Array | None) -> jax.Array:

@@ -79,28 +79,27 @@ class Layer(nnx.Module):
     def __call__(
         self,
         stream: jax.Array,
-        branch: jax.Array,
+        x: jax.Array,
+        next_norm: AddNorm,
         positions: jax.Array,
         context: Context,
         pages: jax.Array | None,
     ) -> tuple[jax.Array, jax.Array, jax.Array | None, jax.Array | None]:
-        """Return the residual stream, the branch not yet added to it, the pages and the experts.
+        """Return the residual stream, its `next_norm`, the pages and the chosen experts.
 
-        A branch is added by the norm that follows it, which saves a pass over the stream.
+        `x` is `attention_norm` of the stream. The layer before applies it, in the same pass that
+        adds its own output to the stream.
         """
-        frozen, expert_ids = context.frozen_weights, None
         with jax.named_scope("attention"):
-            stream, x = self.attention_norm(stream, branch)
             branch, pages = self.attention.forward(x, positions, context, pages)
-        with jax.named_scope("mlp" if self.moe is None else "moe"):
             stream, x = self.mlp_norm(stream, branch)
-            if self.moe is not None:
-                branch, expert_ids = self.moe.forward(
-                    x, num_tokens=context.num_tokens, frozen_weights=frozen
-                )
-            elif self.mlp is not None:
-                branch = self.mlp(x, frozen_weights=frozen)
-        return stream, branch, pages, expert_ids
+        if self.moe is None:
+            assert self.mlp is not None
+            with jax.named_scope("mlp"):
+                return *next_norm(stream, self.mlp(x)), pages, None
+        with jax.named_scope("moe"):
+            stream, x, expert_ids = self.moe.forward(x, stream, next_norm, context.num_tokens)
+        return stream, x, pages, expert_ids
 
 
 def _call_layer(layer: Layer, *arguments: Any) -> Any:
@@ -159,7 +158,9 @@ class Decoder(nnx.Module):
     def init_cache(self, batch_size: int, max_len: int) -> Cache:
         """An empty cache for `decode`, for `batch_size` sequences of up to `max_len` tokens."""
         if batch_size < 1 or max_len < 1:
-            raise ValueError(f"batch_size and max_len must be positive; got {batch_size}, {max_len}")
+            raise ValueError(
+                f"batch_size and max_len must be positive; got {batch_size}, {max_len}"
+            )
         pages = self.init_pages(batch_size * -(-max_len // PAGE_SIZE), PAGE_SIZE)
         return Cache(pages, batch_size, max_len)
 
@@ -206,17 +207,17 @@ class Decoder(nnx.Module):
         stream = self.embedding(tokens)
         if self.config.embedding_scale != 1:
             stream = (stream.astype(jnp.float32) * self.config.embedding_scale).astype(self.dtype)
-        branch = jnp.zeros_like(stream)
+        norms = [*(layer.attention_norm for layer in self.layers), self.norm]
+        stream, x = norms[0](stream, jnp.zeros_like(stream))
         # Under `jit`, equal layers are traced and lowered once. It would hide what a user's module
         # changes in itself, which matters in training but not in generation.
         call = _jitted_layer if isinstance(context, Paged) else _call_layer
         written, experts = [], []
-        for layer, entry in zip(self.layers, pages or [None] * len(self.layers), strict=True):
-            stream, branch, entry, expert_ids = call(layer, stream, branch, positions, context, entry)
+        for layer, norm, entry in zip(self.layers, norms[1:], pages or [None] * len(self.layers)):
+            stream, x, entry, expert_ids = call(layer, stream, x, norm, positions, context, entry)
             written += [] if entry is None else [entry]
             experts += [] if expert_ids is None else [expert_ids]
-        _, hidden = self.norm(stream, branch)
-        return hidden, tuple(written), tuple(experts)
+        return x, tuple(written), tuple(experts)
 
     def logits(self, hidden: jax.Array) -> jax.Array:
         """Map hidden states [T, H] to float32 logits [T, V]."""

@@ -44,12 +44,11 @@ class Linear(nnx.Module):
         self.weight = normal((*out_shape, in_size), dtype, rngs)
         self.bias = zeros(out_shape, dtype) if bias else None
 
-    def __call__(self, x: jax.Array, *, frozen_weights: bool = False) -> jax.Array:
+    def __call__(self, x: jax.Array) -> jax.Array:
         *out_shape, in_size = self.weight.shape
         [y] = linear(
             x,
             [self.weight[...].reshape(math.prod(out_shape), in_size)],
-            frozen_weights=frozen_weights,
             implementation=self.implementation,
         )
         y = y.reshape(len(x), *out_shape)
@@ -77,10 +76,10 @@ class MLP(nnx.Module):
         self.gate_up = project(hidden_size, 2, width)
         self.down = project(width, hidden_size)
 
-    def __call__(self, x: jax.Array, *, frozen_weights: bool = False) -> jax.Array:
-        both = self.gate_up(x, frozen_weights=frozen_weights).astype(jnp.float32)
+    def __call__(self, x: jax.Array) -> jax.Array:
+        both = self.gate_up(x).astype(jnp.float32)
         activation = (jax.nn.silu(both[:, 0]) * both[:, 1]).astype(x.dtype)
-        return self.down(activation, frozen_weights=frozen_weights)
+        return self.down(activation)
 
 
 class AddNorm(nnx.Module):

@@ -1,13 +1,16 @@
 """A sparse layer: a router and its experts."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
 from pallas_kernels import Implementation, fused_moe, route
+from pallas_kernels.moe import moe_add_rms_norm
 
-from .layers import normal
+from .layers import AddNorm, normal
 
 
 class Router(nnx.Module):
@@ -72,22 +75,29 @@ class MoE(nnx.Module):
 
     def __call__(self, x: jax.Array) -> jax.Array:
         """Map `x` [..., hidden_size] to the same shape, in the experts' dtype."""
-        y, _ = self.forward(x.reshape(-1, x.shape[-1]).astype(self.down.dtype))
-        return y.reshape(x.shape)
+        arrays = self._route(x.reshape(-1, x.shape[-1]).astype(self.down.dtype))
+        return fused_moe(*arrays, implementation=self.implementation).reshape(x.shape)
 
     def forward(
-        self, x: jax.Array, *, num_tokens: jax.Array | None = None, frozen_weights: bool = False
-    ) -> tuple[jax.Array, jax.Array]:
-        """Return the output for `x` [T, hidden_size] and the chosen experts [T, k].
+        self, x: jax.Array, stream: jax.Array, norm: AddNorm, num_tokens: jax.Array | None
+    ) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """Return `norm(stream, self(x))` for flat tokens `x`, and the chosen experts [T, k].
 
         Rows from `num_tokens` on are padding: they touch no expert, and their ids are -1.
         """
-        weights, expert_ids, _ = self.router(x)
-        y = fused_moe(
-            x, self.gate_up[...], self.down[...], weights, expert_ids,
-            num_tokens=num_tokens, frozen_weights=frozen_weights,
-            implementation=self.implementation,
-        )  # fmt: skip
+        arrays = self._route(x)
+        options: dict[str, Any] = {"num_tokens": num_tokens, "implementation": self.implementation}
+        if type(norm) is AddNorm:
+            stream, x = moe_add_rms_norm(
+                *arrays, stream, norm.weight[...], eps=norm.eps, scale=norm.scale, **options
+            )
+        else:
+            stream, x = norm(stream, fused_moe(*arrays, **options))
+        expert_ids = arrays[-1]
         if num_tokens is not None:
             expert_ids = jnp.where(jnp.arange(len(x))[:, None] < num_tokens, expert_ids, -1)
-        return y, expert_ids
+        return stream, x, expert_ids
+
+    def _route(self, x: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array, jax.Array]:
+        weights, expert_ids, _ = self.router(x)
+        return x, self.gate_up[...], self.down[...], weights, expert_ids

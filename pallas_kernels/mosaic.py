@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
@@ -24,8 +25,15 @@ def launch(body: Callable[..., None], name: str, *, interpret: bool, **options: 
 
     The kernels state their layouts (lane semantics): inferring them is slower, which start-up pays.
     """
-    return plgpu.kernel(
-        body,
+
+    def dependent_body(*refs: Ref) -> None:
+        # Where the runtime allows it, the next kernel sets itself up while this one runs.
+        plgpu.griddepcontrol_launch_dependents()
+        plgpu.griddepcontrol_wait()
+        body(*refs)
+
+    kernel = plgpu.kernel(
+        body if interpret else dependent_body,
         kernel_name=name,
         interpret=plgpu.InterpretGPUParams(detect_races=True) if interpret else None,
         compiler_params=plgpu.CompilerParams(
@@ -33,6 +41,15 @@ def launch(body: Callable[..., None], name: str, *, interpret: bool, **options: 
         ),
         **options,
     )
+    return lambda *operands: kernel(*(x if isinstance(x, jax.Ref) else whole(x) for x in operands))
+
+
+def whole(x: jax.Array) -> jax.Array:
+    """Keep XLA from passing a slice to a kernel as a pointer into the array it was cut from.
+
+    Such a pointer may be misaligned, and what a kernel writes through it is lost.
+    """
+    return lax.optimization_barrier(x)
 
 
 def multiprocessors(interpret: bool) -> int:
@@ -40,22 +57,6 @@ def multiprocessors(interpret: bool) -> int:
     device = target_device()
     count = getattr(device, "core_count", None) or getattr(device, "num_cores", None)
     return 2 if interpret else int(count or 132)
-
-
-# Dependent launch. A kernel may start as soon as the one before it calls `start_next`, and then
-# sets itself up and fetches weights in that one's shadow. Until `await_previous` returns, it must
-# write nothing and read nothing that the program computes. Every kernel waits, so that its own end
-# implies the end of all before it. The interpreter runs kernels one by one and has neither call.
-
-
-def start_next(interpret: bool) -> None:
-    if not interpret:
-        plgpu.griddepcontrol_launch_dependents()
-
-
-def await_previous(interpret: bool) -> None:
-    if not interpret:
-        plgpu.griddepcontrol_wait()
 
 
 def operand(shape: tuple[int, ...], dtype: DTypeLike) -> Any:
@@ -71,6 +72,8 @@ def store_transposed(ref: Ref, value: jax.Array) -> None:
 
 
 def iota(shape: tuple[int, ...], axis: int, layout: Any = plgpu.Layout.WGMMA) -> jax.Array:
+    if shape == (1,):
+        return jnp.zeros(shape, jnp.int32)
     return plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=layout)
 
 
@@ -104,6 +107,8 @@ def _tiled(tiles: list[tuple[int, ...]], warps: list[Any], lanes: list[Any]) -> 
 
 def warp_layout(size: int) -> Any:
     """A short vector of which each warp has a copy, so that reducing it needs no barrier."""
+    if size == 1:
+        return plgpu.Layout.WG_SPLAT((1,))
     lanes = math.gcd(size, 32)
     width = math.gcd(size // lanes, 4)
     return _tiled([(lanes * width,), (width,)], [], [(-2, lanes)])
@@ -118,6 +123,22 @@ def rows_layout(rows: int, columns: int) -> Any:
     span = row_lanes * width
     tiles: list[tuple[int, ...]] = [(warps * warp_rows, span), (warp_rows, span), (width,)]
     return _tiled(tiles, [(-5, warps)], [(-3, warp_rows), (-2, row_lanes)])
+
+
+def block_layout(size: int) -> Any:
+    """A long vector, of a multiple of 128 entries, dealt out to all threads."""
+    return plgpu.Layout.WG_STRIDED((size,), vec_size=math.gcd(size // WARPGROUP, 8))
+
+
+def put(vector: jax.Array, where: jax.Array, value: jax.Array | int) -> jax.Array:
+    """`jnp.where(where, value, vector)`, which Mosaic would make unsigned for a scalar `value`."""
+    return jnp.where(~where, vector, value)
+
+
+def warm_cache(weights: Ref, block: jax.Array, blocks: int) -> None:
+    """Start bringing this block's share of `weights` [rows, 256] into L2."""
+    rows = min(weights.shape[0] // blocks, 256)
+    plgpu.async_prefetch(weights.at[pl.ds(block * rows, rows)])
 
 
 def load(ref: Ref, layout: Any) -> jax.Array:
@@ -157,7 +178,9 @@ class Exchange:
         shape: tuple[int, ...], clusters: int, blocks: int, interpret: bool
     ) -> tuple[list[Any], list[Any]]:
         """The outputs to put last and the scratch to put first: a buffer, then a barrier."""
-        barrier = plgpu.ClusterBarrier(collective_axes=("split",)) if blocks > 1 else plgpu.Barrier()
+        barrier = (
+            plgpu.ClusterBarrier(collective_axes=("split",)) if blocks > 1 else plgpu.Barrier()
+        )
         if interpret:
             return [jax.ShapeDtypeStruct((clusters, blocks, *shape), jnp.float32)], [barrier]
         return [], [plgpu.SMEM(shape, jnp.float32), barrier]

@@ -26,6 +26,11 @@ GPU_COMPILER_OPTIONS: dict[str, Any] = {
     "xla_gpu_enable_command_buffer": (
         "CONDITIONAL,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,DYNAMIC_SLICE_FUSION,FUSION,WHILE"
     ),
+    # Trying out matmuls takes most of a cold start, and cuBLAS's own first choice is as fast.
+    "xla_gpu_enable_triton_gemm": False,
+    "xla_gpu_autotune_level": 0,
+    # Merging the q, k and v matmuls would copy their weights and their results at every step.
+    "xla_gpu_dot_merger_threshold_mb": 0,
 }
 
 Progress = Callable[[str, int, int], None]

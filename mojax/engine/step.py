@@ -46,7 +46,6 @@ class Programs:
                 kv_lengths=inputs.kv_lengths,
                 query_offsets=inputs.query_offsets,
                 slots=inputs.cache_slots,
-                frozen_weights=True,
             )
             with jax.named_scope("model"):
                 hidden, pages, expert_ids = model.forward(tokens, inputs.positions, context, pages)

@@ -5,7 +5,7 @@ import functools
 import jax
 import jax.numpy as jnp
 
-from ..mosaic import round_up
+from ..mosaic import round_up, whole
 from .hopper_decode import decode
 from .hopper_prefill import KEYS, TOKENS, prefill
 
@@ -49,7 +49,7 @@ def paged_attention(
         q, cache, page_table, jnp.where(single, 0, kv_lengths), offsets,
         scale=scale, window=window, interpret=interpret,
     )  # fmt: skip
-    out_ref = jax.new_ref(out)
+    out_ref = jax.new_ref(whole(out))
     tokens = jnp.minimum(offsets[:-1], len(q) - 1)
     attend_singly(out_ref, q, cache, page_table, jnp.where(single, kv_lengths, 0), tokens)
     return jax.freeze(out_ref)

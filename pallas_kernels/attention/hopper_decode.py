@@ -17,7 +17,6 @@ from ..mosaic import (
     LOG2_E,
     Exchange,
     Ref,
-    await_previous,
     ceil_div,
     full,
     iota,
@@ -27,7 +26,6 @@ from ..mosaic import (
     pad_rows,
     round_up,
     spread,
-    start_next,
     store_transposed,
     warp_layout,
 )
@@ -87,7 +85,9 @@ def decode(
 
         def fetch(step: jax.Array) -> None:
             stage = lax.rem(step, t.stages)
-            sequence.fetch(first_key(step), {0: k_smem.at[stage], 1: v_smem.at[stage]}, ready.at[stage])
+            sequence.fetch(
+                first_key(step), {0: k_smem.at[stage], 1: v_smem.at[stage]}, ready.at[stage]
+            )
 
         plgpu.copy_gmem_to_smem(q.at[pl.ds(first_row, width)], q_smem, has_q)
         pl.loop(0, jnp.minimum(steps, t.stages))(fetch)
@@ -131,16 +131,17 @@ def decode(
         top = functools.reduce(jnp.maximum, tops)
         fades = [jnp.exp2(own - top) for own in tops]
         total, result = (
-            functools.reduce(jnp.add, map(jnp.multiply, fades, values)) for values in (totals, results)
+            functools.reduce(jnp.add, map(jnp.multiply, fades, values))
+            for values in (totals, results)
         )
         return result * jnp.where(total == 0, 0.0, 1 / total)
 
     def body(q: Ref, cache: Ref, page_table: Ref, lengths: Ref, *refs: Ref) -> None:
-        token_of, (out, buffer, barrier, *scratch) = (None, refs) if tokens is None else (refs[0], refs[1:])
+        token_of, (out, buffer, barrier, *scratch) = (
+            (None, refs) if tokens is None else (refs[0], refs[1:])
+        )
         query, kv_head = lax.axis_index("query"), lax.axis_index("kv_head")
         partials = Exchange.open(buffer, barrier, query * kv_heads + kv_head, t.splits, interpret)
-        start_next(interpret)
-        await_previous(interpret)
         length, token = lengths[query], query if token_of is None else token_of[query]
         own_row = token * heads + kv_head * group
         first_row = pl.multiple_of(jnp.minimum(own_row & -8, len(q_rows) - width), 8)
@@ -175,7 +176,9 @@ def decode(
             operand((t.stages, t.keys, dim), q.dtype),
             operand((t.stages, t.keys, dim), q.dtype),
             plgpu.Barrier(),
-            plgpu.Barrier(num_arrivals=2 * copies_per_block(t.keys, page_size), num_barriers=t.stages),
+            plgpu.Barrier(
+                num_arrivals=2 * copies_per_block(t.keys, page_size), num_barriers=t.stages
+            ),
         ],
         grid=(len(lengths), kv_heads),
         grid_names=("query", "kv_head"),

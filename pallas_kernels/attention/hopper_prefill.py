@@ -18,7 +18,6 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from ..mosaic import (
     LOG2_E,
     Ref,
-    await_previous,
     ceil_div,
     full,
     iota,
@@ -27,7 +26,6 @@ from ..mosaic import (
     operand,
     pad_rows,
     spread,
-    start_next,
 )
 from .hopper_pages import NO_SCORE, Sequence, clear_from, copies_per_block
 
@@ -54,15 +52,10 @@ class Span(NamedTuple):
 class Softmax(NamedTuple):
     """The running softmax after one more block of keys."""
 
-    weights: Any  # of that block
-    fade: Any  # the factor for what came before it
-    top: Any
-    total: Any
-
-
-def _no_keys() -> Softmax:
-    zeros = full((64,), 0, PER_TOKEN)
-    return Softmax(full((64, KEYS), 0), zeros, full((64,), NO_SCORE, PER_TOKEN), zeros)
+    weights: jax.Array  # of that block
+    fade: jax.Array  # the factor for what came before it
+    top: jax.Array
+    total: jax.Array
 
 
 def _soften(scores: jax.Array, before: tuple[jax.Array, ...], gain: float) -> Softmax:
@@ -84,7 +77,6 @@ def prefill(
     scale: float,
     window: int | None,
     interpret: bool,
-    turns: bool = True,
 ) -> jax.Array:
     """`paged_attention`, where a sequence of length 0 gives zeros and costs nothing.
 
@@ -102,14 +94,14 @@ def prefill(
     first_sequence = jnp.where(works, index, len(index)).min(axis=1)
     ranges = jnp.stack([first_sequence, jnp.where(works, index + 1, 0).max(axis=1)], axis=1)
 
-    def body(q: Ref, cache: Ref, table: Ref, lengths: Ref, offsets: Ref, ranges: Ref, *refs: Any) -> None:
+    def body(
+        q: Ref, cache: Ref, table: Ref, lengths: Ref, offsets: Ref, ranges: Ref, *refs: Any
+    ) -> None:
         *segment_refs, out, q_smem, out_smem, k_smem, v_smem, barriers = refs
         has_q, k_ready, v_ready, k_free, v_free, cleared, turn = barriers
         head, warpgroup = lax.axis_index("head"), lax.axis_index("warpgroup")
         tile = tiles - 1 - lax.axis_index("tile")  # later tokens have more keys: start them first
         columns = pl.ds(head * dim, dim)
-        start_next(interpret)
-        await_previous(interpret)
 
         def for_each_span(action: Callable[[Span, jax.Array], None]) -> jax.Array:
             """Call `action(span, steps so far)`; return the total of steps."""
@@ -118,7 +110,11 @@ def prefill(
                 length, end = lengths[s], offsets[s + 1]
                 first_token = jnp.maximum(offsets[s], tile * TOKENS)
                 end_token, shift = jnp.minimum(end, (tile + 1) * TOKENS), length - end
-                first = jnp.int32(0) if window is None else jnp.maximum(first_token + shift - window + 1, 0)
+                first = (
+                    jnp.int32(0)
+                    if window is None
+                    else jnp.maximum(first_token + shift - window + 1, 0)
+                )
                 last = end_token + shift if causal else length
                 first_key = first & -KEYS
                 steps = ceil_div(jnp.maximum(last - first_key, 0), KEYS)
@@ -137,7 +133,9 @@ def prefill(
                 for part, (smem, ready, free) in enumerate(
                     [(k_smem, k_ready, k_free), (v_smem, v_ready, v_free)]
                 ):
-                    pl.when(done + step >= STAGES)(functools.partial(plgpu.barrier_wait, free.at[stage]))
+                    pl.when(done + step >= STAGES)(
+                        functools.partial(plgpu.barrier_wait, free.at[stage])
+                    )
                     span.keys.fetch(start, {part: smem.at[stage]}, ready.at[stage])
 
         def attend(span: Span, done: jax.Array) -> None:
@@ -170,33 +168,31 @@ def prefill(
             def step(masked: bool, i: jax.Array, carry: Any) -> Any:
                 result, weights, before = carry
 
-                def overlap(refs: tuple[Ref, Softmax]) -> None:
-                    def score(acc: Ref) -> jax.Array:
-                        if turns:
-                            plgpu.barrier_wait(turn.at[warpgroup])
-                        start_scores(acc, i)
-                        plgpu.barrier_wait(v_ready.at[stage_of(i - 1)])
-                        plgpu.wgmma(refs[0], weights, v_smem.at[stage_of(i - 1)])
-                        if turns:
-                            plgpu.barrier_arrive(turn.at[1 - warpgroup])
-                        return plgpu.wgmma_accumulator_load(acc, wait_n=1)
-
+                def overlap(acc: Ref, scores_acc: Ref) -> tuple[jax.Array, Softmax]:
+                    if not interpret:  # the interpreter cannot set an accumulator
+                        acc[...] = result
                     plgpu.barrier_wait(k_ready.at[stage_of(i)])
-                    scores = pl.run_scoped(score, SCORES)
+                    plgpu.barrier_wait(v_ready.at[stage_of(i - 1)])
+                    plgpu.barrier_wait(turn.at[warpgroup])
+                    start_scores(scores_acc, i)
+                    plgpu.wgmma(acc, weights, v_smem.at[stage_of(i - 1)])
+                    plgpu.barrier_arrive(turn.at[1 - warpgroup])
+                    scores = plgpu.wgmma_accumulator_load(scores_acc, wait_n=1)
                     plgpu.barrier_arrive(k_free.at[stage_of(i)])
                     after = _soften(mask(scores, i) if masked else scores, before, gain)
-                    # Without the barrier, the compiler sinks the softmax below the wait that follows.
-                    for ref, value in zip(refs[1], lax.optimization_barrier(after), strict=True):
-                        ref[...] = value
+                    # Without this, the compiler sinks the softmax below the wait for `acc`.
+                    after = lax.optimization_barrier(after)
+                    return acc[...] + result if interpret else acc[...], after
 
-                result, after = pl.run_state(overlap)((plgpu.ACC.init(result), _no_keys()))
+                result, after = pl.run_scoped(overlap, plgpu.ACC((64, dim), jnp.float32), SCORES)
                 plgpu.barrier_arrive(v_free.at[stage_of(i - 1)])
                 result *= spread(after.fade, result, 0)
                 return result, after.weights.astype(q.dtype), (after.top, after.total)
 
             scores = pl.run_scoped(first_scores, SCORES)
             plgpu.barrier_arrive(k_free.at[stage_of(0)])
-            first = _soften(mask(scores, 0), _no_keys()[2:], gain)
+            no_keys = full((64,), NO_SCORE, PER_TOKEN), full((64,), 0, PER_TOKEN)
+            first = _soften(mask(scores, 0), no_keys, gain)
             carry = full((64, dim), 0), first.weights.astype(q.dtype), (first.top, first.total)
             plain_steps: Any = 1
             if window is None and not segment_refs:
@@ -244,14 +240,12 @@ def prefill(
             rows = pl.ds(tile * TOKENS + warpgroup * 64, 64)
             plgpu.copy_gmem_to_smem(q.at[rows, columns], q_smem.at[warpgroup], has_q.at[warpgroup])
             out_smem[warpgroup] = full((64, dim), 0).astype(out.dtype)
-            if turns:
-                pl.when(warpgroup == 1)(lambda: plgpu.barrier_arrive(turn.at[0]))
+            pl.when(warpgroup == 1)(lambda: plgpu.barrier_arrive(turn.at[0]))
             plgpu.barrier_wait(has_q.at[warpgroup])
             for_each_span(attend)
             plgpu.commit_smem()
             plgpu.copy_smem_to_gmem(out_smem.at[warpgroup], out.at[rows, columns])
-            if turns:
-                pl.when(warpgroup == 0)(lambda: plgpu.barrier_wait(turn.at[0]))
+            pl.when(warpgroup == 0)(lambda: plgpu.barrier_wait(turn.at[0]))
             plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
     ready = plgpu.Barrier(num_arrivals=copies_per_block(KEYS, page_size), num_barriers=STAGES)

@@ -17,19 +17,15 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from ..mosaic import (
     WARPGROUP,
     Ref,
-    await_previous,
     ceil_div,
     launch,
     load,
     multiprocessors,
     operand,
     pad_rows,
-    start_next,
     store_transposed,
 )
 from .hopper_tiles import Tiles, choose_tiles
-
-TABLE_COPY = 256  # the most entries in one bulk copy
 
 
 class Work(NamedTuple):
@@ -41,16 +37,36 @@ class Work(NamedTuple):
     height: jax.Array  # an index into `Tiles.heights`
 
 
-def _count_tiles(table: Ref, ends: Ref, rows: int) -> None:
-    """Write the running total of the groups' row tiles to the second half of `ends`."""
-    groups = table.shape[0] // 2
-    layout = plgpu.Layout.WG_STRIDED((groups,), vec_size=1)
-    starts, sizes = (load(table.at[pl.ds(i * groups, groups)], layout) for i in range(2))
-    total = jnp.where(sizes > 0, ceil_div(sizes + (starts & 7), rows), 0)
-    ends[pl.ds(0, groups)] = total * 0
-    ends[pl.ds(groups, groups)] = total
-    for bit in range((groups - 1).bit_length()):
-        total += load(ends.at[pl.ds(groups - (1 << bit), groups)], layout)
+class Groups(NamedTuple):
+    """Where the groups lie. `read(*refs of arrays)` gives their first rows and their sizes."""
+
+    count: int  # a multiple of 128
+    arrays: tuple[jax.Array, ...]
+    read: Callable[..., list[jax.Array]]
+
+    @classmethod
+    def listed(cls, table: jax.Array) -> "Groups":
+        """From `table` [2, count]: first rows, then sizes."""
+        count = table.shape[1]
+        return cls(
+            count, (table,), lambda ref: [load(ref.at[i], _lane_layout(count)) for i in range(2)]
+        )
+
+
+def _lane_layout(groups: int) -> Any:
+    return plgpu.Layout.WG_STRIDED((groups,), vec_size=1)
+
+
+def _plan(starts: jax.Array, sizes: jax.Array, table: Ref, ends: Ref, rows: int) -> None:
+    """Fill `table`, and the second half of `ends` with the running total of the row tiles."""
+    groups, layout = len(sizes), _lane_layout(len(sizes))
+    table[pl.ds(0, groups)], table[pl.ds(groups, groups)] = starts, sizes
+    ends[pl.ds(0, groups)] = sizes * 0
+    ends[pl.ds(groups, groups)] = jnp.where(sizes > 0, ceil_div(sizes + (starts & 7), rows), 0)
+    total = load(ends.at[pl.ds(groups, groups)], layout)
+    for shift in (1 << bit for bit in range(0, (groups - 1).bit_length(), 2)):
+        for back in range(shift, min(4 * shift, groups), shift):
+            total += load(ends.at[pl.ds(groups - back, groups)], layout)
         ends[pl.ds(groups, groups)] = total
 
 
@@ -94,31 +110,29 @@ def _store_rows(staging: Ref, out: Ref, row: jax.Array, first: jax.Array, end: j
 def multiply_groups(
     x: jax.Array,
     w: jax.Array,
-    table: jax.Array,
+    groups: Groups,
     tiles: Tiles,
     *,
     name: str,
     spaced: bool,
     gated: bool = False,
     transposed: bool = True,
-    early: bool = False,
+    shared_rows: bool = False,
     interpret: bool,
 ) -> jax.Array:
     """Multiply each group of rows of `x` [M, K] by its matrix in `w` [G, N, K] (or [G, K, N]).
 
-    `table` holds each group's first row, then each group's size, both padded to a multiple of 128.
     Groups from G on give zeros, and rows in no group are undefined.
 
     `spaced`: groups start at multiples of 8 and are `tiles.rows` apart, so tiles are stored whole.
     `gated`: the matrices' first half is a gate, and the result is `silu(gate) * up`, [M, N / 2].
-    `early`: `w` and `table` were final before the previous kernel called `start_next`.
+    `shared_rows`: every group is all of `x`, and the result is [G * M, N].
     """
-    t, groups, steps = tiles, len(table) // 2, x.shape[1] // tiles.depth
+    t, steps = tiles, x.shape[1] // tiles.depth
     width = w.shape[1 if transposed else 2] // (2 if gated else 1)
     slab_rows = 64 * t.consumers
     column_tiles = width // (slab_rows * (1 if gated else t.slabs))
     blocks = multiprocessors(interpret)
-    prefetched = min(t.stages, steps) if early else 0
 
     def first_column(work: Work, slab: int) -> jax.Array:
         if gated:
@@ -128,12 +142,12 @@ def multiply_groups(
     def steps_of(work: Work) -> Any:
         return steps if spaced else jnp.where(work.group < len(w), steps, 0)
 
-    def body(x: Ref, w: Ref, table_in: Ref, out: Ref, *scratch: Ref) -> None:
-        x_smem, w_smem, staging, table, ends, has_table, planned, ready, free = scratch
+    def body(x: Ref, w: Ref, *refs: Ref) -> None:
+        *group_refs, out, x_smem, w_smem, staging, table, ends, planned, ready, free = refs
         block, warpgroup = lax.axis_index("block"), lax.axis_index("warpgroup")
 
         def count_items() -> jax.Array:
-            return ends[2 * groups - 1] * column_tiles
+            return ends[2 * groups.count - 1] * column_tiles
 
         def find(item: jax.Array) -> Work:
             return _find_work(item, table, ends, column_tiles, t)
@@ -148,20 +162,22 @@ def multiply_groups(
 
             return lax.fori_loop(0, ceil_div(count_items() - block, blocks), one, jnp.int32(0))
 
-        def fetch_weights(work: Work, step: Any, stage: Any) -> None:
-            for slab in range(t.slabs):
-                index = pl.ds(first_column(work, slab), slab_rows), pl.ds(step * t.depth, t.depth)
-                source = w.at[work.group, *(index if transposed else index[::-1])]
-                plgpu.copy_gmem_to_smem(source, w_smem.at[stage, slab], ready.at[stage])
-
         def fetch(work: Work, used: jax.Array) -> None:
             @pl.loop(0, steps_of(work))
             def _(step: jax.Array) -> None:
-                stage = lax.rem(used + step, t.stages)
+                stage, depth = lax.rem(used + step, t.stages), pl.ds(step * t.depth, t.depth)
                 pl.when(used + step >= t.stages)(lambda: plgpu.barrier_wait(free.at[stage]))
-                pl.when(used + step >= prefetched)(lambda: fetch_weights(work, step, stage))
-                source = x.at[pl.ds(work.row, t.rows), pl.ds(step * t.depth, t.depth)]
-                plgpu.copy_gmem_to_smem(source, x_smem.at[stage], ready.at[stage])
+                for slab in range(t.slabs):
+                    index = pl.ds(first_column(work, slab), slab_rows), depth
+                    source = w.at[work.group, *(index if transposed else index[::-1])]
+                    plgpu.copy_gmem_to_smem(source, w_smem.at[stage, slab], ready.at[stage])
+
+                def fetch_rows(height: int) -> None:
+                    source = x.at[pl.ds(0 if shared_rows else work.row, height), depth]
+                    rows = x_smem.at[stage, pl.ds(0, height)]
+                    plgpu.copy_gmem_to_smem(source, rows, ready.at[stage])
+
+                lax.switch(work.height, [functools.partial(fetch_rows, h) for h in t.heights])
 
         def multiply(height: int, work: Work, used: jax.Array, *accumulators: Ref) -> list[Any]:
             own = pl.ds(warpgroup * 64, 64)
@@ -176,7 +192,9 @@ def multiply_groups(
                 rows = x_smem.at[stage, pl.ds(0, height)].transpose((1, 0))
                 for slab, acc in enumerate(accumulators):
                     weights = w_smem.at[stage, slab]
-                    weights = weights.at[own] if transposed else weights.at[:, own].transpose((1, 0))
+                    weights = (
+                        weights.at[own] if transposed else weights.at[:, own].transpose((1, 0))
+                    )
                     plgpu.wgmma(acc, weights, rows)
                 if t.consumers == 1:  # memory is the limit: hand the stage back at once
                     plgpu.wgmma_wait(0)
@@ -205,31 +223,16 @@ def multiply_groups(
                 if spaced:
                     plgpu.copy_smem_to_gmem(own, out.at[pl.ds(work.row, height), columns])
                 else:
-                    start, size = table[work.group], table[groups + work.group]
+                    start, size = table[work.group], table[groups.count + work.group]
                     _store_rows(own, out.at[:, columns], work.row, start, start + size)
 
         @pl.when(warpgroup == t.consumers)
         def _produce() -> None:
+            starts, sizes = groups.read(*group_refs)
+            _plan(starts, sizes, table, ends, t.rows)
+            plgpu.barrier_arrive(planned)
             if t.consumers > 1:
                 plgpu.set_max_registers(40, action="decrease")
-            if not early:
-                await_previous(interpret)
-            start_next(interpret)
-            for first in range(0, 2 * groups, TABLE_COPY):
-                piece = pl.ds(first, TABLE_COPY)
-                plgpu.copy_gmem_to_smem(table_in.at[piece], table.at[piece], has_table)
-            plgpu.barrier_wait(has_table)
-            _count_tiles(table, ends, t.rows)
-            plgpu.barrier_arrive(planned)
-            if early:
-
-                @pl.when(block < count_items())
-                def _() -> None:
-                    work = find(block)
-                    for step in range(prefetched):
-                        fetch_weights(work, step, step)
-
-                await_previous(interpret)
             used = for_own_work(fetch)
 
             @pl.loop(jnp.maximum(used - t.stages, 0), used)
@@ -241,24 +244,21 @@ def multiply_groups(
             if t.consumers > 1:
                 plgpu.set_max_registers(232, action="increase")
             plgpu.barrier_wait(planned)
-            start_next(interpret)
             branches = [functools.partial(make_tile, height) for height in t.heights]
             for_own_work(lambda work, used: lax.switch(work.height, branches, work, used))
-            plgpu.wait_smem_to_gmem(0)
+            plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
     slab_shape = (slab_rows, t.depth) if transposed else (t.depth, slab_rows)
     return launch(
         body,
         name,
         interpret=interpret,
-        out_type=jax.ShapeDtypeStruct((len(x), width), x.dtype),
+        out_type=jax.ShapeDtypeStruct((len(x) * (len(w) if shared_rows else 1), width), x.dtype),
         scratch_types=[
             operand((t.stages, t.rows, t.depth), x.dtype),
             operand((t.stages, t.slabs, *slab_shape), x.dtype),
             (operand if spaced else plgpu.SMEM)((t.consumers, t.rows, 64), x.dtype),
-            plgpu.SMEM(table.shape, jnp.int32),
-            plgpu.SMEM(table.shape, jnp.int32),
-            plgpu.Barrier(num_arrivals=len(table) // TABLE_COPY),
+            *[plgpu.SMEM((2 * groups.count,), jnp.int32)] * 2,
             plgpu.Barrier(),
             plgpu.Barrier(num_arrivals=t.slabs + 1, num_barriers=t.stages),
             plgpu.Barrier(num_arrivals=t.consumers, num_barriers=t.stages),
@@ -267,7 +267,7 @@ def multiply_groups(
         grid_names=("block",),
         num_threads=t.consumers + 1,
         thread_name="warpgroup",
-    )(x, w, table)
+    )(x, w, *groups.arrays)
 
 
 @functools.partial(jax.jit, static_argnames=("transpose_rhs", "interpret", "tiles"))
@@ -288,6 +288,6 @@ def grouped_matmul(
     bounds = jnp.minimum(jnp.cumsum(jnp.pad(sizes, (1, 0))), rows)
     table = [pad_rows(part, WARPGROUP) for part in (bounds, jnp.diff(bounds, append=rows))]
     return multiply_groups(
-        pad_rows(x, 8), w, jnp.concatenate(table), tiles,
+        pad_rows(x, 8), w, Groups.listed(jnp.stack(table)), tiles,
         name="grouped_matmul", spaced=False, transposed=transpose_rhs, interpret=interpret,
     )[:rows]  # fmt: skip

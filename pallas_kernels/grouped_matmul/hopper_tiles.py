@@ -3,9 +3,7 @@
 import math
 from typing import NamedTuple
 
-SHARED_MEMORY = 226 * 1024
-# Under half of it, so that the next kernel can move in and fetch weights while this one runs.
-STREAMING_SHARED_MEMORY = 112 * 1024
+SHARED_MEMORY = 227 * 1024
 
 
 class Tiles(NamedTuple):
@@ -20,17 +18,27 @@ class Tiles(NamedTuple):
         return self.heights[-1]
 
 
+# Tile heights, by the most rows that a group is likely to have. Each height is a branch of the
+# kernel: more of them waste fewer rows, and take longer to compile.
+HEIGHTS = {
+    8: (8,),
+    16: (8, 16),
+    32: (8, 16, 32),
+    64: (32, 48, 64),
+    128: (64, 96, 128),
+    math.inf: (128, 160, 176, 192),
+}
+
+
 def choose_tiles(rows_per_group: float, width: int, depth: int, *, gated: bool) -> Tiles:
     """Tiles for groups of about `rows_per_group` rows, and matrices of `width` by `depth`."""
     likely_most = rows_per_group + 3 * math.sqrt(rows_per_group)
+    heights = next(heights for most, heights in HEIGHTS.items() if likely_most <= most)
     slabs = 2 if gated or width % 128 == 0 else 1
-    columns = 64 if gated else 64 * slabs
-    if likely_most <= 32:  # bound by reading the weights
-        heights: tuple[int, ...] = (16,) if likely_most <= 16 else (32,)
-        consumers, step, budget = 1, math.gcd(depth, 128 if heights == (16,) else 64), STREAMING_SHARED_MEMORY
+    if heights[-1] <= 32:  # reading the weights is the limit
+        consumers, step = 1, math.gcd(depth, 128)
     else:
-        heights = (64,) if likely_most <= 64 else (64, 128) if likely_most <= 128 else (128, 160, 176, 192)
-        consumers, step, budget = 2 if width % (2 * columns) == 0 else 1, 64, SHARED_MEMORY
+        consumers, step = 2 if width % (128 if gated else 128 * slabs) == 0 else 1, 64
     staging = consumers * heights[-1] * 64 * 2
     stage = (consumers * slabs * 64 + heights[-1]) * step * 2
-    return Tiles(heights, consumers, slabs, step, min(8, (budget - staging - 2048) // stage))
+    return Tiles(heights, consumers, slabs, step, min(6, (SHARED_MEMORY - staging - 4096) // stage))

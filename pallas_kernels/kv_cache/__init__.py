@@ -1,11 +1,21 @@
 """Writing keys and values to the paged cache."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from ..dispatch import Implementation, check_same_dtype, check_shapes, select
+from ..dispatch import (
+    Implementation,
+    check_same_dtype,
+    check_shapes,
+    needs_half_precision,
+    needs_multiple,
+    select,
+)
+from ..linear import linear
+from ..linear.hopper import MAX_TOKENS
 from . import hopper, reference, xla
 
 CACHE_AXES = "pages kv_heads 2 page_size head_dim"
@@ -30,7 +40,7 @@ def write_kv(
         implementation,
         kernel=hopper.write_kv,
         portable=_portable_write,
-        lacks=hopper.lacks(k),
+        lacks=hopper.lacks(cache),
     )(cache, k, v, slots.astype(jnp.int32))
 
 
@@ -54,8 +64,47 @@ def rotate_and_write_kv(
         implementation,
         kernel=functools.partial(hopper.rotate_and_write_kv, eps=eps),
         portable=functools.partial(_portable_rotate, eps=eps),
-        lacks=hopper.lacks(qkv[1]),
+        lacks=hopper.lacks(cache),
     )(cache, qkv, slots.astype(jnp.int32), rotation, norms)
+
+
+def project_and_write_kv(
+    cache: jax.Array,
+    x: jax.Array,
+    weights: tuple[jax.Array, jax.Array, jax.Array],
+    slots: jax.Array,
+    rotation: tuple[jax.Array, jax.Array],
+    norms: tuple[jax.Array, jax.Array] | None,
+    *,
+    eps: float,
+    implementation: Implementation = "auto",
+) -> tuple[jax.Array, jax.Array]:
+    """`linear` of `x` by the q, k and v `weights`, then `rotate_and_write_kv`.
+
+    For few tokens it is one kernel.
+    """
+    dim = cache.shape[4]
+
+    def in_two_steps(
+        implementation: Implementation, cache: Any, x: Any, weights: Any, *rest: Any
+    ) -> Any:
+        q, k, v = (
+            y.reshape(len(x), -1, dim) for y in linear(x, weights, implementation=implementation)
+        )
+        return rotate_and_write_kv(cache, (q, k, v), *rest, eps=eps, implementation=implementation)
+
+    arrays = cache, x, weights, slots.astype(jnp.int32), rotation, norms
+    if len(x) > MAX_TOKENS or dim > 128:
+        return in_two_steps(implementation, *arrays)
+    return select(
+        "project_and_write_kv",
+        implementation,
+        kernel=functools.partial(hopper.project_and_write_kv, eps=eps),
+        portable=functools.partial(in_two_steps, "xla"),
+        lacks=hopper.lacks(cache)
+        or needs_half_precision(x, cache, *weights)
+        or needs_multiple(64, hidden=x.shape[1]),
+    )(*arrays)
 
 
 def _check(operation: str, cache: jax.Array, k: jax.Array, v: jax.Array, slots: jax.Array) -> None:

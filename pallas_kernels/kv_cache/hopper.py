@@ -1,6 +1,8 @@
-"""The cache write on Hopper, alone or after the rotation: a block a token."""
+"""The cache write on Hopper, alone, after the rotation, or after the projection too."""
 
 import functools
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -8,13 +10,14 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from ..dispatch import needs_half_precision, needs_multiple
-from ..mosaic import Ref, await_previous, launch, load, rows_layout, spread, start_next
+from ..linear.hopper import Share, Tiles, Total, choose_tiles, project
+from ..mosaic import Ref, launch, load, pad_rows, rows_layout, spread, whole
 
 type Halves = list[jax.Array]
 
 
-def lacks(k: jax.Array) -> str | None:
-    return needs_half_precision(k) or needs_multiple(64, head_dim=k.shape[2])
+def lacks(cache: jax.Array) -> str | None:
+    return needs_half_precision(cache) or needs_multiple(64, head_dim=cache.shape[4])
 
 
 def _load_halves(heads: Ref) -> Halves:
@@ -28,29 +31,37 @@ def _store_halves(heads: Ref, halves: Halves) -> None:
         heads[:, pl.ds(i * half.shape[1], half.shape[1])] = half.astype(heads.dtype)
 
 
-def _store_in_slot(cache: Ref, slot: jax.Array, k: Halves, v: Halves) -> None:
+def _store_in_slot(cache: Ref, slot: jax.Array, heads: Any, parts: dict[int, Halves]) -> None:
+    """Store keys (part 0) or values (part 1) of some heads, if the slot is in the cache."""
     pages, _, _, page_size, _ = cache.shape
 
     @pl.when((slot >= 0) & (slot < pages * page_size))
     def _() -> None:
         page, offset = lax.div(slot, page_size), lax.rem(slot, page_size)
-        _store_halves(cache.at[page, :, 0, offset], k)
-        _store_halves(cache.at[page, :, 1, offset], v)
+        for part, halves in parts.items():
+            _store_halves(cache.at[page, heads, part, offset], halves)
 
 
-def _rotate(heads: Ref, cos: Ref, sin: Ref, gain: Ref | None, eps: float) -> Halves:
-    a, b = (half.astype(jnp.float32) for half in _load_halves(heads))
-    half, layout = a.shape[1], rows_layout(*a.shape)
+def _rotation(
+    rows: int, cos: Ref, sin: Ref, gain: Ref | None, eps: float
+) -> Callable[[Halves], Halves]:
+    """Load what it takes to norm and rotate `rows` heads of one token."""
+    half = cos.shape[0]
+    layout = rows_layout(rows, half)
+    gains = [] if gain is None else [gain.at[pl.ds(i * half, half)] for i in range(2)]
+    vectors = [load(ref, layout.reduce(0)) for ref in (cos, sin, *gains)]
 
-    def per_column(ref: Ref) -> jax.Array:
-        return spread(load(ref, layout.reduce(0)).astype(jnp.float32), a, 1, layout)
+    def rotate(halves: Halves) -> Halves:
+        a, b = (x.astype(jnp.float32) for x in halves)
+        c, s, *gains = (spread(vector.astype(jnp.float32), a, 1, layout) for vector in vectors)
+        if gains:
+            scale = spread(
+                lax.rsqrt((a * a + b * b).sum(axis=1) * (0.5 / half) + eps), a, 0, layout
+            )
+            a, b = a * scale * gains[0], b * scale * gains[1]
+        return [a * c - b * s, b * c + a * s]
 
-    c, s = per_column(cos), per_column(sin)
-    if gain is not None:
-        scale = spread(lax.rsqrt((a * a + b * b).sum(axis=1) * (0.5 / half) + eps), a, 0, layout)
-        a *= scale * per_column(gain.at[pl.ds(0, half)])
-        b *= scale * per_column(gain.at[pl.ds(half, half)])
-    return [a * c - b * s, b * c + a * s]
+    return rotate
 
 
 @functools.partial(jax.jit, static_argnames="interpret")
@@ -59,11 +70,10 @@ def write_kv(
 ) -> jax.Array:
     def body(cache: Ref, k: Ref, v: Ref, slots: Ref) -> None:
         token = lax.axis_index("token")
-        start_next(interpret)
-        await_previous(interpret)
-        _store_in_slot(cache, slots[token], _load_halves(k.at[token]), _load_halves(v.at[token]))
+        parts = {0: _load_halves(k.at[token]), 1: _load_halves(v.at[token])}
+        _store_in_slot(cache, slots[token], slice(None), parts)
 
-    cache_ref = jax.new_ref(cache)
+    cache_ref = jax.new_ref(whole(cache))
     launch(body, "write_kv", interpret=interpret, grid=(len(k),), grid_names=("token",))(
         cache_ref, k, v, slots
     )
@@ -81,19 +91,23 @@ def rotate_and_write_kv(
     eps: float,
     interpret: bool,
 ) -> tuple[jax.Array, jax.Array]:
-    def body(cache: Ref, q: Ref, k: Ref, v: Ref, slots: Ref, cos: Ref, sin: Ref, *rest: Ref) -> None:
+    def body(
+        cache: Ref, q: Ref, k: Ref, v: Ref, slots: Ref, cos: Ref, sin: Ref, *rest: Ref
+    ) -> None:
         *gains, q_out = rest
         q_gain, k_gain = gains or (None, None)
         token = lax.axis_index("token")
-        start_next(interpret)
-        await_previous(interpret)
         slot, values = slots[token], _load_halves(v.at[token])
-        queries = _rotate(q.at[token], cos.at[token], sin.at[token], q_gain, eps)
-        keys = _rotate(k.at[token], cos.at[token], sin.at[token], k_gain, eps)
+        queries, keys = (
+            _rotation(x.shape[1], cos.at[token], sin.at[token], gain, eps)(
+                _load_halves(x.at[token])
+            )
+            for x, gain in ((q, q_gain), (k, k_gain))
+        )
         _store_halves(q_out.at[token], queries)
-        _store_in_slot(cache, slot, keys, values)
+        _store_in_slot(cache, slot, slice(None), {0: keys, 1: values})
 
-    cache_ref = jax.new_ref(cache)
+    cache_ref = jax.new_ref(whole(cache))
     q = launch(
         body,
         "rotate_and_write_kv",
@@ -103,3 +117,70 @@ def rotate_and_write_kv(
         grid_names=("token",),
     )(cache_ref, *qkv, slots, *rotation, *(norms or ()))
     return jax.freeze(cache_ref), q
+
+
+@functools.partial(jax.jit, static_argnames=("eps", "interpret", "tiles"))
+def project_and_write_kv(
+    cache: jax.Array,
+    x: jax.Array,
+    weights: tuple[jax.Array, jax.Array, jax.Array],
+    slots: jax.Array,
+    rotation: tuple[jax.Array, jax.Array],
+    norms: tuple[jax.Array, jax.Array] | None,
+    *,
+    eps: float,
+    interpret: bool,
+    tiles: Tiles | None = None,
+) -> tuple[jax.Array, jax.Array]:
+    """The few-token matmul with one head as its tile, so that its epilogue can do the rest."""
+    dim, padded = cache.shape[4], pad_rows(x, 8)
+    half = dim // 2
+
+    def epilogue(
+        share: Share, cache: Ref, slots: Ref, cos: Ref, sin: Ref, *rest: Ref
+    ) -> Callable[[Total], None]:
+        *gains, q_out = rest
+        (is_q, is_k, is_v), head = share.matrix, pl.ds(share.tile, 1)
+
+        def prepare(i: int) -> Callable[[Total], None]:
+            token = share.first_token + i
+            slot = slots[token]
+            rotate_q, rotate_k = (
+                _rotation(1, cos.at[token], sin.at[token], gain, eps)
+                for gain in gains or (None, None)
+            )
+
+            def finish(total: Total) -> None:
+                halves = [
+                    total((pl.ds(i, 1), pl.ds(j * half, half)), rows_layout(1, half)).astype(
+                        x.dtype
+                    )
+                    for j in range(2)
+                ]
+                pl.when(is_q)(lambda: _store_halves(q_out.at[token, head], rotate_q(halves)))
+                pl.when(is_k)(lambda: _store_in_slot(cache, slot, head, {0: rotate_k(halves)}))
+                pl.when(is_v)(lambda: _store_in_slot(cache, slot, head, {1: halves}))
+
+            return finish
+
+        each_token = [prepare(i) for i in range(share.tokens)]
+
+        def finish(total: Total) -> None:
+            for finish_token in each_token:
+                finish_token(total)
+
+        return finish
+
+    cache_ref = jax.new_ref(whole(cache))
+    operands = [cache_ref, pad_rows(slots, 8, -1), *(pad_rows(part, 8) for part in rotation)]
+    [q] = project(
+        "project_and_write_kv",
+        padded,
+        weights,
+        tiles or choose_tiles(*padded.shape, rows=dim),
+        epilogue,
+        [*operands, *(norms or ())],
+        [jax.ShapeDtypeStruct((len(padded), len(weights[0]) // dim, dim), x.dtype)],
+        interpret,
+    )
+    return jax.freeze(cache_ref), q[: len(x)]

@@ -1,6 +1,5 @@
 """Dense projections."""
 
-import functools
 from collections.abc import Sequence
 
 import jax
@@ -10,24 +9,16 @@ from . import hopper, xla
 
 
 def linear(
-    x: jax.Array,
-    weights: Sequence[jax.Array],
-    *,
-    frozen_weights: bool = False,
-    implementation: Implementation = "auto",
+    x: jax.Array, weights: Sequence[jax.Array], *, implementation: Implementation = "auto"
 ) -> tuple[jax.Array, ...]:
-    """`x @ w.T` for each `w` [out, in] of `weights`, in one launch.
-
-    `frozen_weights` promises that the weights are inputs of the compiled program, not computed by
-    it, so that they can be fetched while the kernel before this one still runs.
-    """
+    """`x @ w.T` for each `w` [out, in] of `weights`, in one launch."""
     for w in weights:
         check_shapes("linear", x=(x, "tokens in"), weight=(w, "out in"))
     sizes = {f"width {i}": w.shape[0] for i, w in enumerate(weights)}
     return select(
         "linear",
         implementation,
-        kernel=functools.partial(hopper.linear, frozen_weights=frozen_weights),
+        kernel=hopper.linear,
         portable=_portable,
         lacks=needs_half_precision(x, *weights) or needs_multiple(64, depth=x.shape[1], **sizes),
         slower="cuBLAS is faster for many tokens" if len(x) > hopper.MAX_TOKENS else None,

@@ -1,13 +1,14 @@
-"""`linear` for few tokens on Hopper, where the time goes into reading the weights.
+"""Matmuls for few tokens on Hopper, where the time goes into reading the weights.
 
-The weights take the tensor cores' 64-row side and the tokens their 8-wide side. A cluster makes 64
-outputs, each of its blocks from a slice of the input width, so that every multiprocessor reads.
+The weights take the tensor cores' 64-row side and the tokens their 8-wide side. A cluster makes one
+tile of outputs, each of its blocks from a slice of the input width, so that every multiprocessor
+reads. The blocks then share out the tokens, and each finishes its own.
 """
 
 import functools
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -16,18 +17,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from ..mosaic import (
-    Exchange,
-    Ref,
-    await_previous,
-    launch,
-    load,
-    operand,
-    pad_rows,
-    rows_layout,
-    start_next,
-    store_transposed,
-)
+from ..mosaic import Exchange, Ref, launch, load, operand, pad_rows, rows_layout, store_transposed
 
 MAX_TOKENS = 32  # beyond this, cuBLAS is as fast
 
@@ -39,134 +29,146 @@ class Tiles(NamedTuple):
     depth: int  # input columns a stage
     stages: int
 
-    def scratch(self, dtype: Any) -> list[Any]:
-        return [
-            operand((self.stages, self.rows, self.depth), dtype),
-            operand((self.stages, self.tokens, self.depth), dtype),
-            plgpu.Barrier(num_arrivals=2, num_barriers=self.stages),
-        ]
 
-
-def choose_tiles(tokens: int, depth: int, rows: int = 64, slice_depth: int = 512) -> Tiles:
-    """Slices small enough to be in flight whole, where a cluster of at most 8 allows it."""
-    splits = math.gcd(depth // 64, 8, 1 << max(0, (depth // slice_depth).bit_length() - 1))
+def choose_tiles(tokens: int, depth: int, rows: int = 64, slice_size: int = 64 * 512) -> Tiles:
+    """Slices of about `slice_size` weights, in flight whole where a cluster of 8 allows it."""
+    wanted = 1 << max(0, (rows * depth // slice_size).bit_length() - 1)
+    splits = math.gcd(depth // 64, 8, wanted)
     step = math.gcd(depth // splits, 256 if rows == 64 else 128)
-    stages = min(depth // splits // step, max(2, 512 * 64 // (rows * step)))
+    stages = min(depth // splits // step, max(2, 64 * 512 // (rows * step)))
     return Tiles(rows, math.gcd(tokens, 64), splits, step, stages)
 
 
-def multiply_slice(
-    fetch_weights: Callable[[Any, Ref, Ref], None],
-    x: Ref,
-    scratch: tuple[Ref, ...],
-    out: Ref,
-    tiles: Tiles,
-    *,
-    frozen_weights: bool,
-    interpret: bool,
-) -> None:
-    """Write this block's share of `x @ weights.T` to `out` [tokens, rows]. Awaits earlier kernels.
+class Share(NamedTuple):
+    """The outputs that one block finishes."""
 
-    `fetch_weights(columns, destination, barrier)` starts one copy.
-    """
+    matrix: list[jax.Array]  # for each weight matrix, whether the tile lies in it
+    tile: jax.Array  # within that matrix
+    first_token: jax.Array
+    tokens: int
+
+
+# total(index, layout) loads a part of the block's finished products, which are [tokens, rows].
+type Total = Callable[[Any, Any], jax.Array]
+
+
+def _multiply(ws: Sequence[Ref], x: Ref, share: Share, t: Tiles, *scratch: Ref) -> jax.Array:
+    """This block's slice of the product, [rows, tokens]."""
     w_smem, x_smem, ready = scratch
-    steps = x.shape[1] // tiles.splits // tiles.depth
+    steps = x.shape[1] // t.splits // t.depth
     first_step = lax.axis_index("split") * steps
 
-    def columns(step: Any) -> Any:
-        return pl.ds((first_step + step) * tiles.depth, tiles.depth)
+    def fetch(step: jax.Array) -> None:
+        stage, columns = lax.rem(step, t.stages), pl.ds((first_step + step) * t.depth, t.depth)
 
-    def fetch_w(step: Any, stage: Any) -> None:
-        fetch_weights(columns(step), w_smem.at[stage], ready.at[stage])
+        def fetch_weights(w: Ref) -> None:
+            rows = min(t.rows, w.shape[0])
+            source = w.at[pl.ds(share.tile * rows, rows), columns]
+            plgpu.copy_gmem_to_smem(source, w_smem.at[stage, pl.ds(0, rows)], ready.at[stage])
 
-    def fetch_x(step: Any, stage: Any) -> None:
-        plgpu.copy_gmem_to_smem(x.at[:, columns(step)], x_smem.at[stage], ready.at[stage])
-
-    if not frozen_weights:
-        await_previous(interpret)
-    for stage in range(tiles.stages):
-        fetch_w(stage, stage)
-    if frozen_weights:
-        await_previous(interpret)
-    for stage in range(tiles.stages):
-        fetch_x(stage, stage)
+        for w, own in zip(ws, share.matrix, strict=True):
+            pl.when(own)(functools.partial(fetch_weights, w))
+        plgpu.copy_gmem_to_smem(x.at[:, columns], x_smem.at[stage], ready.at[stage])
 
     def accumulate(acc: Ref) -> jax.Array:
         @pl.loop(0, steps)
         def _(step: jax.Array) -> None:
-            stage = lax.rem(step, tiles.stages)
+            stage = lax.rem(step, t.stages)
             plgpu.barrier_wait(ready.at[stage])
             plgpu.wgmma(acc, w_smem.at[stage], x_smem.at[stage].transpose((1, 0)))
             plgpu.wgmma_wait(0)
-
-            @pl.when(step + tiles.stages < steps)
-            def _() -> None:
-                fetch_w(step + tiles.stages, stage)
-                fetch_x(step + tiles.stages, stage)
+            if steps > t.stages:
+                pl.when(step + t.stages < steps)(lambda: fetch(step + t.stages))
 
         return acc[...]
 
-    accumulator = plgpu.ACC((tiles.rows, tiles.tokens), jnp.float32)
-    store_transposed(out, pl.run_scoped(accumulate, accumulator))
+    pl.loop(0, t.stages)(fetch)
+    return pl.run_scoped(accumulate, plgpu.ACC((t.rows, t.tokens), jnp.float32))
 
 
-@functools.partial(jax.jit, static_argnames=("frozen_weights", "interpret", "tiles"))
-def linear(
+def project(
+    name: str,
     x: jax.Array,
-    weights: tuple[jax.Array, ...],
-    *,
-    frozen_weights: bool,
+    weights: Sequence[jax.Array],
+    t: Tiles,
+    epilogue: Callable[..., Callable[[Total], None]],
+    operands: Sequence[Any],
+    out_type: Sequence[jax.ShapeDtypeStruct],
     interpret: bool,
-    tiles: Tiles | None = None,
-) -> tuple[jax.Array, ...]:
-    padded = pad_rows(x, 8)
-    t = tiles or choose_tiles(*padded.shape)
-    count, token_tiles = len(weights), len(padded) // t.tokens
-    bounds = [0, *itertools.accumulate(len(w) // t.rows for w in weights)]
-    share = t.tokens // t.splits  # tokens that each block of a cluster finishes
+) -> list[jax.Array]:
+    """Multiply `x` by each of `weights` [out, in], and hand the products to an epilogue.
+
+    `epilogue(share, *operands, *outputs)` runs first, so that what it loads arrives while the
+    weights do. The function that it returns is called with the products.
+    """
+    bounds = [0, *itertools.accumulate(-(-len(w) // t.rows) for w in weights)]
+    token_tiles, own_tokens = len(x) // t.tokens, t.tokens // t.splits
 
     def body(x: Ref, *refs: Ref) -> None:
-        ws, outs, (buffer, barrier, *scratch) = refs[:count], refs[count:][:count], refs[2 * count :]
+        ws, (*others, buffer, barrier, w_smem, x_smem, ready) = (
+            refs[: len(weights)],
+            refs[len(weights) :],
+        )
         tile, token_tile = lax.axis_index("tile"), lax.axis_index("token_tile")
         cluster = tile * token_tiles + token_tile
         partials = Exchange.open(buffer, barrier, cluster, t.splits, interpret)
-        start_next(interpret)
+        matrix = [(first <= tile) & (tile < end) for first, end in itertools.pairwise(bounds)]
+        within = tile - sum(jnp.where(own, first, 0) for own, first in zip(matrix, bounds))
+        first = lax.axis_index("split") * own_tokens
+        share = Share(matrix, within, token_tile * t.tokens + first, own_tokens)
 
-        def with_own(arrays: tuple[Ref, ...], action: Callable[[Ref, Any], None]) -> None:
-            """Act on the array that this tile belongs to, and the tile's rows in its weights."""
-            for array, first, end in zip(arrays, bounds, bounds[1:], strict=False):
-                rows = pl.ds((tile - first) * t.rows, t.rows)
-                pl.when((first <= tile) & (tile < end))(functools.partial(action, array, rows))
+        def total(index: Any, layout: Any) -> jax.Array:
+            parts = [partials.of(i).at[pl.ds(first, own_tokens)].at[index] for i in range(t.splits)]
+            return functools.reduce(jnp.add, [load(part, layout) for part in parts])
 
-        def fetch_weights(columns: Any, to: Ref, ready: Ref) -> None:
-            with_own(ws, lambda w, rows: plgpu.copy_gmem_to_smem(w.at[rows, columns], to, ready))
-
-        multiply_slice(
-            fetch_weights, x.at[pl.ds(token_tile * t.tokens, t.tokens)], tuple(scratch),
-            partials.mine, t, frozen_weights=frozen_weights, interpret=interpret,
-        )  # fmt: skip
+        finish = epilogue(share, *others)
+        rows = x.at[pl.ds(token_tile * t.tokens, t.tokens)]
+        store_transposed(partials.mine, _multiply(ws, rows, share, t, w_smem, x_smem, ready))
         partials.sync()
-        first = lax.axis_index("split") * share
-        layout = rows_layout(share, t.rows)
-        parts = [load(partials.of(i).at[pl.ds(first, share)], layout) for i in range(t.splits)]
-        total = functools.reduce(jnp.add, parts).astype(x.dtype)
-
-        def store(out: Ref, rows: Any) -> None:
-            out[pl.ds(token_tile * t.tokens + first, share), rows] = total
-
-        with_own(outs, store)
+        finish(total)
         partials.sync()
 
-    extra, exchange = Exchange.types((t.tokens, t.rows), bounds[-1] * token_tiles, t.splits, interpret)
-    outs = launch(
+    clusters = bounds[-1] * token_tiles
+    extra, exchange = Exchange.types((t.tokens, t.rows), clusters, t.splits, interpret)
+    return launch(
         body,
-        "linear",
+        name,
         interpret=interpret,
-        out_type=[*(jax.ShapeDtypeStruct((len(padded), len(w)), x.dtype) for w in weights), *extra],
-        scratch_types=[*exchange, *t.scratch(x.dtype)],
+        out_type=[*out_type, *extra],
+        scratch_types=[
+            *exchange,
+            operand((t.stages, t.rows, t.depth), x.dtype),
+            operand((t.stages, t.tokens, t.depth), x.dtype),
+            plgpu.Barrier(num_arrivals=2, num_barriers=t.stages),
+        ],
         grid=(bounds[-1], token_tiles),
         grid_names=("tile", "token_tile"),
         cluster=(t.splits,),
         cluster_names=("split",),
-    )(padded, *weights)
-    return tuple(out[: len(x)] for out in outs[:count])
+    )(x, *weights, *operands)[: len(out_type)]
+
+
+@functools.partial(jax.jit, static_argnames=("interpret", "tiles"))
+def linear(
+    x: jax.Array, weights: tuple[jax.Array, ...], *, interpret: bool, tiles: Tiles | None = None
+) -> tuple[jax.Array, ...]:
+    padded = pad_rows(x, 8)
+    t = tiles or choose_tiles(*padded.shape)
+
+    def epilogue(share: Share, *outs: Ref) -> Callable[[Total], None]:
+        def finish(total: Total) -> None:
+            result = total(..., rows_layout(share.tokens, t.rows)).astype(x.dtype)
+
+            def store(out: Ref) -> None:
+                out[pl.ds(share.first_token, share.tokens), pl.ds(share.tile * t.rows, t.rows)] = (
+                    result
+                )
+
+            for out, own in zip(outs, share.matrix, strict=True):
+                pl.when(own)(functools.partial(store, out))
+
+        return finish
+
+    out_type = [jax.ShapeDtypeStruct((len(padded), len(w)), x.dtype) for w in weights]
+    outs = project("linear", padded, weights, t, epilogue, (), out_type, interpret)
+    return tuple(out[: len(x)] for out in outs)

@@ -8,19 +8,22 @@ from jax import lax
 from jax.typing import DTypeLike
 
 
-def einsum(spec: str, a: jax.Array, b: jax.Array) -> jax.Array:
+def einsum(spec: str, a: jax.Array, b: jax.Array, out_dtype: DTypeLike = jnp.float32) -> jax.Array:
     """A product summed in float32, in which a GPU does not round float32 inputs to TF32."""
     precision = lax.Precision.HIGHEST if jnp.result_type(a, b) == jnp.float32 else None
-    return jnp.einsum(spec, a, b, precision=precision, preferred_element_type=jnp.float32)
+    return jnp.einsum(spec, a, b, precision=precision, preferred_element_type=out_dtype)
 
 
 def linear(x: jax.Array, w: jax.Array, out_dtype: DTypeLike) -> jax.Array:
     """`x[T, K] @ w[N, K].T`, summed in float32."""
-    dot = partial(einsum, "tk,nk->tn")
-    if len(x) != 1:
-        return dot(x, w).astype(out_dtype)
-    y = lax.platform_dependent(x, w, cpu=lambda x, w: times_vector(w, x[0])[None], default=dot)
-    return y.astype(out_dtype)
+
+    def on_cpu(x: jax.Array, w: jax.Array) -> jax.Array:
+        y = times_vector(w, x[0])[None] if len(x) == 1 else einsum("tk,nk->tn", x, w)
+        return y.astype(out_dtype)
+
+    # A GPU's matmul rounds its float32 sums as it stores them, which saves a pass.
+    on_gpu = partial(einsum, "tk,nk->tn", out_dtype=out_dtype)
+    return lax.platform_dependent(x, w, cpu=on_cpu, default=on_gpu)
 
 
 def times_vector(w: jax.Array, x: jax.Array) -> jax.Array:

@@ -13,6 +13,7 @@ from ..dispatch import (
     needs_multiple,
     select,
 )
+from ..norm.reference import add_rms_norm
 from . import hopper, xla
 
 
@@ -24,16 +25,66 @@ def fused_moe(
     expert_ids: jax.Array,
     *,
     num_tokens: jax.Array | int | None = None,
-    frozen_weights: bool = False,
     implementation: Implementation = "auto",
 ) -> jax.Array:
     """Send each row of `x` through its SwiGLU experts and sum their outputs by `weights`.
 
     `x` is [T, H], `gate_up` [E, 2, I, H], `down` [E, H, I], `weights` and `expert_ids` [T, k].
     No token is dropped. An id outside [0, E) adds zero and touches no expert, as does every row
-    from `num_tokens` on. `frozen_weights` promises that `gate_up` and `down` are inputs of the
-    compiled program, so that they can be fetched while earlier kernels still run.
+    from `num_tokens` on.
     """
+    arrays = _checked(x, gate_up, down, weights, expert_ids, num_tokens)
+    return select(
+        "fused_moe", implementation, kernel=hopper.fused_moe, portable=_portable, lacks=_lacks(down)
+    )(*arrays)
+
+
+def moe_add_rms_norm(
+    x: jax.Array,
+    gate_up: jax.Array,
+    down: jax.Array,
+    weights: jax.Array,
+    expert_ids: jax.Array,
+    stream: jax.Array,
+    norm_weight: jax.Array,
+    *,
+    num_tokens: jax.Array | int | None = None,
+    eps: float,
+    scale: float,
+    implementation: Implementation = "auto",
+) -> tuple[jax.Array, jax.Array]:
+    """`fused_moe`, then `add_rms_norm` of its result to `stream`, with one launch fewer."""
+
+    def portable(*arrays: jax.Array) -> tuple[jax.Array, jax.Array]:
+        *moe_arrays, stream, norm_weight = arrays
+        return add_rms_norm(stream, _portable(*moe_arrays), norm_weight, eps=eps, scale=scale)
+
+    return select(
+        "fused_moe",
+        implementation,
+        kernel=functools.partial(hopper.fused_moe, eps=eps, scale=scale),
+        portable=portable,
+        lacks=_lacks(down),
+    )(*_checked(x, gate_up, down, weights, expert_ids, num_tokens), stream, norm_weight)
+
+
+def _lacks(down: jax.Array) -> str | None:
+    _, hidden, width = down.shape
+    return (
+        needs_half_precision(down)
+        or needs_multiple(128, hidden=hidden)
+        or needs_multiple(64, width=width)
+    )
+
+
+def _checked(
+    x: jax.Array,
+    gate_up: jax.Array,
+    down: jax.Array,
+    weights: jax.Array,
+    expert_ids: jax.Array,
+    num_tokens: jax.Array | int | None,
+) -> tuple[jax.Array, ...]:
     check_shapes(
         "fused_moe",
         x=(x, "tokens hidden"),
@@ -43,17 +94,8 @@ def fused_moe(
         expert_ids=(expert_ids, "tokens k"),
     )
     check_same_dtype("fused_moe", x=x, gate_up=gate_up, down=down)
-    _, hidden, width = down.shape
     count = jnp.asarray(len(x) if num_tokens is None else num_tokens, jnp.int32).reshape(1)
-    return select(
-        "fused_moe",
-        implementation,
-        kernel=functools.partial(hopper.fused_moe, frozen_weights=frozen_weights),
-        portable=_portable,
-        lacks=needs_half_precision(x)
-        or needs_multiple(128, hidden=hidden)
-        or needs_multiple(64, width=width),
-    )(x, gate_up, down, weights.astype(jnp.float32), expert_ids.astype(jnp.int32), count)
+    return x, gate_up, down, weights.astype(jnp.float32), expert_ids.astype(jnp.int32), count
 
 
 @jax.jit

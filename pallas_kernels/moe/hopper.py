@@ -1,15 +1,43 @@
-"""`fused_moe` on Hopper: sort the rows by expert, two grouped matmuls, and the weighted sum."""
+"""The experts on Hopper: rows sorted by expert, two grouped matmuls, and the weighted sum.
+
+A handful of tokens is not sorted. The tensor cores take 8 rows at once anyway, so each expert that
+was chosen gets them all, and the sum picks out the rows that count.
+"""
 
 import functools
+from collections.abc import Callable
 
 import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from ..grouped_matmul.hopper import multiply_groups
+from ..grouped_matmul.hopper import Groups, multiply_groups
 from ..grouped_matmul.hopper_tiles import Tiles, choose_tiles
-from .hopper_permute import combine, scatter
+from ..mosaic import WARPGROUP, Ref, block_layout, iota, launch, load, pad_rows, round_up, spread
+from ..norm.hopper import add_and_norm
+from .hopper_permute import scatter
+
+HANDFUL = 8
 
 
-@functools.partial(jax.jit, static_argnames=("frozen_weights", "interpret", "tiles"))
+def _chosen_groups(ids: jax.Array, num_tokens: jax.Array, experts: int) -> Groups:
+    """A group of `HANDFUL` rows for each expert that a live token chose."""
+    count, k = round_up(experts, WARPGROUP), ids.shape[1]
+    per_choice, per_expert = (plgpu.Layout.WGMMA.reduce(axis) for axis in (0, 1))
+
+    def read(ids: Ref, num_tokens: Ref) -> list[jax.Array]:
+        live = iota(ids.shape, 0, per_choice) < num_tokens[0] * k
+        choices = load(ids, per_choice)
+        choices = jnp.where(live & (choices < experts), choices, -1)
+        expert = iota((count, *ids.shape), 0)
+        chosen = (expert == spread(choices, expert, 1)).astype(jnp.int32).max(axis=1)
+        return [iota((count,), 0, per_expert) * HANDFUL, chosen * HANDFUL]
+
+    return Groups(count, (pad_rows(ids, HANDFUL, -1).reshape(-1), num_tokens), read)
+
+
+@functools.partial(jax.jit, static_argnames=("eps", "scale", "interpret", "tiles"))
 def fused_moe(
     x: jax.Array,
     gate_up: jax.Array,
@@ -17,24 +45,61 @@ def fused_moe(
     weights: jax.Array,
     expert_ids: jax.Array,
     num_tokens: jax.Array,
-    *,
-    frozen_weights: bool,
+    *stream_and_gain: jax.Array,
+    eps: float = 0.0,
+    scale: float = 1.0,
     interpret: bool,
     tiles: tuple[Tiles, Tiles] | None = None,
-) -> jax.Array:
-    experts, hidden, width = down.shape
+) -> jax.Array | tuple[jax.Array, jax.Array]:
+    """With a residual stream and a norm's weight, the last kernel goes on to `add_rms_norm`."""
+    (experts, hidden, width), (tokens, k) = down.shape, expert_ids.shape
+    unsorted = tokens <= HANDFUL
+    rows_per_expert = 0 if unsorted else expert_ids.size / experts
     up_tiles, down_tiles = tiles or (
-        choose_tiles(expert_ids.size / experts, width, hidden, gated=True),
-        choose_tiles(expert_ids.size / experts, hidden, width, gated=False),
+        choose_tiles(rows_per_expert, width, hidden, gated=True),
+        choose_tiles(rows_per_expert, hidden, width, gated=False),
     )
-    gap = max(up_tiles.rows, down_tiles.rows)
-    rows, places, table = scatter(x, expert_ids, num_tokens, experts, gap, interpret)
-    rows = multiply_groups(
-        rows, gate_up.reshape(experts, 2 * width, hidden), table, up_tiles,
-        name="experts_gate_up", spaced=True, gated=True, interpret=interpret,
-    )  # fmt: skip
-    rows = multiply_groups(
-        rows, down, table, down_tiles,
-        name="experts_down", spaced=True, early=frozen_weights, interpret=interpret,
-    )  # fmt: skip
-    return combine(rows, places, weights, interpret)
+    if unsorted:
+        rows, index = pad_rows(x, HANDFUL), expert_ids
+        groups = _chosen_groups(expert_ids, num_tokens, experts)
+    else:
+        gap = max(up_tiles.rows, down_tiles.rows)
+        rows, index, table = scatter(x, expert_ids, num_tokens, experts, gap, interpret)
+        groups = Groups.listed(table)
+
+    multiply: Callable[..., jax.Array] = functools.partial(
+        multiply_groups, spaced=True, interpret=interpret
+    )
+    gate_up = gate_up.reshape(experts, 2 * width, hidden)
+    rows = multiply(
+        rows, gate_up, groups, up_tiles, name="experts_gate_up", gated=True, shared_rows=unsorted
+    )
+    rows = multiply(rows, down, groups, down_tiles, name="experts_down")
+
+    def combine(rows: Ref, index: Ref, num_tokens: Ref, weights: Ref, *rest: Ref) -> None:
+        token = lax.axis_index("token")
+
+        def term(j: int) -> jax.Array:
+            place = index[token, j]
+            counts = place >= 0
+            if unsorted:  # the index is an expert
+                counts &= (place < experts) & (token < num_tokens[0])
+                place = place * HANDFUL + token
+            row = load(rows.at[jnp.where(counts, place, 0)], block_layout(hidden))
+            return jnp.where(counts, weights[token, j] * row.astype(jnp.float32), 0.0)
+
+        total = functools.reduce(jnp.add, map(term, range(k))).astype(x.dtype)
+        if stream_and_gain:
+            add_and_norm(total, token, rest, eps=eps, scale=scale)
+        else:
+            rest[0][token] = total
+
+    out = jax.ShapeDtypeStruct(x.shape, x.dtype)
+    return launch(
+        combine,
+        "experts_combine",
+        interpret=interpret,
+        out_type=(out, out) if stream_and_gain else out,
+        grid=(tokens,),
+        grid_names=("token",),
+    )(rows, index, num_tokens, weights, *stream_and_gain)

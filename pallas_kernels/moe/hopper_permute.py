@@ -1,28 +1,26 @@
-"""Moving tokens to their experts' rows and back, on Hopper.
+"""Copying tokens to their experts' rows, on Hopper.
 
 Expert `e` starts at row `(choices of lower experts) // 8 * 8 + e * (gap + 8)`. That is a multiple
 of 8, leaves `gap` free rows after each expert, and takes only a count to compute, not a sort.
 """
 
 import functools
-import math
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from ..mosaic import (
     WARPGROUP,
     Ref,
-    await_previous,
+    block_layout,
     iota,
     launch,
     load,
     pad_rows,
+    put,
     round_up,
-    start_next,
     warp_layout,
 )
 
@@ -56,41 +54,42 @@ def _count_and_scatter(
     (tokens, k), groups = ids.shape, round_up(experts, WARPGROUP)
     layout = warp_layout(ids.size)
     if ids.size > WARPGROUP and ids.size % WARPGROUP == 0:
-        layout = plgpu.Layout.WG_STRIDED((ids.size,), vec_size=math.gcd(ids.size // WARPGROUP, 4))
+        layout = block_layout(ids.size)
 
     def body(x: Ref, ids: Ref, num_tokens: Ref, rows: Ref, places_out: Ref, table: Ref) -> None:
         block = lax.axis_index("block")
-        start_next(interpret)
-        await_previous(interpret)
         token, live = jnp.minimum(block, tokens - 1), num_tokens[0]
-        row, own = x[token], [ids[token * k + j] for j in range(k)]
+        row = load(x.at[token], block_layout(x.shape[1]))
+        own = [ids[token * k + j] for j in range(k)]
         index, choices = iota(ids.shape, 0, layout), load(ids, layout)
         choices = jnp.where((index < live * k) & (choices >= 0), choices, experts)
 
         def count(expert: jax.Array, end: jax.Array | int) -> tuple[jax.Array, jax.Array]:
             """The expert's first row, and how many of the first `end` choices are its own."""
             same = ((choices == expert) & (index < end)).astype(jnp.int32)
-            both = jnp.where(choices < expert, 1 << 16, same).sum()
+            both = put(same, choices < expert, 1 << 16).sum()
             return _first_row(expert, both >> 16, gap), both & 0xFFFF
 
         @pl.when(block < tokens)
         def _() -> None:
-            places, choice = [], iota((k,), 0, warp_layout(k))
+            places: list[jax.Array] = []
+            vector = choice = iota((k,), 0, warp_layout(k))
             for j, expert in enumerate(own):
                 first, rank = count(expert, token * k + j)
                 valid = (token < live) & (expert >= 0) & (expert < experts)
                 places.append(jnp.where(valid, first + rank, -1))
-            places_out[token] = sum(jnp.where(choice == j, p, 0) for j, p in enumerate(places))
+                vector = put(vector, choice == j, places[-1])
+            places_out[token] = vector
             _copy_row(row, rows, places)
 
         @pl.when(block >= tokens)
         def _() -> None:
             expert = block - tokens
             first, size = count(expert, ids.shape[0])
-            table[expert] = first
-            table[groups + expert] = jnp.where(expert < experts, size, 0)
+            table[0, expert] = first
+            table[1, expert] = jnp.where(expert < experts, size, 0)
 
-    indices = [jax.ShapeDtypeStruct(shape, jnp.int32) for shape in (ids.shape, (2 * groups,))]
+    indices = [jax.ShapeDtypeStruct(shape, jnp.int32) for shape in (ids.shape, (2, groups))]
     return launch(
         body,
         "experts_scatter",
@@ -113,7 +112,7 @@ def _plan(ids: jax.Array, num_tokens: jax.Array, experts: int, gap: int) -> list
     earlier = jnp.tri(RANK_CHUNK, k=-1, dtype=bool) & (chunks[:, :, None] == chunks[:, None, :])
     places = earlier.sum(axis=2) + jnp.take_along_axis(bases, jnp.maximum(chunks, 0), axis=1)
     places = jnp.where(valid, places.reshape(-1)[: ids.size].reshape(ids.shape), -1)
-    table = jnp.concatenate([pad_rows(part, WARPGROUP) for part in (starts, sizes)])
+    table = jnp.stack([pad_rows(part, WARPGROUP) for part in (starts, sizes)])
     return [places.astype(jnp.int32), table.astype(jnp.int32)]
 
 
@@ -129,9 +128,8 @@ def scatter(
 
     def body(x: Ref, places: Ref, rows: Ref) -> None:
         token = lax.axis_index("token")
-        start_next(interpret)
-        await_previous(interpret)
-        _copy_row(x[token], rows, [places[token, j] for j in range(k)])
+        row = load(x.at[token], block_layout(x.shape[1]))
+        _copy_row(row, rows, [places[token, j] for j in range(k)])
 
     places, table = _plan(ids, num_tokens, experts, gap)
     kernel = launch(
@@ -143,30 +141,3 @@ def scatter(
         grid_names=("token",),
     )
     return [kernel(x, places), places, table]
-
-
-def combine(rows: jax.Array, places: jax.Array, weights: jax.Array, interpret: bool) -> jax.Array:
-    """Sum each token's rows by its weights."""
-    (tokens, k), hidden = places.shape, rows.shape[1]
-    span = math.gcd(hidden, 1024)
-
-    def body(rows: Ref, places: Ref, weights: Ref, out: Ref) -> None:
-        token, columns = lax.axis_index("token"), pl.ds(lax.axis_index("span") * span, span)
-        start_next(interpret)
-        await_previous(interpret)
-
-        def term(j: int) -> jax.Array:
-            place = places[token, j]
-            row = rows[jnp.maximum(place, 0), columns].astype(jnp.float32)
-            return jnp.where(place >= 0, weights[token, j] * row, 0.0)
-
-        out[token, columns] = functools.reduce(jnp.add, map(term, range(k))).astype(out.dtype)
-
-    return launch(
-        body,
-        "experts_combine",
-        interpret=interpret,
-        out_type=jax.ShapeDtypeStruct((tokens, hidden), rows.dtype),
-        grid=(tokens, hidden // span),
-        grid_names=("token", "span"),
-    )(rows, places, weights)

@@ -6,7 +6,21 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ..mosaic import Ref, await_previous, launch, start_next
+from ..mosaic import Ref, block_layout, launch, load
+
+
+def add_and_norm(
+    branch: jax.Array, token: jax.Array, refs: tuple[Ref, ...], *, eps: float, scale: float
+) -> None:
+    """Finish one token. `refs` are the stream, the norm's weight, and the two outputs."""
+    stream, weight, total_out, normed_out = refs
+    layout = block_layout(len(branch))
+    gain, before = (load(ref, layout).astype(jnp.float32) for ref in (weight, stream.at[token]))
+    total = (before + scale * branch.astype(jnp.float32)).astype(total_out.dtype)
+    wide = total.astype(jnp.float32)
+    normed = wide * lax.rsqrt((wide * wide).sum() * (1 / len(branch)) + eps) * gain
+    total_out[token] = total
+    normed_out[token] = normed.astype(normed_out.dtype)
 
 
 @functools.partial(jax.jit, static_argnames=("eps", "scale", "interpret"))
@@ -21,17 +35,9 @@ def add_rms_norm(
 ) -> tuple[jax.Array, jax.Array]:
     tokens, width = stream.shape
 
-    def body(stream: Ref, branch: Ref, weight: Ref, total_out: Ref, normed_out: Ref) -> None:
+    def body(branch: Ref, *refs: Ref) -> None:
         token = lax.axis_index("token")
-        start_next(interpret)
-        await_previous(interpret)
-        gain = weight[...].astype(jnp.float32)
-        total = stream[token].astype(jnp.float32) + scale * branch[token].astype(jnp.float32)
-        total = total.astype(total_out.dtype)
-        wide = total.astype(jnp.float32)
-        normed = wide * lax.rsqrt((wide * wide).sum() * (1 / width) + eps) * gain
-        total_out[token] = total
-        normed_out[token] = normed.astype(normed_out.dtype)
+        add_and_norm(load(branch.at[token], block_layout(width)), token, refs, eps=eps, scale=scale)
 
     out = jax.ShapeDtypeStruct(stream.shape, stream.dtype)
     return launch(
@@ -41,4 +47,4 @@ def add_rms_norm(
         out_type=(out, out),
         grid=(tokens,),
         grid_names=("token",),
-    )(stream, branch, weight)
+    )(branch, stream, weight)

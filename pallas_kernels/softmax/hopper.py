@@ -20,12 +20,10 @@ from ..mosaic import (
     WARPGROUP,
     Exchange,
     Ref,
-    await_previous,
     iota,
     launch,
     load,
     round_up,
-    start_next,
 )
 
 SLICE = 64 * WARPGROUP  # entries that leave room for several blocks
@@ -79,8 +77,6 @@ def _softmax_rows(x: jax.Array, t: Tiles, interpret: bool) -> jax.Array:
     def body(x: Ref, out: Ref, buffer: Ref, barrier: Ref) -> None:
         row, split = lax.axis_index("row"), lax.axis_index("split")
         summaries = Exchange.open(buffer, barrier, row, t.splits, interpret)
-        start_next(interpret)
-        await_previous(interpret)
 
         def starts(step: Any) -> tuple[jax.Array, jax.Array]:
             index = split * t.steps + step

@@ -1,0 +1,40 @@
+"""The Mosaic projection and norm against float32 references."""
+
+import jax
+import jax.numpy as jnp
+
+from pallas_kernels.linear import linear
+from pallas_kernels.linear import reference as linear_reference
+from pallas_kernels.norm import add_rms_norm
+from pallas_kernels.norm import reference as norm_reference
+
+from .hopper import assert_rows_close, cases, in_float32, normal
+
+
+@cases(
+    "tokens,depth,widths",
+    interpret=[(3, 1024, (128, 64)), (24, 192, (64,))],
+    gpu=[
+        (8, 2048, (4096, 512, 512)),
+        (32, 4096, (2048,)),
+        (1, 14336, (4096,)),
+        (200, 576, (576, 192)),
+    ],
+)
+def test_linear(implementation, tokens, depth, widths):
+    x, weights = normal(tokens, depth), [normal(width, depth) for width in widths]
+    got = linear(x, weights, implementation=implementation)
+    for y, w in zip(got, weights, strict=True):
+        assert_rows_close(y, in_float32(linear_reference.linear, x, w))
+
+
+@cases(
+    "tokens,width,dtype",
+    interpret=[(3, 256, jnp.bfloat16)],
+    gpu=[(8, 2048, jnp.bfloat16), (1000, 4096, jnp.float16), (3, 384, jnp.float32)],
+)
+def test_add_rms_norm(implementation, tokens, width, dtype):
+    arrays = *(normal(tokens, width, dtype=dtype) for _ in range(2)), normal(width, dtype=dtype)
+    got = add_rms_norm(*arrays, eps=0.1, scale=0.22, implementation=implementation)
+    want = in_float32(norm_reference.add_rms_norm, *arrays, eps=0.1, scale=0.22)
+    jax.tree.map(assert_rows_close, got, want)
