@@ -31,6 +31,8 @@ GPU_COMPILER_OPTIONS: dict[str, Any] = {
     "xla_gpu_autotune_level": 0,
     # Merging the q, k and v matmuls would copy their weights and their results at every step.
     "xla_gpu_dot_merger_threshold_mb": 0,
+    # Padding a vocabulary to a multiple of 8 would copy the output layer at every step.
+    "xla_disable_hlo_passes": "cublas-pad-for-gemms",
 }
 
 Progress = Callable[[str, int, int], None]

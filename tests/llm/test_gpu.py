@@ -48,7 +48,8 @@ def test_a_decode_step_is_one_command_buffer_and_copies_nothing(name, tmp_path):
     pages = jax.eval_shape(lambda m: m.init_pages(limits.num_pages, limits.page_size), model)
     memory, layer = step.memory_analysis(), model.layers[0]
     assert memory.alias_size_in_bytes >= sum(2 * entry.size for entry in pages)
-    assert memory.temp_size_in_bytes < 2 * min(pages[0].size, math.prod(layer.moe.down.shape))
+    # This has to leave room for cuBLAS's 32 MiB of workspace; the next check finds smaller copies.
+    assert memory.temp_size_in_bytes < 2 * min(pages[0].size, math.prod(layer.moe.gate_up.shape))
     assert written_by_xla(step.as_text(), math.prod(layer.attention.qkv.k.shape)) == []
 
     [dump] = tmp_path.glob("*jit_step*thunk_sequence_after_thunk_passes.txt")
