@@ -24,15 +24,21 @@ _ROUNDS = 3
 
 
 @functools.cache
-def ceilings(dtype: str) -> Ceilings:
-    """The default device's ceilings: known ones, or else measured in a second or two."""
+def ceilings(dtype: str, *, roomy: bool = False) -> Ceilings:
+    """The default device's ceilings: known ones, or else measured in a second or two.
+
+    With `roomy`, a GPU's probes take 2 GiB, so that even a slow host cannot hold them back.
+    """
     device = jax.devices()[0]
     if known := KNOWN.get((device.device_kind, dtype)):
         return known
     calls, size = (1, 1024) if device.platform == "cpu" else (20, 4096)
+    rows, columns = _READ_SHAPE
+    if roomy and device.platform != "cpu":
+        rows, size = 8 * rows, 2 * size
 
     # A backend may be good at only one of these two ways to read an array.
-    data, row = jnp.ones(_READ_SHAPE), jnp.ones(_READ_SHAPE[1])
+    data, row = jnp.ones((rows, columns)), jnp.ones(columns)
     read = min(_seconds(jnp.sum, calls, data), _seconds(jnp.matmul, calls, data, row))
     # Where the device lacks `dtype`, an engine does best to compute in float32.
     squares = (jnp.ones((size, size), name) for name in {dtype, "float32"})

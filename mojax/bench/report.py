@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from rich import box
 from rich.table import Table
 
-from mojax.bench.workloads import Record
+from mojax.bench.definitions import Record
 
 
 def table(results: Mapping[str, Record]) -> Table:

@@ -1,40 +1,21 @@
 """The workloads: random prompts through `LLM.generate`, timed from outside."""
 
-import random
 import statistics
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import jax.numpy as jnp
 
 from mojax import LLM, SamplingParams
+from mojax.bench import definitions
 from mojax.bench.ceilings import ceilings
+from mojax.bench.definitions import SAMPLERS, Record
 from mojax.bench.floors import Floors, even_experts, sparse_layers
 
-Record = dict[str, Any]
 Results = Iterator[tuple[str, Record]]
 
 WORKLOADS = ("decode", "prefill", "throughput", "sampling")
-DECODE_PROMPTS = {1: 1024, 8: 1024, 32: 1024, 128: 256}  # prompt length by batch size
-DECODE_LENGTHS = (32, 160)  # two answer lengths, whose difference in time is pure decode
-PREFILL_PROMPT = 8192
-THROUGHPUT_REQUESTS = 256
-THROUGHPUT_LENGTHS = (100, 1024)  # the range of both prompts and answers
-SAMPLING_BATCHES = (1, 128)
-SAMPLERS: dict[str, Record] = {
-    "greedy": {"temperature": 0},
-    "top_k_top_p": {"temperature": 0.8, "top_k": 50, "top_p": 0.95},
-    "top_p": {"temperature": 0.8, "top_p": 0.95},
-}
-
-
-def check_workloads(names: Sequence[str]) -> None:
-    """Refuse a name that is no workload's."""
-    for name in names:
-        if name not in WORKLOADS:
-            raise ValueError(f"unknown workload {name!r}: choose from {', '.join(WORKLOADS)}")
 
 
 @dataclass(frozen=True)
@@ -59,26 +40,26 @@ class Bench:
         self._repeats = repeats
         self._limits = llm.stats()
         self._config = llm.model.config
-        self._rng = random.Random(1)
+        self._prompts = definitions.Prompts(self._config.vocab_size)
         self._greedy: dict[int, Record] = {}
         dtype = jnp.dtype(llm.model.dtype)
         self.floors = Floors(self._config, dtype.itemsize, ceilings(dtype.name))
 
     def run(self, workloads: Sequence[str]) -> Results:
         """The named workloads, in order."""
-        check_workloads(workloads)
+        definitions.check_names("workload", workloads, WORKLOADS)
         for workload in workloads:
             yield from getattr(self, workload)()
 
     def decode(self, batches: Sequence[int] | None = None) -> Results:
         """The time of a greedy decode step, at each batch size of `DECODE_PROMPTS` or some."""
-        for batch in batches or DECODE_PROMPTS:
+        for batch in batches or definitions.DECODE_PROMPTS:
             record = self._greedy[batch] = self._decode(batch, "greedy")
             yield f"decode_batch_{batch}", record
 
     def sampling(self) -> Results:
         """The time of a sampled decode step, and its ratio to a greedy one."""
-        for batch in SAMPLING_BATCHES:
+        for batch in definitions.SAMPLING_BATCHES:
             greedy = self._greedy.get(batch) or self._decode(batch, "greedy")
             for sampler in [name for name in SAMPLERS if name != "greedy"]:
                 record = self._decode(batch, sampler)
@@ -89,18 +70,17 @@ class Bench:
 
     def prefill(self) -> Results:
         """The speed at which one long prompt reaches its first token."""
-        yield "prefill", self._skip(1, PREFILL_PROMPT + 1) or self._prefill()
+        tokens = definitions.PREFILL_PROMPT
+        yield "prefill", self._skip(1, tokens + 1) or self._prefill(tokens)
 
     def throughput(self) -> Results:
         """The output speed of many requests of mixed lengths, submitted together."""
-        rng = random.Random(0)
-        lengths = [rng.randint(*THROUGHPUT_LENGTHS) for _ in range(2 * THROUGHPUT_REQUESTS)]
-        prompts, answers = lengths[:THROUGHPUT_REQUESTS], lengths[THROUGHPUT_REQUESTS:]
+        prompts, answers = definitions.mixed_lengths()
         longest = max(prompt + answer for prompt, answer in zip(prompts, answers))
         yield "throughput", self._skip(1, longest) or self._throughput(prompts, answers)
 
     def _decode(self, batch: int, sampler: str) -> Record:
-        prompt, (few, many) = DECODE_PROMPTS[batch], DECODE_LENGTHS
+        prompt, (few, many) = definitions.DECODE_PROMPTS[batch], definitions.DECODE_LENGTHS
         if skipped := self._skip(batch, prompt + many):
             return skipped
 
@@ -127,22 +107,20 @@ class Bench:
             "steps": [short.steps, long.steps],
         }
 
-    def _prefill(self) -> Record:
-        runs = [self._time([PREFILL_PROMPT], [1]) for _ in range(1 + self._repeats)][1:]
+    def _prefill(self, tokens: int) -> Record:
+        runs = [self._time([tokens], [1]) for _ in range(1 + self._repeats)][1:]
         seconds = [run.seconds for run in runs]
         return {
-            "tokens_per_s": PREFILL_PROMPT / statistics.median(seconds),
-            "prompt_tokens": PREFILL_PROMPT,
+            "tokens_per_s": tokens / statistics.median(seconds),
+            "prompt_tokens": tokens,
             "seconds": seconds,
-            "floor_tokens_per_s": PREFILL_PROMPT / self.floors.compute_seconds(PREFILL_PROMPT),
+            "floor_tokens_per_s": tokens / self.floors.compute_seconds(tokens),
             "experts_touched": self._per_layer(runs[-1].experts_touched, runs[-1].steps),
-            "even_experts_touched": even_experts(self._config, PREFILL_PROMPT / runs[-1].steps),
+            "even_experts_touched": even_experts(self._config, tokens / runs[-1].steps),
         }
 
     def _throughput(self, prompts: list[int], answers: list[int]) -> Record:
-        self._generate(
-            prompts, [1 + answer // 32 for answer in answers], "greedy"
-        )  # a short rehearsal
+        self._generate(prompts, definitions.rehearsal(answers), "greedy")
         run = self._time(prompts, answers)
         # Batch sizes vary with the schedule, so this floor is for the steps that were taken.
         experts = self._per_layer(run.experts_touched, run.steps)
@@ -181,8 +159,7 @@ class Bench:
 
     def _generate(self, prompts: list[int], answers: list[int], sampler: str) -> Run:
         """Generate answers of the given lengths from fresh random prompts of the given lengths."""
-        vocabulary = range(self._config.vocab_size)
-        token_ids = [self._rng.choices(vocabulary, k=length) for length in prompts]
+        token_ids = self._prompts.draw(prompts)
         options = {"ignore_eos": True, "detokenize": False, **SAMPLERS[sampler]}
         params = [SamplingParams(max_tokens=length, **options) for length in answers]
 

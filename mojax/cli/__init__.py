@@ -14,10 +14,12 @@ import typer
 from mojax.cli.bench import bench
 from mojax.cli.chat import chat
 from mojax.cli.generate import generate
+from mojax.cli.info import info
 from mojax.cli.options import with_option_groups
+from mojax.cli.profile import profile
 from mojax.cli.terminal import print_error
 
-COMMANDS = (generate, chat, bench)
+COMMANDS = (generate, chat, bench, profile, info)
 
 app = typer.Typer(
     help="Run Mixture-of-Experts language models with JAX.",

@@ -1,6 +1,6 @@
 import pytest
 
-from mojax.bench import workloads
+from mojax.bench import definitions
 
 
 @pytest.fixture(autouse=True)
@@ -15,4 +15,4 @@ def small_workloads(monkeypatch):
         "SAMPLING_BATCHES": (1, 4),
     }
     for name, size in sizes.items():
-        monkeypatch.setattr(workloads, name, size)
+        monkeypatch.setattr(definitions, name, size)

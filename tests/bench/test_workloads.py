@@ -5,7 +5,7 @@ import jax
 import pytest
 
 from mojax import LLM
-from mojax.bench import Bench, workloads
+from mojax.bench import Bench, definitions
 from mojax.cli import main
 from tests.cli.tiny import CONFIG, LIMIT_OPTIONS, LIMITS
 
@@ -73,8 +73,8 @@ def test_prompts_are_reproducible_and_repeats_are_counted(llm, monkeypatch):
 
 
 def test_workloads_that_do_not_fit_are_skipped(llm, monkeypatch):
-    monkeypatch.setattr(workloads, "DECODE_PROMPTS", {8: 4, 4: 90})
-    monkeypatch.setattr(workloads, "PREFILL_PROMPT", 128)
+    monkeypatch.setattr(definitions, "DECODE_PROMPTS", {8: 4, 4: 90})
+    monkeypatch.setattr(definitions, "PREFILL_PROMPT", 128)
     reasons = [record["skipped"] for _, record in Bench(llm).run(["decode", "prefill"])]
     assert [reason.split()[1] for reason in reasons] == [
         "max_num_seqs",

@@ -19,7 +19,7 @@ def start(*arguments, **streams):
     return subprocess.Popen([sys.executable, *arguments], cwd=ROOT, text=True, **streams)
 
 
-@pytest.mark.parametrize("command", [[], ["generate"], ["chat"], ["bench"]])
+@pytest.mark.parametrize("command", [[], ["generate"], ["chat"], ["bench"], ["profile"], ["info"]])
 def test_help_does_not_import_jax(command):
     process = start("-X", "importtime", "-m", "mojax", *command, "--help")
     out, err = process.communicate()

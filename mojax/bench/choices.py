@@ -1,0 +1,66 @@
+"""Which implementation each operation gets at a model's shapes. It traces, and runs nothing."""
+
+from collections.abc import Callable
+from functools import partial
+
+import jax
+from flax import nnx
+
+import pallas_kernels as kernels
+from mojax.engine.limits import CPU_LADDER, GPU_LADDER, Limits
+from mojax.engine.step import Programs
+from mojax.models import Config, Decoder
+from pallas_kernels.dispatch import Choice, record_choices, target_device
+
+QWEN3_30B_A3B = Config(
+    vocab_size=151936,
+    hidden_size=2048,
+    num_layers=48,
+    num_heads=32,
+    num_kv_heads=4,
+    head_dim=128,
+    num_experts=128,
+    experts_per_token=8,
+    expert_size=768,
+)
+
+
+def find_choices(config: Config, dtype: str) -> dict[Choice, list[int]]:
+    """Each choice, with the engine's buckets that make it: none, if the engine has no such call."""
+    jax.clear_caches()  # a function whose trace is cached would report nothing
+    model = nnx.eval_shape(lambda: Decoder(config, dtype=dtype, rngs=nnx.Rngs(0)))
+    ladder = CPU_LADDER if target_device().platform == "cpu" else GPU_LADDER
+    limits = Limits(
+        num_pages=64, max_model_len=1024, max_num_batched_tokens=ladder[-1], ladder=ladder
+    )
+    programs = Programs(model, limits)
+    found: dict[Choice, list[int]] = {}
+    for bucket in limits.buckets:
+        for choice in _made_by(partial(programs.step, bucket)):
+            found.setdefault(choice, []).append(bucket)
+
+    def shaped(*shape: int, dtype: str = dtype) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(shape, dtype)
+
+    c, tokens = config, 128
+    q, kv = (shaped(1, tokens, heads, c.head_dim) for heads in (c.num_heads, c.num_kv_heads))
+    row, slots = shaped(*kv.shape[1:]), shaped(tokens, dtype="int32")
+    cache = shaped(64, c.num_kv_heads, 2, limits.page_size, c.head_dim)
+    calls: list[tuple] = [
+        (kernels.softmax, shaped(tokens, c.vocab_size)),
+        (kernels.flash_attention, q, kv, kv),
+        (kernels.write_kv, cache, row, row, slots),
+    ]
+    if c.num_experts:
+        x, w = shaped(tokens, c.hidden_size), shaped(c.num_experts, c.hidden_size, c.expert_size)
+        calls.append((kernels.grouped_matmul, x, w, shaped(c.num_experts, dtype="int32")))
+    for call in calls:
+        for choice in _made_by(partial(jax.eval_shape, *call)):
+            found.setdefault(choice, [])
+    return found
+
+
+def _made_by(trace: Callable[[], object]) -> set[Choice]:
+    with record_choices() as choices:
+        trace()
+    return set(choices)

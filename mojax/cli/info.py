@@ -1,0 +1,103 @@
+"""`mojax info`."""
+
+import contextlib
+import os
+import platform
+from importlib import metadata
+from typing import TYPE_CHECKING, Annotated, Literal
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from typer import Argument, Option
+
+import mojax
+
+if TYPE_CHECKING:
+    import jax
+
+    from pallas_kernels.dispatch import Choice
+
+PACKAGES = (
+    "jax",
+    "jaxlib",
+    "jax-cuda13-plugin",
+    "jax-cuda12-plugin",
+    "nvidia-cudnn-cu13",
+    "nvidia-cudnn-cu12",
+    "flax",
+    "huggingface_hub",
+    "tokenizers",
+)
+
+
+def info(
+    model: Annotated[
+        str | None, Argument(help="A name on the Hub, or a folder. No weights are read.")
+    ] = None,
+    *,
+    revision: Annotated[str | None, Option(help="A branch, tag or commit on the Hub.")] = None,
+    dtype: Annotated[
+        Literal["bfloat16", "float16", "float32"], Option(help="The dtype to choose kernels for.")
+    ] = "bfloat16",
+) -> None:
+    """Show the devices, the versions, and which implementation each operation gets, and why.
+
+    The choices depend on shapes: a model's if one is named, else Qwen3-30B-A3B's.
+    """
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # the card may be in use
+    import jax
+
+    from mojax.bench.choices import QWEN3_30B_A3B, find_choices
+    from mojax.models import checkpoint
+
+    config = QWEN3_30B_A3B
+    if model is not None:
+        config = checkpoint.read_config(checkpoint.resolve(model, revision=revision, weights=False))
+    for device in jax.devices():
+        print(describe(device))
+    known = {"mojax": mojax.__version__, "python": platform.python_version()} | versions(*PACKAGES)
+    print(", ".join(f"{name} {version}" for name, version in known.items()))
+    print(f"\nAt the shapes of {model or 'Qwen3-30B-A3B'}, in {dtype}:")
+    Console(width=110, markup=False).print(_table(find_choices(config, dtype)))
+
+
+def versions(*packages: str) -> dict[str, str]:
+    """The versions of those packages that are installed."""
+    found = {}
+    for name in packages:
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            found[name] = metadata.version(name)
+    return found
+
+
+def describe(device: "jax.Device") -> str:
+    import psutil
+
+    from mojax.engine.backend import pool_share
+
+    facts = [device.device_kind]
+    if capability := getattr(device, "compute_capability", None):
+        facts.append(f"compute capability {capability}")
+    if multiprocessors := getattr(device, "core_count", None):
+        facts.append(f"{multiprocessors} SMs")
+    if device.platform == "cpu":
+        memory = psutil.virtual_memory().total
+        facts += [f"{psutil.cpu_count()} cores", f"{memory / 2**30:.1f} GiB"]
+    elif pool := (device.memory_stats() or {}).get("bytes_limit"):
+        facts.append(f"{pool / pool_share() / 2**30:.1f} GiB")
+    return f"{device.platform}:{device.id}  {', '.join(facts)}"
+
+
+def _table(found: "dict[Choice, list[int]]") -> Table:
+    table = Table(
+        "operation",
+        "implementation",
+        "why",
+        "engine steps, tokens",
+        box=box.SIMPLE_HEAD,
+        pad_edge=False,
+    )
+    for choice, buckets in sorted(found.items()):
+        table.add_row(*choice, ", ".join(map(str, buckets)))
+    return table

@@ -1,0 +1,103 @@
+import json
+from dataclasses import replace
+
+import jax
+import numpy as np
+import pytest
+
+from mojax.bench import kernels
+from mojax.bench.kernels.cases import CPU_SIZES, OPERATIONS, Sizes
+from mojax.bench.kernels.programs import Normal, Program
+from mojax.cli import main
+from tests.pallas_kernels.hopper import assert_rows_close
+
+H100_L2_BYTES = 50e6
+
+
+def test_command_writes_and_prints_each_case(tmp_path, capsys):
+    out = tmp_path / "kernels.json"
+    options = ["--operations=softmax,route", "--peers=xla", f"--out={out}"]
+    assert main(["bench", "--kernels", *options]) == 0
+    setup, *records = json.loads(out.read_text()).values()
+    assert [record["operation"] for record in records] == ["softmax", "softmax", "route"]
+    record, ceiling = records[0], setup["ceilings"]["read_bytes_per_s"]
+    assert (record["shape"], record["implementation"]) == ("32 x 1,024 float32", "xla")
+    assert record["tb_per_s"] == pytest.approx(2 * 32 * 1024 * 4 / record["us"] / 1e6)
+    assert record["share_of_ceiling"] == pytest.approx(record["tb_per_s"] * 1e12 / ceiling)
+    [xla] = record["peers"].values()
+    assert xla["speedup"] == xla["us"] / record["us"]
+    assert f"{xla['speedup']:.2f}×" in capsys.readouterr().out
+
+
+def test_a_failure_costs_only_its_own_figure(monkeypatch, capsys):
+    case = next(OPERATIONS["softmax"](CPU_SIZES))
+    broken = replace(case.ours, function=lambda x, **options: x @ x)
+    cases = [replace(case, shape="a", ours=broken), replace(case, shape="b", xla=broken)]
+    monkeypatch.setitem(OPERATIONS, "softmax", lambda sizes: cases)
+    (_, first), (_, second) = results = list(kernels.measure(["softmax"], ["xla"]))
+    assert first["error"].startswith("TypeError: dot_general") and first["peers"]["xla"]["us"] > 0
+    assert second["peers"]["xla"] == {"error": first["error"]} and second["us"] > 0
+    assert kernels.table(dict(results)).row_count == 2
+    assert main(["bench", "--kernels", "--operations=softmax", "--peers=none"]) == 1
+    assert "softmax: a" in capsys.readouterr().err
+
+
+def test_every_call_is_computed_in_full_on_data_of_its_own():
+    program = Program(
+        lambda w, x: x @ w, [Normal((64, 64), dtype="float32")] * 3, (np.eye(64, dtype="f"),)
+    )
+    compiled = program.trace().lower().compile()
+    turns, shared = program.inputs()
+    assert compiled.cost_analysis()["flops"] >= 3 * 2 * 64**3
+    assert len(set(compiled(turns, shared).tolist())) == 3
+
+
+def test_skew_gives_one_expert_many_times_its_share():
+    cases = {case.shape: case for case in OPERATIONS["grouped_matmul"](Sizes())}
+    even, skewed = (cases[f"Qwen3, 8,192 tok{end}"].ours.turns[0] for end in ("", " skewed"))
+    assert even.sum() == skewed.sum() == 8192 * 8
+    assert even.max() < 1.25 * even.mean() and skewed.max() > 10 * skewed.mean()
+    assert cases["Qwen3, 1 tok"].bytes_moved == 8 * (2048 * 1536 + 2048 + 1536) * 2
+
+
+@pytest.mark.lowering
+@pytest.mark.parametrize("operation", OPERATIONS)
+def test_gpu_cases_outgrow_l2_and_lower(operation):
+    for case in OPERATIONS[operation](Sizes()):
+        assert len(case.ours.turns) * case.bytes_moved > H100_L2_BYTES
+        replace(case.xla, turns=case.xla.turns[:1]).trace()
+    traced = case.with_implementation("mosaic").trace()
+    assert "mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()
+
+
+@pytest.mark.parametrize("operation", OPERATIONS)
+def test_torch_computes_the_same(operation):
+    pytest.importorskip("torch")
+    from mojax.bench.kernels import torch_peer
+
+    *_, case = OPERATIONS[operation](CPU_SIZES)
+    program = case.cudnn or case.ours
+    inputs = (turn, *_), shared = program.inputs()
+    if case.cudnn:
+        want = jax.nn.dot_product_attention(*shared, *turn, is_causal="flash" in operation)
+    else:
+        want = program.function(turn, *shared, implementation="xla")
+    (turn, *_), shared = torch_peer.tensors(operation, inputs)
+    got = torch_peer.functions(CPU_SIZES)[operation](turn, *shared)
+    assert_rows_close(jax.tree.leaves(got)[0].float().cpu(), jax.tree.leaves(want)[0])
+
+
+@pytest.mark.parametrize(
+    "arguments,message",
+    [
+        ([], "name a MODEL"),
+        (["model", "--kernels"], "--kernels takes no MODEL"),
+        (["--kernels", "--dtype=float32"], "--kernels takes no dtype"),
+        (["model", "--peers=xla"], "need --kernels"),
+        (["--kernels", "--operations=sofmax"], "unknown operation 'sofmax'"),
+        (["--kernels", "--peers=xla,tf"], "unknown peer 'tf'"),
+    ],
+)
+def test_mistakes_are_named(arguments, message, capsys):
+    assert main(["bench", *arguments]) == 1
+    assert message in capsys.readouterr().err

@@ -1,0 +1,108 @@
+import json
+import os
+
+import jax
+import pytest
+
+from mojax import LLM, SamplingParams
+from mojax.bench import profile, traces
+from mojax.bench.profiler import Cost, Profile
+from mojax.bench.traces import Launch
+from mojax.cli import main
+from tests.cli.tiny import LIMIT_OPTIONS, LIMITS, write_model
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return write_model(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(scope="module")
+def llm(folder):
+    return LLM(folder, load_format="dummy", dtype="bfloat16", **LIMITS)
+
+
+def test_overlaps_count_once_and_gaps_go_to_the_next_kernel():
+    launches = [
+        Launch("fusion.1", 0, 10),
+        Launch("experts", 2, 30, ("model", "moe", "inner")),
+        Launch("fusion.2", 34, 50),
+        Launch("copy", 40, 42),  # on another stream
+    ]
+    assert Profile("title", 2, launches).costs() == {
+        ("experts", "model/moe"): Cost(launches=0.5, us=10, idle_us=0),
+        ("fusion", ""): Cost(launches=1, us=9, idle_us=0),
+        ("copy", ""): Cost(launches=0.5, us=4, idle_us=2),
+    }
+
+
+def test_reads_a_gpus_streams_and_finds_scopes_by_kernel_name():
+    data = jax.profiler.ProfileData.from_text_proto("""
+        planes {
+          name: "/device:GPU:0"
+          lines {
+            name: "Stream #13(Compute)"
+            events { metadata_id: 1 offset_ps: 0 duration_ps: 2000000 }
+            events { metadata_id: 2 offset_ps: 3000000 duration_ps: 1000000 }
+          }
+          lines { name: "XLA Modules" events { metadata_id: 2 offset_ps: 0 duration_ps: 4000000 } }
+          event_metadata { key: 1 value { id: 1 name: "norm_mosaic_gpu_kernel" } }
+          event_metadata { key: 2 value { id: 2 name: "loop_fusion_7" } }
+        }""")
+    program = """
+      %call.1 = custom-call(), target="mosaic_gpu_v2", op_name="jit(f)/model/attention/norm/call"
+      %call.2 = custom-call(), target="mosaic_gpu_v2", op_name="jit(f)/model/moe/norm/call"
+      ROOT %loop_fusion.7 = fusion(), op_name="jit(f)/sample/jit(g)/add"
+    """
+    assert traces.read(data, [program]) == [
+        Launch("norm", 0, 2, ("model",)),
+        Launch("loop_fusion_7", 3, 4, ("sample",)),
+    ]
+
+
+def test_perfetto_nests_kernels_under_their_scopes(tmp_path):
+    a, b = Launch("a", 100, 110, ("model", "attention")), Launch("b", 105, 120, ("model", "moe"))
+    traces.write_perfetto(tmp_path / "trace.json", {"decode": [b, a, Launch("c", 125, 126)]})
+    title, *events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    assert title["args"] == {"name": "decode"}
+    assert [(e["name"], e["ts"], e["dur"]) for e in events] == [
+        ("model", 0, 20),
+        ("attention", 0, 10),
+        ("a", 0, 10),
+        ("moe", 10, 10),
+        ("b", 10, 10),
+        ("c", 25, 1),
+    ]
+
+
+def test_a_decode_trace_holds_exactly_its_steps_and_leaves_the_engine_clean(llm):
+    def scoring(steps):
+        launches = profile(llm, "decode", batch=3, prompt_tokens=7, steps=steps).launches
+        return sum(launch.scope[:1] == ("logits",) for launch in launches)
+
+    assert scoring(3) == 3 * scoring(1) > 0
+    stats = llm.stats()
+    assert (stats["running"], stats["free_pages"]) == (0, stats["total_pages"])
+
+
+def test_what_does_not_fit_is_refused(llm):
+    with pytest.raises(ValueError, match="batch=5 is more than max_num_seqs=4"):
+        profile(llm, batch=5)
+    with pytest.raises(ValueError, match="room for prompts of 8 tokens, not 9"):
+        profile(llm, "prefill", prompt_tokens=9)
+    stream = llm.stream("Hi", SamplingParams(max_tokens=50, logit_bias={65: 100}))
+    next(stream)
+    with pytest.raises(ValueError, match="unfinished requests"):
+        profile(llm)
+    stream.close()
+
+
+def test_command_prints_both_steps_and_writes_their_trace(folder, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(os, "environ", os.environ.copy())
+    out = tmp_path / "trace.json"
+    assert main(["profile", str(folder), "--batch=2", f"--out={out}", *LIMIT_OPTIONS]) == 0
+    printed = capsys.readouterr().out
+    assert "decode, batch 2, prompts of 64" in printed and "prefill, batch 1" in printed
+    events = json.loads(out.read_text())["traceEvents"]
+    for track in (1, 2):
+        assert {"attention", "moe", "sample"} <= {e["name"] for e in events if e["tid"] == track}

@@ -1,0 +1,40 @@
+from types import SimpleNamespace
+
+import jax
+from jax.sharding import AbstractDevice, AbstractMesh, use_abstract_mesh
+
+from mojax.bench.choices import find_choices
+from mojax.cli import main
+from mojax.cli.info import describe
+from mojax.models.checkpoint import read_config
+from pallas_kernels.dispatch import Choice
+from tests.cli.tiny import write_model
+
+H100 = AbstractDevice("NVIDIA H100 80GB HBM3", 132, "cuda")
+
+
+def test_lists_the_device_the_versions_and_every_choice(tmp_path, capsys):
+    assert main(["info", str(write_model(tmp_path))]) == 0
+    lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
+    assert lines[0].startswith("cpu:0 cpu,") and f"jax {jax.__version__}" in lines[1]
+    assert "fused_moe xla cpu is not Hopper 1, 8, 64, 256, 1024" in lines
+    assert "softmax xla cpu is not Hopper" in lines
+
+
+def test_choices_on_hopper_follow_the_models_shapes(tmp_path):
+    with use_abstract_mesh(AbstractMesh((), (), abstract_device=H100)):
+        found = find_choices(read_config(write_model(tmp_path)), "bfloat16")
+    assert 8192 in found[Choice("paged_attention", "xla", "head_dim is 16, not 64 or 128")]
+
+
+def test_describes_a_gpu(monkeypatch):
+    monkeypatch.setenv("XLA_CLIENT_MEM_FRACTION", "0.5")
+    gpu = SimpleNamespace(
+        platform="gpu",
+        id=0,
+        device_kind="H100",
+        compute_capability="9.0",
+        core_count=132,
+        memory_stats=lambda: {"bytes_limit": 40 * 2**30},
+    )
+    assert describe(gpu) == "gpu:0  H100, compute capability 9.0, 132 SMs, 80.0 GiB"
