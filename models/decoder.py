@@ -146,7 +146,7 @@ class Decoder(nnx.Module):
     ) -> jax.Array:
         """Map `tokens` [B, T] to float32 logits [B, T, V].
 
-        A token sees only those with its own `segment_ids` [B, T]. Positions count from 0 by default.
+        A token sees only those with its own `segment_ids` [B, T]. Positions default to 0, 1, ...
         """
         tokens = _as_batch(tokens)
         context = Packed(len(tokens), None if segment_ids is None else jnp.asarray(segment_ids))
@@ -203,7 +203,7 @@ class Decoder(nnx.Module):
     def forward(
         self, tokens: jax.Array, positions: jax.Array, context: Context, pages: Pages = ()
     ) -> tuple[jax.Array, Pages, tuple[jax.Array, ...]]:
-        """Run flat `tokens` [T]; return hidden states, the pages and each sparse layer's experts."""
+        """Run flat `tokens` [T]; return hidden states, pages and each sparse layer's experts."""
         stream = self.embedding(tokens)
         if self.config.embedding_scale != 1:
             stream = (stream.astype(jnp.float32) * self.config.embedding_scale).astype(self.dtype)

@@ -8,7 +8,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
@@ -65,10 +64,22 @@ def operand(shape: tuple[int, ...], dtype: DTypeLike) -> Any:
     return plgpu.SMEM(shape, dtype, transforms=transforms)
 
 
-def store_transposed(ref: Ref, value: jax.Array) -> None:
+def store(ref: Ref, value: jax.Array) -> None:
+    """`ref[...] = value` for small or scattered values, which JAX 0.12 refuses as too slow."""
+    if hasattr(plgpu, "store"):
+        plgpu.store(ref, value, optimized=False)
+    else:
+        ref[...] = value
+
+
+def store_transposed(ref: Ref, value: jax.Array, *, swizzled: bool = False) -> None:
     """`ref[...] = value.T`, for a value that came from the tensor cores."""
     value = plgpu.layout_cast(value, plgpu.Layout.WGMMA)
-    ref.transpose((1, 0))[...] = plgpu.layout_cast(value, plgpu.Layout.WGMMA_TRANSPOSED)
+    ref, value = ref.transpose((1, 0)), plgpu.layout_cast(value, plgpu.Layout.WGMMA_TRANSPOSED)
+    if swizzled:
+        ref[...] = value
+    else:
+        store(ref, value)
 
 
 def iota(shape: tuple[int, ...], axis: int, layout: Any = plgpu.Layout.WGMMA) -> jax.Array:
@@ -133,12 +144,6 @@ def block_layout(size: int) -> Any:
 def put(vector: jax.Array, where: jax.Array, value: jax.Array | int) -> jax.Array:
     """`jnp.where(where, value, vector)`, which Mosaic would make unsigned for a scalar `value`."""
     return jnp.where(~where, vector, value)
-
-
-def warm_cache(weights: Ref, block: jax.Array, blocks: int) -> None:
-    """Start bringing this block's share of `weights` [rows, 256] into L2."""
-    rows = min(weights.shape[0] // blocks, 256)
-    plgpu.async_prefetch(weights.at[pl.ds(block * rows, rows)])
 
 
 def load(ref: Ref, layout: Any) -> jax.Array:

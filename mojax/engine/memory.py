@@ -19,6 +19,7 @@ _CPU_CACHE_BYTES = 2**30
 _PREFIX_CACHE_ROOM = 4  # a cache may be this many times what the running requests can fill
 _MAX_ELEMENTS = 2**31 - 1  # of one layer's pages, which are indexed with int32
 _LOGITS_COPIES = 6
+_GAP_BYTES = 2**22
 _MARGIN, _FIXED_BYTES = 1.25, 2**28  # for the error of the estimate, and libraries' workspaces
 
 
@@ -43,6 +44,19 @@ def set_aside(size: int, device: jax.Device) -> Iterator[None]:
     finally:
         if block is not None:
             block.delete()
+
+
+def leave_gap(device: jax.Device) -> list[jax.Array]:
+    """Leave a small gap in a GPU's pool, which lasts as long as the arrays returned.
+
+    A step's inputs and results fit there best. Cut from the large free block instead, they would
+    move the step's temporary memory, and XLA would have to update every node of its CUDA graph.
+    """
+    if not _pool(device):
+        return []
+    before, gap, after = (jnp.zeros(_GAP_BYTES, jnp.uint8).block_until_ready() for _ in range(3))
+    gap.delete()
+    return [before, after]
 
 
 def fit_cache(

@@ -111,8 +111,12 @@ def _count_experts(expert_ids: tuple[jax.Array, ...], num_experts: int) -> jax.A
     chosen = jnp.stack(
         [jnp.pad(ids.ravel(), (0, most - ids.size), constant_values=-1) for ids in expert_ids]
     )
-    touched = (chosen[:, None, :] == jnp.arange(num_experts)[:, None]).any(axis=-1)
-    return touched.sum(dtype=jnp.int32)
+    # Sets of experts as bits, 32 to a word: far fewer comparisons than one for each expert.
+    words = jnp.arange(-(-num_experts // 32))[:, None]
+    chosen = chosen[:, None, :]
+    mine = (chosen >> 5 == words) & (chosen < num_experts)
+    bits = jnp.where(mine, jnp.uint32(1) << (chosen & 31).astype(jnp.uint32), jnp.uint32(0))
+    return jax.lax.population_count(jnp.bitwise_or.reduce(bits, axis=-1)).sum(dtype=jnp.int32)
 
 
 def _pack(scores: sampling.Sampled, *extra: jax.Array) -> jax.Array:

@@ -10,7 +10,7 @@ from .hopper_decode import decode
 from .hopper_prefill import KEYS, TOKENS, prefill
 
 # Up to this many tokens, each reads its keys for itself, and the second launch is saved.
-MAX_SEPARATE_TOKENS = 16
+MAX_SEPARATE_TOKENS = 32
 
 
 def lacks(head_dim: int, scale: float, page_size: int = KEYS) -> str | None:

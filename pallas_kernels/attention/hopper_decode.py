@@ -26,6 +26,7 @@ from ..mosaic import (
     pad_rows,
     round_up,
     spread,
+    store,
     store_transposed,
     warp_layout,
 )
@@ -41,7 +42,8 @@ class Tiles(NamedTuple):
 def choose_tiles(queries: int, kv_heads: int, head_dim: int) -> Tiles:
     """Split until there are about two blocks for each multiprocessor."""
     splits = next((s for s in (8, 4, 2) if queries * kv_heads * s <= 512), 1)
-    return Tiles(keys=8192 // head_dim, stages=3, splits=splits)
+    # Clusters of 8 all find room at once only if three blocks fit a multiprocessor.
+    return Tiles(keys=8192 // head_dim, stages=2 if splits == 8 else 3, splits=splits)
 
 
 def decode(
@@ -111,7 +113,7 @@ def decode(
             scores = jnp.where(seen, scores * (scale * LOG2_E), -jnp.inf)
             new_top = jnp.maximum(top, scores.max(axis=0))
             fade, p = jnp.exp2(top - new_top), jnp.exp2(scores - spread(new_top, scores, 1))
-            store_transposed(p_smem, p.astype(q.dtype))
+            store_transposed(p_smem, p.astype(q.dtype), swizzled=True)
             pl.when(start + t.keys > length)(lambda: clear_from(v_smem.at[stage], length - start))
             plgpu.commit_smem()
             result = pl.run_state(weigh)(plgpu.ACC.init(result * spread(fade, result, 1)))
@@ -121,8 +123,8 @@ def decode(
         empty = full((dim, width), 0), full((width,), NO_SCORE, per_head), full((t.keys, width), 0)
         result, top, total = lax.fori_loop(0, steps, step, empty)
         store_transposed(mine.at[pl.ds(0, width)], result)
-        mine[width, pl.ds(0, width)] = top
-        mine[width + 1, pl.ds(0, width)] = total.sum(axis=0)
+        store(mine.at[width, pl.ds(0, width)], top)
+        store(mine.at[width + 1, pl.ds(0, width)], total.sum(axis=0))
 
     def merge(partials: Exchange, row: jax.Array) -> jax.Array:
         parts = [partials.of(block) for block in range(t.splits)]
@@ -149,7 +151,7 @@ def decode(
         def for_own_heads(value: Any) -> None:
             @pl.loop(lax.axis_index("split"), group, step=t.splits)
             def _(head: jax.Array) -> None:
-                out[token, kv_head * group + head] = value(head).astype(out.dtype)
+                store(out.at[token, kv_head * group + head], value(head).astype(out.dtype))
 
         @pl.when(length > 0)
         def _() -> None:

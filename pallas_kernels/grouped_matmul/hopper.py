@@ -218,7 +218,7 @@ def multiply_groups(
             for slab, result in enumerate(results):
                 columns = pl.ds(first_column(work, slab) + warpgroup * 64, 64)
                 plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-                store_transposed(own, result.astype(out.dtype))
+                store_transposed(own, result.astype(out.dtype), swizzled=spaced)
                 plgpu.commit_smem()
                 if spaced:
                     plgpu.copy_smem_to_gmem(own, out.at[pl.ds(work.row, height), columns])

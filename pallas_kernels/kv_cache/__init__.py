@@ -15,7 +15,6 @@ from ..dispatch import (
     select,
 )
 from ..linear import linear
-from ..linear.hopper import MAX_TOKENS
 from . import hopper, reference, xla
 
 CACHE_AXES = "pages kv_heads 2 page_size head_dim"
@@ -94,7 +93,7 @@ def project_and_write_kv(
         return rotate_and_write_kv(cache, (q, k, v), *rest, eps=eps, implementation=implementation)
 
     arrays = cache, x, weights, slots.astype(jnp.int32), rotation, norms
-    if len(x) > MAX_TOKENS or dim > 128:
+    if len(x) > hopper.MAX_PROJECTED_TOKENS or dim > 128:
         return in_two_steps(implementation, *arrays)
     return select(
         "project_and_write_kv",

@@ -11,7 +11,11 @@ from jax.experimental import pallas as pl
 
 from ..dispatch import needs_half_precision, needs_multiple
 from ..linear.hopper import Share, Tiles, Total, choose_tiles, project
-from ..mosaic import Ref, launch, load, pad_rows, rows_layout, spread, whole
+from ..mosaic import Ref, launch, load, pad_rows, rows_layout, spread, store, whole
+
+MAX_PROJECTED_TOKENS = (
+    8  # the epilogue takes tokens one by one; with more, a second launch is faster
+)
 
 type Halves = list[jax.Array]
 
@@ -28,7 +32,7 @@ def _load_halves(heads: Ref) -> Halves:
 
 def _store_halves(heads: Ref, halves: Halves) -> None:
     for i, half in enumerate(halves):
-        heads[:, pl.ds(i * half.shape[1], half.shape[1])] = half.astype(heads.dtype)
+        store(heads.at[:, pl.ds(i * half.shape[1], half.shape[1])], half.astype(heads.dtype))
 
 
 def _store_in_slot(cache: Ref, slot: jax.Array, heads: Any, parts: dict[int, Halves]) -> None:
@@ -177,7 +181,7 @@ def project_and_write_kv(
         "project_and_write_kv",
         padded,
         weights,
-        tiles or choose_tiles(*padded.shape, rows=dim),
+        tiles or choose_tiles(*padded.shape, rows=dim, slice_size=128 * 512),
         epilogue,
         [*operands, *(norms or ())],
         [jax.ShapeDtypeStruct((len(padded), len(weights[0]) // dim, dim), x.dtype)],

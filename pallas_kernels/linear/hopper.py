@@ -17,7 +17,17 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from ..mosaic import Exchange, Ref, launch, load, operand, pad_rows, rows_layout, store_transposed
+from ..mosaic import (
+    Exchange,
+    Ref,
+    launch,
+    load,
+    operand,
+    pad_rows,
+    rows_layout,
+    store,
+    store_transposed,
+)
 
 MAX_TOKENS = 32  # beyond this, cuBLAS is as fast
 
@@ -35,7 +45,7 @@ def choose_tiles(tokens: int, depth: int, rows: int = 64, slice_size: int = 64 *
     wanted = 1 << max(0, (rows * depth // slice_size).bit_length() - 1)
     splits = math.gcd(depth // 64, 8, wanted)
     step = math.gcd(depth // splits, 256 if rows == 64 else 128)
-    stages = min(depth // splits // step, max(2, 64 * 512 // (rows * step)))
+    stages = min(depth // splits // step, 3)
     return Tiles(rows, math.gcd(tokens, 64), splits, step, stages)
 
 
@@ -159,13 +169,9 @@ def linear(
         def finish(total: Total) -> None:
             result = total(..., rows_layout(share.tokens, t.rows)).astype(x.dtype)
 
-            def store(out: Ref) -> None:
-                out[pl.ds(share.first_token, share.tokens), pl.ds(share.tile * t.rows, t.rows)] = (
-                    result
-                )
-
+            index = pl.ds(share.first_token, share.tokens), pl.ds(share.tile * t.rows, t.rows)
             for out, own in zip(outs, share.matrix, strict=True):
-                pl.when(own)(functools.partial(store, out))
+                pl.when(own)(functools.partial(store, out.at[index], result))
 
         return finish
 

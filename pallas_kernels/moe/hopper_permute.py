@@ -21,6 +21,7 @@ from ..mosaic import (
     pad_rows,
     put,
     round_up,
+    store,
     warp_layout,
 )
 
@@ -34,11 +35,11 @@ def _first_row(expert: jax.Array, lower: jax.Array, gap: int) -> jax.Array:
 
 
 def _copy_row(row: jax.Array, rows: Ref, places: list[jax.Array]) -> None:
-    def store(place: jax.Array) -> None:
+    def copy(place: jax.Array) -> None:
         rows[place] = row
 
     for place in places:
-        pl.when(place >= 0)(functools.partial(store, place))
+        pl.when(place >= 0)(functools.partial(copy, place))
 
 
 def _count_and_scatter(
@@ -79,7 +80,7 @@ def _count_and_scatter(
                 valid = (token < live) & (expert >= 0) & (expert < experts)
                 places.append(jnp.where(valid, first + rank, -1))
                 vector = put(vector, choice == j, places[-1])
-            places_out[token] = vector
+            store(places_out.at[token], vector)
             _copy_row(row, rows, places)
 
         @pl.when(block >= tokens)

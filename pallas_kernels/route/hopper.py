@@ -9,7 +9,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from ..linear.hopper import Share, Total, choose_tiles, project
-from ..mosaic import Ref, iota, launch, load, pad_rows, put, round_up, warp_layout
+from ..mosaic import Ref, iota, launch, load, pad_rows, put, round_up, store, warp_layout
 
 MAX_EXPERTS = 256  # the most rows of one bulk copy
 FUSED_TOKENS = 256  # every 8 tokens read all of the router's weights again
@@ -35,8 +35,8 @@ def _choose(logits: jax.Array, weights_out: Ref, ids_out: Ref, normalize: bool) 
         total += jnp.exp(best - top)
     if not normalize:
         total = jnp.exp(logits - top).sum()
-    weights_out[...] = jnp.exp(chosen - top) / total
-    ids_out[...] = ids
+    store(weights_out, jnp.exp(chosen - top) / total)
+    store(ids_out, ids)
 
 
 def _outputs(tokens: int, k: int) -> list[jax.ShapeDtypeStruct]:
@@ -57,7 +57,7 @@ def _route_few(
                     share.first_token + i,
                     total((i, pl.ds(0, experts)), warp_layout(experts)),
                 )
-                logits_out[token] = logits
+                store(logits_out.at[token], logits)
                 _choose(logits, weights.at[token], ids.at[token], normalize)
 
         return finish

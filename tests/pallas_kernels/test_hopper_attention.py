@@ -80,7 +80,7 @@ MIXED = [(1, 900), (700, 700), (0, 40), (1, 1), (2, 129), (300, 1555), (1, 64), 
         (MIXTRAL, 16, 200, 1024, MIXED),
         (GRANITE, 32, None, 1100, MIXED),
         (QWEN, 32, None, 8, [(1, 40), (5, 1030), (0, 0)]),
-        (QWEN, 32, None, 32, [(1, 40), (20, 130), (1, 3), (0, 0)]),
+        (QWEN, 32, None, 40, [(1, 40), (20, 130), (1, 3), (0, 0)]),
     ],
 )
 def test_prefill_mixed_with_decode(implementation, heads, page_size, window, tokens, batch):
@@ -145,7 +145,7 @@ def test_rotate_and_write_kv(implementation, heads, normed):
 @cases(
     "heads,hidden,tokens,normed",
     interpret=[((2, 1, 128), 512, 5, True)],
-    gpu=[(QWEN, 2048, 8, True), (MIXTRAL, 4096, 32, False), (GRANITE, 1024, 19, False)],
+    gpu=[(QWEN, 2048, 8, True), (MIXTRAL, 4096, 8, False), (GRANITE, 1024, 6, False)],
 )
 def test_project_and_write_kv(implementation, heads, hidden, tokens, normed):
     heads, kv_heads, dim = heads
@@ -181,5 +181,6 @@ def test_pages_beyond_two_to_the_31_elements():
         whole = attend(q, cache, *indices, query_offsets=jnp.array([0, tokens]))
         return jnp.concatenate([whole, attend(q[-1:], cache, *indices)])
 
-    assert np.isfinite(first := np.asarray(run(0), np.float32)).all()
+    first = np.asarray(run(0), np.float32)
+    assert np.isfinite(first).all()
     np.testing.assert_array_equal(np.asarray(run(pages - 3), np.float32), first)
