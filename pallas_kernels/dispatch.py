@@ -39,6 +39,13 @@ def record_choices() -> Iterator[list[Choice]]:
         _recorded.reset(token)
 
 
+def report(choice: Choice) -> None:
+    """Log a choice the first time, and pass it to `record_choices`."""
+    _log_once(choice)
+    if (choices := _recorded.get()) is not None:
+        choices.append(choice)
+
+
 def target_device() -> Any:
     """The device being traced for: the abstract mesh's if it names one, else the default."""
     return jax.sharding.get_abstract_mesh().abstract_device or get_default_device()
@@ -80,10 +87,7 @@ def select[F: Callable[..., Any]](
         chosen, reason = ("xla", obstacle) if obstacle else ("mosaic", "Hopper")
     elif lacks and implementation != "xla":
         raise ValueError(f"{operation} has no Mosaic kernel for these arguments: {lacks}")
-    choice = Choice(operation, chosen, reason)
-    _log_once(choice)
-    if (choices := _recorded.get()) is not None:
-        choices.append(choice)
+    report(Choice(operation, chosen, reason))
     if chosen == "xla":
         return portable
 

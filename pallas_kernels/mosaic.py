@@ -60,7 +60,7 @@ def multiprocessors(interpret: bool) -> int:
 
 def operand(shape: tuple[int, ...], dtype: DTypeLike) -> Any:
     """Shared memory laid out for the tensor cores. Slices start at multiples of (8, 64)."""
-    transforms = plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128)
+    transforms = plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128)  # type: ignore[abstract]
     return plgpu.SMEM(shape, dtype, transforms=transforms)
 
 
@@ -107,7 +107,7 @@ def _tiled(tiles: list[tuple[int, ...]], warps: list[Any], lanes: list[Any]) -> 
         used = tuple(index for index, size in pairs if size > 1)
         return (plgpu.Replicated(copies), *used) if copies > 1 else used
 
-    layout = plgpu.Layout.TILED(
+    layout: Any = plgpu.Layout.TILED(
         plgpu.Tiling(tuple(tiles)), dims(warps, 4), dims(lanes, 32), -1, _check_canonical=False
     )
     canonical = layout.to_mgpu().canonicalize()

@@ -5,7 +5,7 @@ import functools
 import jax
 import jax.numpy as jnp
 
-from ..mosaic import round_up, whole
+from ..mosaic import round_up
 from .hopper_decode import decode
 from .hopper_prefill import KEYS, TOKENS, prefill
 
@@ -37,22 +37,20 @@ def paged_attention(
     attend_singly = functools.partial(decode, scale=scale, window=window, interpret=interpret)
     kv_lengths = jnp.minimum(kv_lengths, page_table.shape[1] * cache.shape[3])
     if offsets is None:
-        return attend_singly(None, q, cache, page_table, kv_lengths, None)
+        return attend_singly(q, cache, page_table, kv_lengths)
     if len(q) <= MAX_SEPARATE_TOKENS:
         token = jnp.arange(len(q), dtype=jnp.int32)[:, None]
         owns = (offsets[:-1] <= token) & (token < offsets[1:])
         lengths = jnp.where(owns, kv_lengths - offsets[1:] + token + 1, 0).sum(1, dtype=jnp.int32)
-        return attend_singly(None, q, cache, page_table[owns.argmax(axis=1)], lengths, None)
+        return attend_singly(q, cache, page_table[owns.argmax(axis=1)], lengths)
 
     single = jnp.diff(offsets) == 1
     out = prefill(
         q, cache, page_table, jnp.where(single, 0, kv_lengths), offsets,
         scale=scale, window=window, interpret=interpret,
     )  # fmt: skip
-    out_ref = jax.new_ref(whole(out))
     tokens = jnp.minimum(offsets[:-1], len(q) - 1)
-    attend_singly(out_ref, q, cache, page_table, jnp.where(single, kv_lengths, 0), tokens)
-    return jax.freeze(out_ref)
+    return attend_singly(q, cache, page_table, jnp.where(single, kv_lengths, 0), (out, tokens))
 
 
 @functools.partial(jax.jit, static_argnames=("causal", "scale", "window", "interpret"))

@@ -29,6 +29,7 @@ from ..mosaic import (
     store,
     store_transposed,
     warp_layout,
+    whole,
 )
 from .hopper_pages import NO_SCORE, Sequence, clear_from, copies_per_block
 
@@ -47,22 +48,21 @@ def choose_tiles(queries: int, kv_heads: int, head_dim: int) -> Tiles:
 
 
 def decode(
-    out: Ref | None,
     q: jax.Array,
     cache: jax.Array,
     page_table: jax.Array,
     lengths: jax.Array,
-    tokens: jax.Array | None,
+    into: tuple[jax.Array, jax.Array] | None = None,
     *,
     scale: float,
     window: int | None,
     interpret: bool,
     tiles: Tiles | None = None,
-) -> jax.Array | None:
+) -> jax.Array:
     """Let query `i` attend to the first `lengths[i]` keys in the pages `page_table[i]`.
 
-    Without `out` and `tokens`, query `i` is `q[i]`, and the result is returned. With them it is
-    `q[tokens[i]]`, its result goes to that row of `out`, and a length of 0 skips it.
+    Query `i` is `q[i]`. With `into`, which is `(out, tokens)`, it is `q[tokens[i]]`, its result
+    replaces that row of `out`, and a length of 0 skips it.
     """
     (_, heads, dim), (_, kv_heads, _, page_size, _) = q.shape, cache.shape
     t = tiles or choose_tiles(len(lengths), kv_heads, dim)
@@ -140,7 +140,7 @@ def decode(
 
     def body(q: Ref, cache: Ref, page_table: Ref, lengths: Ref, *refs: Ref) -> None:
         token_of, (out, buffer, barrier, *scratch) = (
-            (None, refs) if tokens is None else (refs[0], refs[1:])
+            (None, refs) if into is None else (refs[0], refs[1:])
         )
         query, kv_head = lax.axis_index("query"), lax.axis_index("kv_head")
         partials = Exchange.open(buffer, barrier, query * kv_heads + kv_head, t.splits, interpret)
@@ -166,11 +166,11 @@ def decode(
             pl.when(length <= 0)(lambda: for_own_heads(lambda _: full((dim,), 0, warp_layout(dim))))
 
     extra, exchange = Exchange.types((width + 2, dim), len(lengths) * kv_heads, t.splits, interpret)
-    results = launch(
+    kernel = launch(
         body,
         "decode_attention",
         interpret=interpret,
-        out_type=[*([jax.ShapeDtypeStruct(q.shape, q.dtype)] if out is None else []), *extra],
+        out_type=[*([jax.ShapeDtypeStruct(q.shape, q.dtype)] if into is None else []), *extra],
         scratch_types=[
             *exchange,
             operand((width, dim), q.dtype),
@@ -186,5 +186,9 @@ def decode(
         grid_names=("query", "kv_head"),
         cluster=(t.splits,),
         cluster_names=("split",),
-    )(q_rows, cache, page_table, lengths, *(() if out is None else (tokens, out)))
-    return results[0] if out is None else None
+    )
+    if into is None:
+        return kernel(q_rows, cache, page_table, lengths)[0]
+    out_ref = jax.new_ref(whole(into[0]))
+    kernel(q_rows, cache, page_table, lengths, into[1], out_ref)
+    return jax.freeze(out_ref)

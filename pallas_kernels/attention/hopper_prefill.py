@@ -40,7 +40,7 @@ SCORES = plgpu.ACC((64, KEYS), jnp.float32)
 class Span(NamedTuple):
     """The part of one sequence that a block works on."""
 
-    index: jax.Array
+    number: jax.Array
     keys: Sequence
     first_token: jax.Array
     end_token: jax.Array
@@ -156,7 +156,7 @@ def prefill(
                     seen &= key > position - window
                 if segment_refs:
                     own = load(segment_refs[0].at[pl.ds(first_token, 64)], PER_TOKEN)
-                    theirs = load(segment_refs[1].at[span.index, pl.ds(start, KEYS)], PER_KEY)
+                    theirs = load(segment_refs[1].at[span.number, pl.ds(start, KEYS)], PER_KEY)
                     seen &= spread(own, scores, 0) == spread(theirs, scores, 1)
                 return jnp.where(seen, scores, -jnp.inf)
 
@@ -201,7 +201,7 @@ def prefill(
                 plain_steps = jnp.clip(plain_steps, 1, span.steps)
                 carry = lax.fori_loop(1, plain_steps, functools.partial(step, False), carry)
             carry = lax.fori_loop(plain_steps, span.steps, functools.partial(step, True), carry)
-            result, weights, (_, total) = carry
+            result, weights, (_top, total) = carry
 
             last = stage_of(span.steps - 1)
             plgpu.barrier_wait(v_ready.at[last])

@@ -40,13 +40,13 @@ class Work(NamedTuple):
 class Groups(NamedTuple):
     """Where the groups lie. `read(*refs of arrays)` gives their first rows and their sizes."""
 
-    count: int  # a multiple of 128
+    number: int  # a multiple of 128
     arrays: tuple[jax.Array, ...]
     read: Callable[..., list[jax.Array]]
 
     @classmethod
     def listed(cls, table: jax.Array) -> "Groups":
-        """From `table` [2, count]: first rows, then sizes."""
+        """From `table` [2, number]: first rows, then sizes."""
         count = table.shape[1]
         return cls(
             count, (table,), lambda ref: [load(ref.at[i], _lane_layout(count)) for i in range(2)]
@@ -147,7 +147,7 @@ def multiply_groups(
         block, warpgroup = lax.axis_index("block"), lax.axis_index("warpgroup")
 
         def count_items() -> jax.Array:
-            return ends[2 * groups.count - 1] * column_tiles
+            return ends[2 * groups.number - 1] * column_tiles
 
         def find(item: jax.Array) -> Work:
             return _find_work(item, table, ends, column_tiles, t)
@@ -223,7 +223,7 @@ def multiply_groups(
                 if spaced:
                     plgpu.copy_smem_to_gmem(own, out.at[pl.ds(work.row, height), columns])
                 else:
-                    start, size = table[work.group], table[groups.count + work.group]
+                    start, size = table[work.group], table[groups.number + work.group]
                     _store_rows(own, out.at[:, columns], work.row, start, start + size)
 
         @pl.when(warpgroup == t.consumers)
@@ -258,7 +258,7 @@ def multiply_groups(
             operand((t.stages, t.rows, t.depth), x.dtype),
             operand((t.stages, t.slabs, *slab_shape), x.dtype),
             (operand if spaced else plgpu.SMEM)((t.consumers, t.rows, 64), x.dtype),
-            *[plgpu.SMEM((2 * groups.count,), jnp.int32)] * 2,
+            *[plgpu.SMEM((2 * groups.number,), jnp.int32)] * 2,
             plgpu.Barrier(),
             plgpu.Barrier(num_arrivals=t.slabs + 1, num_barriers=t.stages),
             plgpu.Barrier(num_arrivals=t.consumers, num_barriers=t.stages),

@@ -37,7 +37,7 @@ def _store_halves(heads: Ref, halves: Halves) -> None:
 
 def _store_in_slot(cache: Ref, slot: jax.Array, heads: Any, parts: dict[int, Halves]) -> None:
     """Store keys (part 0) or values (part 1) of some heads, if the slot is in the cache."""
-    pages, _, _, page_size, _ = cache.shape
+    pages, page_size = cache.shape[0], cache.shape[3]
 
     @pl.when((slot >= 0) & (slot < pages * page_size))
     def _() -> None:
@@ -181,7 +181,7 @@ def project_and_write_kv(
         "project_and_write_kv",
         padded,
         weights,
-        tiles or choose_tiles(*padded.shape, rows=dim, slice_size=128 * 512),
+        tiles or choose_tiles(len(padded), x.shape[1], rows=dim, slice_size=128 * 512),
         epilogue,
         [*operands, *(norms or ())],
         [jax.ShapeDtypeStruct((len(padded), len(weights[0]) // dim, dim), x.dtype)],
