@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import logging
+import sys
 import threading
+import traceback
 from collections import deque
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -111,8 +113,9 @@ class Engine:
     def stats(self) -> dict[str, int]:
         """The limits, the present load, and the totals."""
         with self._lock:
-            self._begin()
-            self._cut_short = False
+            if not self._is_nested():
+                self._begin()
+                self._cut_short = False
             limits = self.runner.limits
             return {
                 "kv_cache_tokens": limits.num_pages * limits.page_size,
@@ -135,6 +138,8 @@ class Engine:
 
     def _begin(self) -> None:
         """Catch up on interruptions and aborts. The caller clears `_cut_short` when it is done."""
+        if self._is_nested():
+            raise RuntimeError("the engine is in the middle of a call: only stats() works there")
         if self._cut_short:
             self._rebuild()
         self._cut_short = True
@@ -143,6 +148,18 @@ class Engine:
             request.answer.finish_reason = request.answer.finish_reason or "abort"
             self._retire(request)
             self._aborted.popleft()
+
+    def _is_nested(self) -> bool:
+        """Whether the last call is not cut short but still under way, and has called back.
+
+        A progress callback or a signal handler does that. Only the stack can tell: Ctrl-C could
+        keep a flag from being cleared.
+        """
+        if not self._cut_short:
+            return False
+        entries = {call.__code__ for call in (Engine.add, Engine.step, Engine.warmup, Engine.stats)}
+        stack = traceback.walk_stack(sys._getframe())
+        return sum(f.f_code in entries and f.f_locals["self"] is self for f, _ in stack) > 1
 
     def _rebuild(self) -> None:
         self._in_flight = None

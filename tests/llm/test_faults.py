@@ -120,6 +120,20 @@ def test_threads_may_share_an_engine(llm):
     assert answers == [answer(prompt) for prompt in "abcdef"]
 
 
+def test_a_callback_may_read_the_stats_but_not_generate(model):
+    running = []
+
+    def progress(stage, done, total):
+        running.append(llm.stats()["running"])
+        with pytest.raises(RuntimeError, match="only stats"):
+            llm.generate([4])
+
+    llm = make_llm(model, progress=progress)
+    assert tokens_of(llm.generate([1, 2, 3], greedy(6))) == [plain_greedy(model, [1, 2, 3], 6)]
+    assert set(running) == {1}
+    assert is_idle(llm)
+
+
 def test_an_abandoned_stream_frees_its_pages(llm):
     unstarted = llm.stream("never read", greedy(50))
     assert is_idle(llm)
