@@ -1,6 +1,7 @@
 """A checkpoint's tokenizer.json, with the special tokens and chat templates beside it."""
 
 import json
+import operator
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -78,9 +79,14 @@ class Tokenizer:
             ) from None
         return self._backend.encode(text, add_special_tokens=add_special_tokens).ids
 
-    def decode(self, ids: Iterable[int], skip_special_tokens: bool = False) -> str:
+    def decode(self, ids: int | Iterable[int], skip_special_tokens: bool = False) -> str:
         """The ids' text. Ids beyond the vocabulary, as in a padded output layer, give none."""
-        known = [int(token_id) for token_id in ids if self._spelling(token_id) is not None]
+        values: Any = ids.tolist() if hasattr(ids, "tolist") else ids
+        try:
+            numbers = list(map(operator.index, [values] if isinstance(values, int) else values))
+        except TypeError:
+            raise ValueError(f"ids must be a token id or a list of them, got {ids!r:.80}") from None
+        known = [token_id for token_id in numbers if self._spelling(token_id) is not None]
         return self._backend.decode(known, skip_special_tokens=skip_special_tokens)
 
     def token_bytes(self, token_id: int, skip_special_tokens: bool = False) -> bytes:

@@ -1,5 +1,6 @@
 import codecs
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 import tokenizers
@@ -15,6 +16,19 @@ def test_round_trip(tmp_path):
     assert tokenizer.encode(text, add_special_tokens=False) == list(text.encode())
     assert tokenizer.decode(np.array(tokenizer.encode(text))) == f"<s>{text}"
     assert tokenizer.decode(tokenizer.encode(text), skip_special_tokens=True) == text
+
+
+def test_decode_takes_arrays_and_single_ids(tmp_path):
+    tokenizer = Tokenizer.from_folder(write_tokenizer(tmp_path))
+    ids = jnp.array([97, 98])
+    assert [tokenizer.decode(each) for each in (ids, list(ids), ids[0], 98)] == [
+        "ab",
+        "ab",
+        "a",
+        "b",
+    ]
+    with pytest.raises(ValueError, match=r"ids must be .* got \[\[97\]\]"):
+        tokenizer.decode([[97]])
 
 
 def test_ids_beyond_the_vocabulary_decode_to_nothing(tmp_path):
