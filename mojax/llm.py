@@ -74,6 +74,8 @@ class LLM:
         )
         if seed is not None:
             check_integer("seed", seed, 0)
+        if progress is not None and not callable(progress):
+            raise ValueError(f"progress must be a function or None, not {progress!r}")
         self._seeds = random.Random(None if seed is None else int(seed))
         backend.prepare(gpu_memory_utilization)
 

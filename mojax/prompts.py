@@ -69,6 +69,11 @@ def read_conversation(
             "messages must be a list of {'role': ..., 'content': ...}, "
             f"not {reprlib.repr(messages)}"
         )
+    if not isinstance(template_kwargs, Mapping | None) or "messages" in (template_kwargs or {}):
+        raise ValueError(
+            "chat_template_kwargs must be a dict without the key 'messages', "
+            f"not {reprlib.repr(template_kwargs)}"
+        )
     kwargs = {"add_generation_prompt": True, **(template_kwargs or {}), "tokenize": False}
     text = str(tokenizer.apply_chat_template(messages, **kwargs))
     return Prompt(text, tokenizer.encode(text, add_special_tokens=False))

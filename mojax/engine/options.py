@@ -44,8 +44,10 @@ class EngineOptions:
         if self.block_size and self.block_size & (self.block_size - 1):
             raise ValueError(f"block_size must be a power of two, not {self.block_size}")
         share = self.gpu_memory_utilization
-        if not isinstance(share, Real) or not 0 < share <= 1:
+        if isinstance(share, bool) or not isinstance(share, Real) or not 0 < share <= 1:
             raise ValueError(f"gpu_memory_utilization must be above 0 and at most 1, not {share!r}")
+        if (caching := self.enable_prefix_caching) not in (True, False):
+            raise ValueError(f"enable_prefix_caching must be True or False, not {caching!r}")
 
     def check_model(self, config: Config) -> None:
         """Refuse a length that the model was not made for."""

@@ -235,6 +235,10 @@ def test_a_bad_request_is_refused_before_any_work(llm, prompt, params, message):
         ("kv_cache_tokens", 10**13),
         ("block_size", 24),
         ("gpu_memory_utilization", 1.2),
+        ("gpu_memory_utilization", True),
+        ("enable_prefix_caching", None),
+        ("enable_prefix_caching", "false"),
+        ("progress", True),
         ("seed", "one"),
         ("dtype", "bfloat16"),
         ("implementation", "mosaic"),
@@ -246,6 +250,12 @@ def test_a_bad_request_is_refused_before_any_work(llm, prompt, params, message):
 def test_a_bad_option_is_refused_by_name(model, name, value):
     with pytest.raises(ValueError, match=name):
         LLM(model, **{name: value})
+
+
+@pytest.mark.parametrize("kwargs", ["enable_thinking", {"messages": []}])
+def test_bad_template_arguments_are_refused_by_name(llm, kwargs):
+    with pytest.raises(ValueError, match="chat_template_kwargs"):
+        llm.chat([{"role": "user", "content": "hi"}], chat_template_kwargs=kwargs)
 
 
 def test_without_a_tokenizer_text_is_refused(model):
