@@ -4,7 +4,7 @@ import logging
 import os
 import traceback
 from collections.abc import Callable, Collection, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -15,7 +15,9 @@ from mojax.engine.limits import Limits
 from mojax.engine.params import SamplingParams
 from mojax.engine.plan import SCORED_ROWS, Plan
 from mojax.engine.step import Programs
+from mojax.engine.store import Store
 from mojax.models import Decoder
+from pallas_kernels import dispatch
 
 logger = logging.getLogger("mojax")
 
@@ -52,6 +54,8 @@ class Runner:
         self._device = device
         self._progress = progress or (lambda stage, done, total: None)
         self._programs = Programs(model, limits, device)
+        options = GPU_COMPILER_OPTIONS if device.platform == "gpu" else None
+        self._store = Store(model, limits, device, options)
         self._weights = jax.device_put(self._programs.weights, device)
         self._working_bytes = memory.working_bytes(model, limits)
         self._compiled: dict[_Key, jax.stages.Compiled] = {}
@@ -137,21 +141,27 @@ class Runner:
         return self._compiled[key]
 
     def _compile(self, keys: list[_Key]) -> None:
-        """Lower in turn, since that is Python, and compile in threads, since that is not."""
+        """Lower in turn, since that is Python; load and compile in threads, since they are not."""
         keys = [key for key in keys if key not in self._compiled]
         if not keys:
             return
-        options = GPU_COMPILER_OPTIONS if self._device.platform == "gpu" else None
         self._progress("compile", 0, len(keys))
         pool = ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="mojax-compile")
         try:
-            futures = []
-            for name, *arguments in keys:
-                with jax.default_device(self._device):  # kernels are chosen for that device
-                    lowered = getattr(self._programs, name)(*arguments).lower()
-                futures.append(pool.submit(lowered.compile, options))
-            for done, (key, future) in enumerate(zip(keys, futures), 1):
-                self._compiled[key] = future.result()
+            paths = {key: self._store.path(key) for key in keys}
+            futures: dict[_Key, Future] = {
+                key: pool.submit(self._store.load, paths[key]) for key in keys
+            }
+            for key in keys:
+                if futures[key].result() is None:
+                    # Kernels are chosen for the default device.
+                    with jax.default_device(self._device), dispatch.record_choices() as choices:
+                        lowered = getattr(self._programs, key[0])(*key[1:]).lower()
+                    futures[key] = pool.submit(self._store.compile, lowered, choices, paths[key])
+            for done, key in enumerate(keys, 1):
+                self._compiled[key], choices = futures[key].result()
+                for choice in choices:
+                    dispatch.report(choice)
                 self._progress("compile", done, len(keys))
         finally:
             pool.shutdown(wait=False, cancel_futures=True)

@@ -1,0 +1,170 @@
+"""Keeps compiled programs on disk, under a key that needs no tracing.
+
+JAX's own cache is keyed on the lowered program, and lowering is most of a warm start.
+"""
+
+import contextlib
+import dataclasses
+import hashlib
+import inspect
+import logging
+import math
+import os
+import pickle
+import uuid
+import zlib
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import flax
+import jax
+import jaxlib
+from flax import nnx
+from jax._src.config import persistent_cache_min_compile_time_secs
+from jax.experimental import serialize_executable
+
+import pallas_kernels
+from mojax import models
+from mojax.engine.limits import Limits
+from pallas_kernels.dispatch import Choice
+
+logger = logging.getLogger("mojax")
+
+FORMAT = 1
+MAX_BYTES = 2 << 30
+PLATFORMS = ("gpu",)  # a CPU's programs depend on its instruction set, which the key lacks
+
+_MODELS = Path(models.__file__).resolve().parent
+_SOURCES = (Path(__file__).parents[1], _MODELS, Path(pallas_kernels.__file__).parent)
+
+
+class Program(NamedTuple):
+    """An executable, and the kernels that were chosen while it was traced."""
+
+    compiled: jax.stages.Compiled
+    choices: list[Choice]
+
+
+class Store:
+    """The stored programs of one engine. A model that is not wholly ours has none."""
+
+    def __init__(
+        self, model: models.Decoder, limits: Limits, device: jax.Device, options: dict | None
+    ) -> None:
+        self._device = device
+        self._options = options
+        self._engine: tuple | None = None
+        if device.platform not in PLATFORMS:
+            return
+        try:
+            structure = _describe(model, {})
+        except TypeError as error:
+            logger.info("This model is traced at every start, as it has %s", error)
+            return
+        versions = jax.__version__, jaxlib.__version__, flax.__version__
+        card = device.device_kind, device.id, getattr(device, "core_count", None)
+        self._engine = versions, device.client.platform_version, card, options, limits, structure
+
+    def path(self, program: tuple) -> Path | None:
+        """Where a program belongs under the present settings, if it may be stored."""
+        folder = jax.config.jax_compilation_cache_dir
+        enabled = jax.config.jax_enable_compilation_cache and folder and "://" not in str(folder)
+        # After an edit, there is no telling whether the old code or the new is running.
+        if not enabled or self._engine is None or _hash_sources() != _IMPORTED_SOURCES:
+            return None
+        config = sorted(jax.config.values.items())
+        settings = config, os.environ.get("XLA_FLAGS"), jax.sharding.get_abstract_mesh()
+        key = repr((FORMAT, _IMPORTED_SOURCES, self._engine, settings, program))
+        return Path(folder, "mojax-programs", hashlib.sha256(key.encode()).hexdigest())
+
+    def load(self, path: Path | None) -> Program | None:
+        """The program at `path`, unless it is missing or damaged."""
+        if path is None or not os.path.exists(path):
+            return None
+        try:
+            entry = zlib.decompress(path.read_bytes())  # zlib has a checksum
+            (code, inputs, outputs), choices = pickle.loads(entry)
+            compiled = serialize_executable.deserialize_and_load(
+                code, inputs, outputs, self._device.client, [self._device]
+            )
+        except Exception as error:
+            logger.warning("Compiling again, as %s cannot be loaded: %r", path, error)
+            return None
+        with contextlib.suppress(OSError):
+            os.utime(path)
+        return Program(compiled, choices)
+
+    def compile(
+        self, lowered: jax.stages.Lowered, choices: list[Choice], path: Path | None
+    ) -> Program:
+        """Compile a program, and keep it at `path`, or without one in JAX's cache."""
+        if path is None:
+            return Program(lowered.compile(self._options), choices)
+        with persistent_cache_min_compile_time_secs(math.inf):  # no second copy in JAX's cache
+            compiled = lowered.compile(self._options)
+        try:
+            entry = pickle.dumps((serialize_executable.serialize(compiled), choices))
+            _write(path, zlib.compress(entry, 1))
+        except Exception as error:
+            logger.warning("A compiled program cannot be kept in %s: %r", path.parent, error)
+        return Program(compiled, choices)
+
+
+def _write(path: Path, data: bytes) -> None:
+    """Write atomically, then delete the least recently used files beyond `MAX_BYTES`."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_suffix(f".{uuid.uuid4().hex}")
+    try:
+        partial.write_bytes(data)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+    with contextlib.suppress(FileNotFoundError):  # another writer is at work, and will prune
+        total = 0
+        for file in sorted(path.parent.iterdir(), key=os.path.getmtime, reverse=True):
+            total += file.stat().st_size
+            if total > MAX_BYTES:
+                file.unlink()
+
+
+def _describe(value: Any, seen: dict[int, int]) -> Any:
+    """All of a model but its weights' values. Raises TypeError at anything that is not ours."""
+    kind = type(value)
+    if value is None or kind in (bool, int, float, str):
+        return value
+    if kind is tuple:
+        return [_describe(item, seen) for item in value]
+    if isinstance(value, nnx.Module | nnx.Variable):
+        if id(value) in seen:
+            return "shared", seen[id(value)]
+        seen[id(value)] = len(seen)
+    if kind is nnx.Param and isinstance(array := value.get_raw_value(), jax.Array):
+        fields = {**value.get_metadata(), "array": (array.shape, str(array.dtype))}
+    elif kind is nnx.List or _is_ours(kind):
+        fields = {k: v for k, v in vars(value).items() if not k.startswith("_pytree__")}
+        if kind is models.Decoder:
+            fields.pop("source", None)
+    else:
+        raise TypeError(f"a custom {kind.__name__}")
+    return kind.__name__, {name: _describe(fields[name], seen) for name in sorted(fields)}
+
+
+def _is_ours(kind: type) -> bool:
+    """Whether a class is from `mojax.models`, with none of its methods replaced."""
+    if not kind.__module__.startswith(f"{models.__name__}."):
+        return False
+    methods = [method for method in vars(kind).values() if inspect.isfunction(method)]
+    return dataclasses.is_dataclass(kind) or all(
+        method.__globals__.get("__name__") == kind.__module__ for method in methods
+    )
+
+
+def _hash_sources() -> str:
+    digest = hashlib.sha256()
+    for root in _SOURCES:
+        for file in sorted(filter(Path.is_file, root.rglob("*.py"))):
+            digest.update(f"\0{file.relative_to(root)}\0".encode() + file.read_bytes())
+    return digest.hexdigest()
+
+
+_IMPORTED_SOURCES = _hash_sources()

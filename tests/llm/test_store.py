@@ -1,0 +1,152 @@
+"""Stored programs, which only a GPU uses unless told otherwise."""
+
+import dataclasses
+import os
+import shutil
+
+import jax
+import jax.numpy as jnp
+import pytest
+from flax import nnx
+
+from mojax.engine import store
+from mojax.engine.limits import Limits
+from mojax.engine.step import Programs
+from mojax.models.moe import Router
+from pallas_kernels.dispatch import record_choices
+from tests.llm.helpers import greedy, make_llm, plain_greedy, random_model, tokens_of
+
+LIMITS = Limits(num_pages=16, max_model_len=64)
+PROMPT = [1, 2, 3]
+
+
+@pytest.fixture(autouse=True)
+def folder(monkeypatch):
+    monkeypatch.setattr(store, "PLATFORMS", ("cpu", "gpu"))
+    monkeypatch.setattr(store, "_IMPORTED_SOURCES", store._hash_sources())
+    folder = path_of(random_model()).parent
+    yield folder
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+def path_of(model, limits=LIMITS, options=None, program=("step", 8)):
+    return store.Store(model, limits, jax.devices()[0], options).path(program)
+
+
+def test_a_second_engine_traces_only_what_is_damaged(folder, monkeypatch, caplog):
+    model, traced, trace = random_model(), [], Programs._trace
+    expected = [plain_greedy(model, PROMPT, 4)]
+
+    def spy(self, function, *arguments, **options):
+        traced.append(function.__name__)
+        return trace(self, function, *arguments, **options)
+
+    def start():
+        traced.clear()
+        with record_choices() as choices:
+            # No other test has these limits: a CPU cannot store what came from JAX's cache.
+            llm = make_llm(model, max_num_seqs=3, max_model_len=59)
+            assert tokens_of(llm.generate(PROMPT, greedy(4))) == expected
+        return len(traced), choices
+
+    monkeypatch.setattr(Programs, "_trace", spy)
+    jax.clear_caches()
+    count, choices = start()
+    assert count == len(list(folder.iterdir())) > 0 and choices
+    assert start() == (0, choices)
+
+    entry = next(folder.iterdir())
+    data = bytearray(entry.read_bytes())
+    data[len(data) // 2] ^= 1
+    entry.write_bytes(data)
+    assert start()[0] == 1
+    assert "cannot be loaded" in caplog.text
+    assert start()[0] == 0
+
+
+def test_the_weights_values_and_folder_do_not_matter():
+    other = jax.tree.map(jnp.zeros_like, random_model())
+    other.source = "elsewhere"
+    assert path_of(other) == path_of(random_model())
+
+
+def test_each_change_has_its_own_entry(monkeypatch):
+    model = random_model()
+    paths = [
+        path_of(model),
+        path_of(model, program=("step", 32)),
+        path_of(model, limits=dataclasses.replace(LIMITS, num_pages=17)),
+        path_of(model, options={"xla_gpu_autotune_level": 1}),
+        path_of(jax.tree.map(lambda x: x.astype(jnp.bfloat16), model)),
+    ]
+    with jax.default_matmul_precision("highest"):
+        paths.append(path_of(model))
+    monkeypatch.setenv("XLA_FLAGS", "--xla_gpu_autotune_level=1")
+    paths.append(path_of(model))
+    attention = model.layers[1].attention
+    for owner, name, value in [
+        (model.layers[1].moe.router, "experts_per_token", 1),
+        (attention, "rope", dataclasses.replace(attention.rope, theta=5.0)),
+        (attention.qkv, "v", attention.qkv.k),
+        (model.norm, "weight", nnx.Param(jnp.ones(1))),
+        (jax, "__version__", "0"),
+        (store, "FORMAT", 0),
+    ]:
+        monkeypatch.setattr(owner, name, value)
+        paths.append(path_of(model))
+    assert None not in paths and len(set(paths)) == len(paths)
+
+
+def test_edited_sources_bypass_the_store_then_miss(monkeypatch, tmp_path):
+    model = random_model()
+    before = path_of(model)
+    monkeypatch.setattr(store, "_SOURCES", (*store._SOURCES, tmp_path))
+    (tmp_path / "kernel.py").write_text("TILE = 64")
+    assert path_of(model) is None
+    monkeypatch.setattr(store, "_IMPORTED_SOURCES", store._hash_sources())
+    assert path_of(model) not in (None, before)
+
+
+class OwnRouter(Router):
+    pass
+
+
+class OwnParam(nnx.Param):
+    pass
+
+
+@pytest.mark.parametrize(
+    "operate",
+    [
+        lambda moe, patch: patch(moe, "router", OwnRouter(32, 4, 2, rngs=nnx.Rngs(0))),
+        lambda moe, patch: patch(moe, "down", OwnParam(moe.down[...])),
+        lambda moe, patch: patch(
+            moe, "down", nnx.Param(moe.down[...], on_get_value=lambda _, x: x)
+        ),
+        lambda moe, patch: patch(moe, "_route", lambda x: x),
+        lambda moe, patch: patch(Router, "__call__", lambda self, x: x),
+    ],
+    ids=["module", "variable", "hook", "attribute", "method"],
+)
+@pytest.mark.filterwarnings("ignore:Variable hooks are deprecated")
+def test_surgery_bypasses_the_store(operate, monkeypatch):
+    model = random_model()
+    operate(model.layers[1].moe, monkeypatch.setattr)
+    assert path_of(model) is None
+
+
+def test_nothing_is_stored_without_jaxs_cache():
+    model = random_model()
+    jax.config.update("jax_enable_compilation_cache", False)
+    try:
+        assert path_of(model) is None
+    finally:
+        jax.config.update("jax_enable_compilation_cache", True)
+
+
+def test_the_least_recently_used_entries_go(folder, monkeypatch):
+    monkeypatch.setattr(store, "MAX_BYTES", 25)
+    for name, used in [("a", 2), ("b", 1), ("c", 3)]:
+        store._write(folder / name, bytes(10))
+        os.utime(folder / name, (used, used))
+    assert sorted(file.name for file in folder.iterdir()) == ["a", "c"]
