@@ -88,7 +88,8 @@ def paged_attention(
         implementation,
         kernel=functools.partial(hopper.paged_attention, **options),
         portable=functools.partial(_portable_paged, **options),
-        lacks=needs_half_precision(q) or hopper.lacks(q.shape[2], _scale(q, scale), cache.shape[3]),
+        lacks=needs_half_precision(q)
+        or hopper.lacks(q.shape[2], _scale(q, scale), cache.shape[3], q.shape[1] // cache.shape[1]),
     )(q, cache, *indices)
 
 

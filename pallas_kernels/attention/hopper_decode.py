@@ -31,7 +31,7 @@ from ..mosaic import (
     warp_layout,
     whole,
 )
-from .hopper_pages import NO_SCORE, Sequence, clear_from, copies_per_block
+from .hopper_pages import NO_SCORE, Sequence, copies_per_block
 
 
 class Tiles(NamedTuple):
@@ -114,7 +114,7 @@ def decode(
             new_top = jnp.maximum(top, scores.max(axis=0))
             fade, p = jnp.exp2(top - new_top), jnp.exp2(scores - spread(new_top, scores, 1))
             store_transposed(p_smem, p.astype(q.dtype), swizzled=True)
-            pl.when(start + t.keys > length)(lambda: clear_from(v_smem.at[stage], length - start))
+            pl.when(start + t.keys > length)(lambda: sequence.clear(v_smem.at[stage], start))
             plgpu.commit_smem()
             result = pl.run_state(weigh)(plgpu.ACC.init(result * spread(fade, result, 1)))
             pl.when(i + t.stages < steps)(lambda: fetch(i + t.stages))

@@ -42,9 +42,13 @@ class Sequence(NamedTuple):
                 source = self.cache.at[page, self.kv_head, part, pl.ds(offset, size)]
                 plgpu.copy_gmem_to_smem(source, block.at[pl.ds(i * size, size)], barrier)
 
+    def clear(self, values: Ref, start: jax.Array) -> None:
+        """Zero the rows of a block, fetched from `start`, that lie outside the range.
 
-def clear_from(values: Ref, row: jax.Array) -> None:
-    """Zero `values[row:]`. Their weight is 0, but they may hold NaN, and 0 * NaN is NaN."""
-    for column in range(0, values.shape[1], 64):
-        piece = values.at[:, pl.ds(column, 64)]
-        piece[...] = jnp.where(iota(piece.shape, 0) < row, piece[...], jnp.zeros((), values.dtype))
+        Their weight is 0, but the last page's unused slots may hold NaN, and 0 * NaN is NaN.
+        """
+        for column in range(0, values.shape[1], 64):
+            piece = values.at[:, pl.ds(column, 64)]
+            key = start + iota(piece.shape, 0)
+            inside = (self.first <= key) & (key < self.length)
+            piece[...] = jnp.where(inside, piece[...], jnp.zeros((), values.dtype))

@@ -27,7 +27,7 @@ from ..mosaic import (
     pad_rows,
     spread,
 )
-from .hopper_pages import NO_SCORE, Sequence, clear_from, copies_per_block
+from .hopper_pages import NO_SCORE, Sequence, copies_per_block
 
 TOKENS = 128  # a block
 KEYS = 128  # a step
@@ -205,12 +205,12 @@ def prefill(
 
             last = stage_of(span.steps - 1)
             plgpu.barrier_wait(v_ready.at[last])
-            live = span.keys.length - (span.first_key + (span.steps - 1) * KEYS)
+            start = span.first_key + (span.steps - 1) * KEYS
 
-            @pl.when(live < KEYS)
+            @pl.when(start + KEYS > span.keys.length)
             def _() -> None:
-                half = KEYS // 2
-                clear_from(v_smem.at[last, pl.ds(warpgroup * half, half)], live - warpgroup * half)
+                row = warpgroup * (KEYS // 2)
+                span.keys.clear(v_smem.at[last, pl.ds(row, KEYS // 2)], start + row)
                 plgpu.commit_smem()
                 plgpu.barrier_arrive(cleared)
                 plgpu.barrier_wait(cleared)
