@@ -20,6 +20,7 @@ _PREFIX_CACHE_ROOM = 4  # a cache may be this many times what the running reques
 _MAX_ELEMENTS = 2**31 - 1  # of one layer's pages, which are indexed with int32
 _LOGITS_COPIES = 6
 _GAP_BYTES = 2**22
+_SLACK_BYTES = 2**28  # for the gap, and for holes in the pool that no layer of the cache fits
 _MARGIN, _FIXED_BYTES = 1.25, 2**28  # for the error of the estimate, and libraries' workspaces
 
 
@@ -49,8 +50,8 @@ def set_aside(size: int, device: jax.Device) -> Iterator[None]:
 def leave_gap(device: jax.Device) -> list[jax.Array]:
     """Leave a small gap in a GPU's pool, which lasts as long as the arrays returned.
 
-    A step's inputs and results fit there best. Cut from the large free block instead, they would
-    move the step's temporary memory, and XLA would have to update every node of its CUDA graph.
+    A step's inputs and results fit there best. Cut from the large free block instead, they could
+    move the step's temporary memory, to which every node of its CUDA graph points.
     """
     if not _pool(device):
         return []
@@ -127,7 +128,7 @@ def _room(model: Decoder, limits: Limits, device: jax.Device, share: float) -> t
     """The bytes left for the cache, and an account of the rest."""
     sizes = limits.max_num_seqs, limits.max_model_len, model.config.vocab_size
     sampler = jax.eval_shape(lambda: sampling.init_state(*sizes))
-    working = working_bytes(model, limits) + _bytes(sampler)
+    working = working_bytes(model, limits) + _bytes(sampler) + _SLACK_BYTES
     jax.block_until_ready(model)  # so that the loader's temporary arrays are gone
     if pool := _pool(device):
         allowed = int(share * pool["bytes_limit"] / backend.pool_share())

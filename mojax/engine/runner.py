@@ -132,7 +132,7 @@ class Runner:
     def _allocate(self) -> None:
         with jax.default_device(self._device), memory.set_aside(self._working_bytes, self._device):
             self._gap = memory.leave_gap(self._device)
-            state = self._programs.new_state(self._weights)
+            state = jax.block_until_ready(self._programs.new_state(self._weights))
         self._pages, self._state = jax.device_put(state, self._device)
 
     def _get(self, *key: Any) -> jax.stages.Compiled:

@@ -42,7 +42,7 @@ class Tiles(NamedTuple):
 
 def choose_tiles(queries: int, kv_heads: int, head_dim: int) -> Tiles:
     """Split until there are about two blocks for each multiprocessor."""
-    splits = next((s for s in (8, 4, 2) if queries * kv_heads * s <= 512), 1)
+    splits = next((s for s in (8, 4, 2) if queries * kv_heads * s <= 256), 1)
     # Clusters of 8 all find room at once only if three blocks fit a multiprocessor.
     return Tiles(keys=8192 // head_dim, stages=2 if splits == 8 else 3, splits=splits)
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from pallas_kernels import flash_attention, paged_attention, write_kv
-from pallas_kernels.attention import reference
+from pallas_kernels.attention import hopper_decode, reference
 from pallas_kernels.kv_cache import project_and_write_kv, rotate_and_write_kv
 from pallas_kernels.kv_cache import reference as cache_reference
 
@@ -68,6 +68,14 @@ RAGGED = [1, 33, 0, 64, 65, 1000, 4099, 511]
 def test_decode(implementation, heads, page_size, window, lengths):
     batch = [(1, length) for length in lengths]
     check_paged(implementation, heads, page_size, window, len(batch), batch, decode=True)
+
+
+@cases("splits", interpret=[1, 2], gpu=[])
+def test_decode_in_the_smaller_clusters_of_large_batches(implementation, splits, monkeypatch):
+    tiles = hopper_decode.Tiles(keys=64, stages=3, splits=splits)
+    monkeypatch.setattr(hopper_decode, "choose_tiles", lambda *_: tiles)
+    # Each case has a shape of its own, or it would reuse the other's trace.
+    check_paged(implementation, (2 * splits, 1, 128), 32, None, 1, [(1, 530)], decode=True)
 
 
 MIXED = [(1, 900), (700, 700), (0, 40), (1, 1), (2, 129), (300, 1555), (1, 64), (5, 5), (0, 0)]
