@@ -17,7 +17,10 @@ class Ceilings:
 
 
 # Measured with tuned kernels, which reach more than the quick probes below.
-KNOWN = {("NVIDIA H100 80GB HBM3", "bfloat16"): Ceilings(3.10e12, 726e12)}
+KNOWN = {
+    ("NVIDIA H100 80GB HBM3", "bfloat16"): Ceilings(3.10e12, 726e12),
+    ("NVIDIA H200", "bfloat16"): Ceilings(4.3e12, 788e12),
+}
 
 _READ_SHAPE = (2**14, 2**12)  # 256 MiB of float32: beyond the caches, yet room is left for it
 _ROUNDS = 3
