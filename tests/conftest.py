@@ -10,6 +10,7 @@ _compilation_cache = tempfile.TemporaryDirectory(prefix="mojax-tests-", ignore_c
 os.environ["JAX_COMPILATION_CACHE_DIR"] = _compilation_cache.name
 # The Mosaic interpreter's threads wait for each other, and deadlock in a pool as small as 2 cores.
 os.environ.setdefault("PJRT_NPROC", "16")
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
 # Lets several test processes share one GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
