@@ -25,6 +25,13 @@ class Choice(NamedTuple):
     reason: str
 
 
+class Gradient(NamedTuple):
+    """A kernel's own reverse derivative, as for `jax.custom_vjp`. Both take `interpret=`."""
+
+    forward: Callable[..., tuple[Any, Any]]  # (*arrays) -> the result, and the arrays to save
+    backward: Callable[..., tuple[Any, ...]]  # (saved, cotangent) -> one each; None for integers
+
+
 _recorded: ContextVar[list[Choice] | None] = ContextVar("recorded", default=None)
 
 
@@ -73,11 +80,12 @@ def select[F: Callable[..., Any]](
     portable: F,
     lacks: str | None,
     slower: str | None = None,
+    gradient: Gradient | None = None,
 ) -> F:
     """Return `kernel` or `portable`, which take the same arrays.
 
     `lacks` says why the kernel cannot take these arguments, and `slower` why `auto` should pass it
-    over although it can. The kernel is differentiated through the portable path.
+    over although it can. Without a `gradient`, the kernel's is that of the portable path.
     """
     check_implementation(implementation)
     chosen, reason = str(implementation), "requested"
@@ -91,11 +99,15 @@ def select[F: Callable[..., Any]](
     if chosen == "xla":
         return portable
 
-    forward = functools.partial(kernel, interpret=chosen == "interpret")
-    function = jax.custom_vjp(lambda *arrays: forward(*arrays))
+    interpret = chosen == "interpret"
+    forward, backward = gradient or Gradient(
+        lambda *arrays, interpret: (kernel(*arrays, interpret=interpret), arrays),
+        lambda arrays, cotangent, interpret: jax.vjp(portable, *arrays)[1](cotangent),
+    )
+    function = jax.custom_vjp(lambda *arrays: kernel(*arrays, interpret=interpret))
     function.defvjp(
-        lambda *arrays: (forward(*arrays), arrays),
-        lambda arrays, cotangent: jax.vjp(portable, *arrays)[1](cotangent),
+        lambda *arrays: forward(*arrays, interpret=interpret),
+        lambda saved, cotangent: backward(saved, cotangent, interpret=interpret),
     )
     return function  # type: ignore[return-value]
 
