@@ -12,7 +12,7 @@ from ..dispatch import (
     needs_half_precision,
     select,
 )
-from ..kv_cache import CACHE_AXES
+from ..kv_cache import CACHE_AXES, check_cache_dtype
 from . import hopper, xla
 
 
@@ -25,12 +25,14 @@ def flash_attention(
     scale: float | None = None,
     segment_ids: jax.Array | None = None,
     window: int | None = None,
+    sinks: jax.Array | None = None,
     implementation: Implementation = "auto",
 ) -> jax.Array:
     """Attention of `q` [B, T, heads, D] over `k` and `v` [B, S, kv_heads, D].
 
     A token sees only tokens with its own `segment_ids` [B, T]. `window` needs `causal`, and counts
-    the token itself. `scale` defaults to `D ** -0.5`.
+    the token itself. `scale` defaults to `D ** -0.5`. `sinks` [heads] gives each head one more
+    logit in its softmax, which is not scaled and has no value.
     """
     keys = "tokens" if causal or segment_ids is not None else "keys"
     check_shapes(
@@ -39,6 +41,7 @@ def flash_attention(
         k=(k, f"batch {keys} kv_heads head_dim"),
         v=(v, f"batch {keys} kv_heads head_dim"),
         segment_ids=(segment_ids, "batch tokens"),
+        sinks=(sinks, "heads"),
     )
     check_same_dtype("flash_attention", q=q, k=k, v=v)
     _check_options("flash_attention", q.shape[2], k.shape[2], window)
@@ -51,7 +54,7 @@ def flash_attention(
         kernel=functools.partial(hopper.flash_attention, **options),
         portable=functools.partial(_portable_flash, **options),
         lacks=needs_half_precision(q) or hopper.lacks(q.shape[3], _scale(q, scale)),
-    )(q, k, v, segment_ids)
+    )(q, k, v, segment_ids, _widen(sinks))
 
 
 def paged_attention(
@@ -63,6 +66,7 @@ def paged_attention(
     query_offsets: jax.Array | None = None,
     scale: float | None = None,
     window: int | None = None,
+    sinks: jax.Array | None = None,
     implementation: Implementation = "auto",
 ) -> jax.Array:
     """Causal attention of `q` [T, heads, D] over `cache` [pages, kv_heads, 2, page_size, D].
@@ -70,6 +74,7 @@ def paged_attention(
     Sequence `s` has `kv_lengths[s]` tokens in the pages `page_table[s]`. Its last tokens are the
     rows `query_offsets[s]:query_offsets[s + 1]` of `q`, or row `s` without offsets, and must be in
     the cache already. Other rows give zeros. Unused slots of the cache may hold anything.
+    The cache has the dtype of `q`, or is FP8 (see `write_kv`). Options are as `flash_attention`'s.
     """
     check_shapes(
         "paged_attention",
@@ -78,8 +83,9 @@ def paged_attention(
         page_table=(page_table, "sequences max_pages"),
         kv_lengths=(kv_lengths, "sequences"),
         query_offsets=(query_offsets, str(len(page_table) + 1)),
+        sinks=(sinks, "heads"),
     )
-    check_same_dtype("paged_attention", q=q, cache=cache)
+    check_cache_dtype("paged_attention", cache, q=q)
     _check_options("paged_attention", q.shape[1], cache.shape[1], window)
     options = {"scale": _scale(q, scale), "window": window}
     indices = jax.tree.map(lambda a: a.astype(jnp.int32), (page_table, kv_lengths, query_offsets))
@@ -88,9 +94,13 @@ def paged_attention(
         implementation,
         kernel=functools.partial(hopper.paged_attention, **options),
         portable=functools.partial(_portable_paged, **options),
-        lacks=needs_half_precision(q)
+        lacks=needs_half_precision(q, cache)
         or hopper.lacks(q.shape[2], _scale(q, scale), cache.shape[3], q.shape[1] // cache.shape[1]),
-    )(q, cache, *indices)
+    )(q, cache, *indices, _widen(sinks))
+
+
+def _widen(sinks: jax.Array | None) -> jax.Array | None:
+    return None if sinks is None else sinks.astype(jnp.float32)
 
 
 def _scale(q: jax.Array, scale: float | None) -> float:
@@ -114,11 +124,12 @@ def _portable_paged(
     page_table: jax.Array,
     kv_lengths: jax.Array,
     query_offsets: jax.Array | None,
+    sinks: jax.Array | None,
     *,
     scale: float,
     window: int | None,
 ) -> jax.Array:
     offsets = jnp.arange(len(q) + 1) if query_offsets is None else query_offsets
     return xla.paged_attention(
-        q, cache, page_table, kv_lengths, offsets, scale=scale, window=window
+        q, cache, page_table, kv_lengths, offsets, sinks, scale=scale, window=window
     )

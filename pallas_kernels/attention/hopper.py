@@ -31,13 +31,16 @@ def paged_attention(
     page_table: jax.Array,
     kv_lengths: jax.Array,
     offsets: jax.Array | None,
+    sinks: jax.Array | None,
     *,
     scale: float,
     window: int | None,
     interpret: bool,
 ) -> jax.Array:
     # The index arithmetic here is the same in every layer of a model, so XLA does it once.
-    attend_singly = functools.partial(decode, scale=scale, window=window, interpret=interpret)
+    attend_singly = functools.partial(
+        decode, sinks=sinks, scale=scale, window=window, interpret=interpret
+    )
     kv_lengths = jnp.minimum(kv_lengths, page_table.shape[1] * cache.shape[3])
     if offsets is None:
         return attend_singly(q, cache, page_table, kv_lengths)
@@ -50,7 +53,7 @@ def paged_attention(
     single = jnp.diff(offsets) == 1
     out = prefill(
         q, cache, page_table, jnp.where(single, 0, kv_lengths), offsets,
-        scale=scale, window=window, interpret=interpret,
+        sinks=sinks, scale=scale, window=window, interpret=interpret,
     )  # fmt: skip
     tokens = jnp.minimum(offsets[:-1], len(q) - 1)
     return attend_singly(q, cache, page_table, jnp.where(single, kv_lengths, 0), (out, tokens))
@@ -62,6 +65,7 @@ def flash_attention(
     k: jax.Array,
     v: jax.Array,
     segment_ids: jax.Array | None,
+    sinks: jax.Array | None,
     *,
     causal: bool,
     scale: float,
@@ -84,5 +88,5 @@ def flash_attention(
         jnp.full(batch, keys, jnp.int32),
         jnp.arange(batch + 1, dtype=jnp.int32) * tokens,
         segments,
-        causal=causal, scale=scale, window=window, interpret=interpret,
+        sinks=sinks, causal=causal, scale=scale, window=window, interpret=interpret,
     ).reshape(q.shape)  # fmt: skip

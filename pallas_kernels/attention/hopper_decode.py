@@ -31,7 +31,7 @@ from ..mosaic import (
     warp_layout,
     whole,
 )
-from .hopper_pages import NO_SCORE, Sequence, copies_per_block
+from .hopper_pages import NO_SCORE, Sequence, copies_per_block, sink_score
 
 
 class Tiles(NamedTuple):
@@ -54,6 +54,7 @@ def decode(
     lengths: jax.Array,
     into: tuple[jax.Array, jax.Array] | None = None,
     *,
+    sinks: jax.Array | None = None,
     scale: float,
     window: int | None,
     interpret: bool,
@@ -126,19 +127,22 @@ def decode(
         store(mine.at[width, pl.ds(0, width)], top)
         store(mine.at[width + 1, pl.ds(0, width)], total.sum(axis=0))
 
-    def merge(partials: Exchange, row: jax.Array) -> jax.Array:
+    def merge(partials: Exchange, row: jax.Array, sink: jax.Array | None) -> jax.Array:
         parts = [partials.of(block) for block in range(t.splits)]
         tops, totals = ([part[width + i, row] for part in parts] for i in range(2))
         results = [load(part.at[row], warp_layout(dim)) for part in parts]
-        top = functools.reduce(jnp.maximum, tops)
+        top = functools.reduce(jnp.maximum, tops if sink is None else [*tops, sink])
         fades = [jnp.exp2(own - top) for own in tops]
         total, result = (
             functools.reduce(jnp.add, map(jnp.multiply, fades, values))
             for values in (totals, results)
         )
+        if sink is not None:
+            total += jnp.exp2(sink - top)
         return result * jnp.where(total == 0, 0.0, 1 / total)
 
     def body(q: Ref, cache: Ref, page_table: Ref, lengths: Ref, *refs: Ref) -> None:
+        sink_of, refs = (None, refs) if sinks is None else (refs[0], refs[1:])
         token_of, (out, buffer, barrier, *scratch) = (
             (None, refs) if into is None else (refs[0], refs[1:])
         )
@@ -153,13 +157,17 @@ def decode(
             def _(head: jax.Array) -> None:
                 store(out.at[token, kv_head * group + head], value(head).astype(out.dtype))
 
+        def finish(head: jax.Array) -> jax.Array:
+            sink = None if sink_of is None else sink_score(sink_of, kv_head * group + head)
+            return merge(partials, own_row - first_row + head, sink)
+
         @pl.when(length > 0)
         def _() -> None:
             first = jnp.int32(0) if window is None else jnp.maximum(length - window, 0)
             sequence = Sequence(cache, page_table.at[query], kv_head, first, length)
             attend(sequence, first_row, q, partials.mine, *scratch)
             partials.sync()
-            for_own_heads(lambda head: merge(partials, own_row - first_row + head))
+            for_own_heads(finish)
             partials.sync()
 
         if token_of is None:
@@ -187,8 +195,9 @@ def decode(
         cluster=(t.splits,),
         cluster_names=("split",),
     )
+    operands = q_rows, cache, page_table, lengths, *([] if sinks is None else [sinks])
     if into is None:
-        return kernel(q_rows, cache, page_table, lengths)[0]
+        return kernel(*operands)[0]
     out_ref = jax.new_ref(whole(into[0]))
-    kernel(q_rows, cache, page_table, lengths, into[1], out_ref)
+    kernel(*operands, into[1], out_ref)
     return jax.freeze(out_ref)

@@ -8,9 +8,14 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from ..mosaic import Ref, iota
+from ..mosaic import LOG2_E, Ref, iota
 
 NO_SCORE = -1e30  # the top score before any key; finite, so that subtracting it gives no NaN
+
+
+def sink_score(sinks: Ref, head: jax.Array) -> jax.Array:
+    """A head's sink as a score: in base 2, and finite."""
+    return jnp.maximum(sinks[head] * LOG2_E, NO_SCORE)
 
 
 def copies_per_block(keys: int, page_size: int) -> int:

@@ -27,7 +27,7 @@ from ..mosaic import (
     pad_rows,
     spread,
 )
-from .hopper_pages import NO_SCORE, Sequence, copies_per_block
+from .hopper_pages import NO_SCORE, Sequence, copies_per_block, sink_score
 
 TOKENS = 128  # a block
 KEYS = 128  # a step
@@ -73,6 +73,7 @@ def prefill(
     offsets: jax.Array,
     segments: tuple[jax.Array, jax.Array] | None = None,
     *,
+    sinks: jax.Array | None = None,
     causal: bool = True,
     scale: float,
     window: int | None,
@@ -97,6 +98,7 @@ def prefill(
     def body(
         q: Ref, cache: Ref, table: Ref, lengths: Ref, offsets: Ref, ranges: Ref, *refs: Any
     ) -> None:
+        sink_of, refs = (None, refs) if sinks is None else (refs[0], refs[1:])
         *segment_refs, out, q_smem, out_smem, k_smem, v_smem, barriers = refs
         has_q, k_ready, v_ready, k_free, v_free, cleared, turn = barriers
         head, warpgroup = lax.axis_index("head"), lax.axis_index("warpgroup")
@@ -191,7 +193,8 @@ def prefill(
 
             scores = pl.run_scoped(first_scores, SCORES)
             plgpu.barrier_arrive(k_free.at[stage_of(0)])
-            no_keys = full((64,), NO_SCORE, PER_TOKEN), full((64,), 0, PER_TOKEN)
+            before: Any = (NO_SCORE, 0) if sink_of is None else (sink_score(sink_of, head), 1)
+            no_keys = tuple(full((64,), value, PER_TOKEN) for value in before)
             first = _soften(mask(scores, 0), no_keys, gain)
             carry = full((64, dim), 0), first.weights.astype(q.dtype), (first.top, first.total)
             plain_steps: Any = 1
@@ -265,5 +268,14 @@ def prefill(
         grid_names=("tile", "head"),
         num_threads=3,
         thread_name="warpgroup",
-    )(flat_q, cache, page_table, kv_lengths, offsets, ranges, *(segments or ()))
+    )(
+        flat_q,
+        cache,
+        page_table,
+        kv_lengths,
+        offsets,
+        ranges,
+        *([] if sinks is None else [sinks]),
+        *(segments or ()),
+    )
     return out[:tokens].reshape(q.shape)

@@ -3,11 +3,18 @@
 import jax
 import jax.numpy as jnp
 
+from ..kv_cache.reference import decode
 
-def _attend(q: jax.Array, k: jax.Array, v: jax.Array, sees: jax.Array, scale: float) -> jax.Array:
+
+def _attend(
+    q: jax.Array, k: jax.Array, v: jax.Array, sees: jax.Array, sinks: jax.Array | None, scale: float
+) -> jax.Array:
     k, v = (jnp.repeat(x, q.shape[1] // x.shape[1], axis=1) for x in (k, v))
     scores = scale * jnp.einsum("thd,shd->hts", q, k, precision="highest")
-    weights = jax.nn.softmax(scores, where=sees)
+    if sinks is not None:  # one more key, which all see and whose value is 0
+        scores = jnp.dstack([scores, jnp.broadcast_to(sinks[:, None], scores.shape[:2])])
+        sees = jnp.pad(sees, [(0, 0), (0, 1)], constant_values=True)
+    weights = jax.nn.softmax(scores, where=sees)[:, :, : len(k)]
     return jnp.einsum("hts,shd->thd", weights, v, precision="highest")
 
 
@@ -21,6 +28,7 @@ def flash_attention(
     k: jax.Array,
     v: jax.Array,
     segment_ids: jax.Array | None = None,
+    sinks: jax.Array | None = None,
     *,
     causal: bool,
     scale: float,
@@ -32,7 +40,7 @@ def flash_attention(
         sees &= _causal(jnp.arange(tokens), keys, window)
     if segment_ids is not None:
         sees &= segment_ids[:, :, None] == segment_ids[:, None, :]
-    return jax.vmap(_attend, (0, 0, 0, 0, None))(q, k, v, sees, scale)
+    return jax.vmap(_attend, (0, 0, 0, 0, None, None))(q, k, v, sees, sinks, scale)
 
 
 def paged_attention(
@@ -41,6 +49,7 @@ def paged_attention(
     page_table: jax.Array,
     kv_lengths: jax.Array,
     query_offsets: jax.Array,
+    sinks: jax.Array | None = None,
     *,
     scale: float,
     window: int | None = None,
@@ -50,9 +59,10 @@ def paged_attention(
     def add_sequence(out: jax.Array, s: jax.Array) -> tuple[jax.Array, None]:
         kv = jnp.einsum("phcsd->cpshd", cache[page_table[s]]).reshape(2, -1, *cache.shape[1::3])
         keys = kv.shape[1]
-        k, v = jnp.where(jnp.arange(keys)[:, None, None] < kv_lengths[s], kv, 0)
+        k, v = jnp.where(jnp.arange(keys)[:, None, None] < kv_lengths[s], decode(kv, q.dtype), 0)
         start, end = query_offsets[s], query_offsets[s + 1]
-        result = _attend(q, k, v, _causal(kv_lengths[s] - end + rows, keys, window), scale)
+        sees = _causal(kv_lengths[s] - end + rows, keys, window)
+        result = _attend(q, k, v, sees, sinks, scale)
         return jnp.where(((start <= rows) & (rows < end))[:, None, None], result, out), None
 
     return jax.lax.scan(add_sequence, jnp.zeros_like(q), jnp.arange(len(kv_lengths)))[0]

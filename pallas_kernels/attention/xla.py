@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from ..kv_cache.reference import decode
 from ..linear.xla import einsum
 
 QUERY_TILE = 256
@@ -22,6 +23,7 @@ def paged_attention(
     page_table: Array,
     kv_lengths: Array,
     query_offsets: Array,
+    sinks: Array | None = None,
     *,
     scale: float,
     window: int | None,
@@ -30,7 +32,7 @@ def paged_attention(
     run = partial(_paged, scale=scale, window=window)
     # A CPU pays for every padded key; a GPU pays for every turn of a loop.
     return lax.platform_dependent(
-        *(q, cache, page_table, kv_lengths, query_offsets),
+        *(q, cache, page_table, kv_lengths, query_offsets, sinks),
         cpu=partial(run, decode_lanes=1, key_block=128),
         default=partial(run, decode_lanes=32, key_block=1024),
     )
@@ -42,6 +44,7 @@ def _paged(
     page_table: Array,
     kv_lengths: Array,
     query_offsets: Array,
+    sinks: Array | None = None,
     *,
     scale: float,
     window: int | None,
@@ -51,7 +54,7 @@ def _paged(
     tokens, sequences = len(q), len(kv_lengths)
     grouped = q.reshape(tokens, cache.shape[1], -1, q.shape[2])
     counts = jnp.where(kv_lengths > 0, jnp.diff(query_offsets), 0)
-    attend = partial(_attend_pages, scale=scale, window=window, key_block=key_block)
+    attend = partial(_attend_pages, sinks=sinks, scale=scale, window=window, key_block=key_block)
 
     def fill(out: Array, wanted: Array, tile: int, lanes: int) -> Array:
         """Compute the rows of the `wanted` sequences, in turns of `lanes` tiles of `tile` rows."""
@@ -86,6 +89,7 @@ def _attend_pages(
     page_table: Array,
     seq: Array,
     *,
+    sinks: Array | None,
     scale: float,
     window: int | None,
     key_block: int,
@@ -103,7 +107,8 @@ def _attend_pages(
         top, total, acc = state
         columns = first_page + index * block_pages + jnp.arange(block_pages)
         pages = page_table[seq, jnp.minimum(columns, max_pages - 1)]
-        k, v = (cache[pages, :, i].swapaxes(1, 2).reshape(-1, kv_heads, block, dim) for i in (0, 1))
+        k, v = (decode(cache[pages, :, part], q.dtype) for part in (0, 1))
+        k, v = (x.swapaxes(1, 2).reshape(-1, kv_heads, block, dim) for x in (k, v))
         keys = columns[:, :1] * page_size + jnp.arange(block)
         # A weight of 0 does not silence the NaN that an unused slot may hold.
         v = jnp.where(((start <= keys) & (keys < stop))[:, None, :, None], v, 0)
@@ -117,6 +122,9 @@ def _attend_pages(
     zeros = jnp.zeros_like(jnp.moveaxis(q, 1, 3), jnp.float32)
     blocks = (jnp.max(stop - first_page * page_size) + block - 1) // block
     state = zeros[..., :1] + FLOOR, zeros[..., :1], zeros
+    if sinks is not None:
+        top = jnp.maximum(state[0], sinks.reshape(kv_heads, -1, 1, 1))
+        state = top, jnp.ones_like(top), zeros
     _, total, acc = lax.fori_loop(0, blocks, add_block, state)
     return jnp.moveaxis(acc / total, 3, 1).astype(q.dtype)
 
@@ -125,11 +133,22 @@ def _causal(distance: Array, window: int | None) -> Array:
     return (distance >= 0) & (distance < window) if window else distance >= 0
 
 
+def _softmax(scores: Array, sinks: Array | None) -> Array:
+    """Of `scores` [b, h, g, t, s]. A head's sink takes its share of the weight, and drops it."""
+    if sinks is None:
+        return jax.nn.softmax(scores)
+    sinks = sinks.reshape(*scores.shape[1:3], 1, 1)
+    top = lax.stop_gradient(jnp.maximum(scores.max(axis=-1, keepdims=True), sinks))
+    p = jnp.exp(scores - top)
+    return p / (p.sum(axis=-1, keepdims=True) + jnp.exp(sinks - top))
+
+
 def flash_attention(
     q: Array,
     k: Array,
     v: Array,
     segment_ids: Array | None,
+    sinks: Array | None = None,
     *,
     causal: bool,
     scale: float,
@@ -149,7 +168,7 @@ def flash_attention(
         if segment_ids is not None:
             visible &= segment_ids[:, rows, None] == segment_ids[:, None]
         scores = einsum("bthgd,bshd->bhgts", queries, k) * scale
-        p = jax.nn.softmax(jnp.where(visible[:, None, None], scores, FLOOR))
+        p = _softmax(jnp.where(visible[:, None, None], scores, FLOOR), sinks)
         return einsum("bhgts,bshd->bthgd", p.astype(v.dtype), v).astype(q.dtype)
 
     out = lax.map(attend, jnp.minimum(jnp.arange(tiles * tile), length - 1).reshape(tiles, tile))

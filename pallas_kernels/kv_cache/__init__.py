@@ -16,6 +16,7 @@ from ..dispatch import (
 )
 from ..linear import linear
 from . import hopper, reference, xla
+from .reference import FP8_CACHE
 
 CACHE_AXES = "pages kv_heads 2 page_size head_dim"
 
@@ -31,7 +32,8 @@ def write_kv(
     """Store `k` and `v` [T, kv_heads, D] in `cache` [pages, kv_heads, 2, page_size, D].
 
     A slot is `page * page_size + offset`; one outside the cache writes nothing. Under `jit` with
-    the cache donated, the write is in place.
+    the cache donated, the write is in place. The cache has the dtype of `k` and `v`, or is of
+    uint8 and holds them as float8_e4m3fn, without a scale and clipped to ±448.
     """
     _check("write_kv", cache, k, v, slots)
     return select(
@@ -106,12 +108,23 @@ def project_and_write_kv(
     )(*arrays)
 
 
+def check_cache_dtype(operation: str, cache: jax.Array, **arrays: jax.Array) -> None:
+    """The arrays share a dtype, which is the cache's too unless that is FP8."""
+    check_same_dtype(operation, **arrays)
+    name, array = next(iter(arrays.items()))
+    if array.dtype.itemsize == 1 or cache.dtype not in (array.dtype, FP8_CACHE):
+        raise ValueError(
+            f"{operation}: {name} must have 16 bits or more, and the cache the same dtype or"
+            f" uint8 (for FP8); but {name} is {array.dtype}, cache is {cache.dtype}"
+        )
+
+
 def _check(operation: str, cache: jax.Array, k: jax.Array, v: jax.Array, slots: jax.Array) -> None:
     rows = "tokens kv_heads head_dim"
     check_shapes(
         operation, cache=(cache, CACHE_AXES), k=(k, rows), v=(v, rows), slots=(slots, "tokens")
     )
-    check_same_dtype(operation, cache=cache, k=k, v=v)
+    check_cache_dtype(operation, cache, k=k, v=v)
 
 
 _portable_write = jax.jit(xla.write_kv)

@@ -2,14 +2,38 @@
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from ..norm.reference import rms_norm
+
+# An FP8 cache holds float8_e4m3fn as bytes. To write one row of an array of that dtype itself,
+# XLA's CPU backend converts all of it, there and back.
+FP8_CACHE = jnp.dtype(jnp.uint8)
+FP8_MAX = 448.0
+
+
+def encode(x: jax.Array, dtype: DTypeLike) -> jax.Array:
+    """`x` as a cache of `dtype` holds it. FP8 has no infinity: too large a value would be NaN."""
+    if dtype != FP8_CACHE:
+        return x.astype(dtype)
+    clipped = jnp.clip(x.astype(jnp.float32), -FP8_MAX, FP8_MAX)
+    return jax.lax.bitcast_convert_type(clipped.astype(jnp.float8_e4m3fn), FP8_CACHE)
+
+
+def decode(x: jax.Array, dtype: DTypeLike) -> jax.Array:
+    """Entries of a cache as `dtype`, exactly."""
+    if x.dtype == FP8_CACHE:
+        x = jax.lax.bitcast_convert_type(x, jnp.float8_e4m3fn)
+        if dtype == jnp.bfloat16:  # Hopper has no instruction for that
+            x = x.astype(jnp.float32)
+    return x.astype(dtype)
 
 
 def write_kv(cache: jax.Array, k: jax.Array, v: jax.Array, slots: jax.Array) -> jax.Array:
     page, offset = jnp.divmod(slots, cache.shape[3])
     page = jnp.where(slots < 0, len(cache), page)
-    return cache.at[page, :, :, offset].set(jnp.stack([k, v], axis=2), mode="drop")
+    rows = encode(jnp.stack([k, v], axis=2), cache.dtype)
+    return cache.at[page, :, :, offset].set(rows, mode="drop")
 
 
 def rotate_qk(

@@ -16,15 +16,22 @@ def route(
     k: int,
     *,
     normalize: bool = True,
+    bias: jax.Array | None = None,
     implementation: Implementation = "auto",
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Choose `k` experts for each row of `x` [T, H], by its products with `router_weight` [E, H].
 
     Returns float32 weights [T, k], expert ids [T, k] from the best down, and float32 logits [T, E].
     The weights are a softmax over the chosen experts if `normalize`, else over all. Ties go to
-    the lower id, and a row of NaN still gets `k` distinct ids.
+    the lower id, and a row of NaN still gets `k` distinct ids. `bias` [E] is added to the logits,
+    in float32.
     """
-    check_shapes("route", x=(x, "tokens width"), router_weight=(router_weight, "experts width"))
+    check_shapes(
+        "route",
+        x=(x, "tokens width"),
+        router_weight=(router_weight, "experts width"),
+        bias=(bias, "experts"),
+    )
     experts, width = router_weight.shape
     if not 1 <= k <= experts:
         raise ValueError(f"route: k must be between 1 and the {experts} experts; got {k}")
@@ -37,11 +44,12 @@ def route(
         lacks=needs_half_precision(x, router_weight)
         or needs_multiple(64, width=width)
         or (too_many if experts > hopper.MAX_EXPERTS else None),
-    )(x, router_weight)
+    )(x, router_weight, None if bias is None else bias.astype(jnp.float32))
 
 
 @functools.partial(jax.jit, static_argnames=("k", "normalize"))
 def _portable(
-    x: jax.Array, router_weight: jax.Array, *, k: int, normalize: bool
+    x: jax.Array, router_weight: jax.Array, bias: jax.Array | None, *, k: int, normalize: bool
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    return reference.choose(linear(x, router_weight, jnp.dtype("float32")), k, normalize)
+    logits = linear(x, router_weight, jnp.dtype("float32"))
+    return reference.choose(logits if bias is None else logits + bias, k, normalize)

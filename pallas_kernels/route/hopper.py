@@ -44,12 +44,15 @@ def _outputs(tokens: int, k: int) -> list[jax.ShapeDtypeStruct]:
 
 
 def _route_few(
-    x: jax.Array, w: jax.Array, k: int, normalize: bool, interpret: bool
+    x: jax.Array, w: jax.Array, bias: jax.Array | None, k: int, normalize: bool, interpret: bool
 ) -> list[jax.Array]:
     experts = len(w)
     tiles = choose_tiles(8, x.shape[1], rows=round_up(experts, 64), slice_size=64 * 128)
 
-    def epilogue(share: Share, weights: Ref, ids: Ref, logits_out: Ref) -> Callable[[Total], None]:
+    def epilogue(share: Share, *refs: Ref) -> Callable[[Total], None]:
+        weights, ids, logits_out = refs[-3:]
+        offsets = None if bias is None else load(refs[0], warp_layout(experts))
+
         def finish(total: Total) -> None:
             @pl.loop(0, share.tokens)
             def _(i: jax.Array) -> None:
@@ -57,13 +60,16 @@ def _route_few(
                     share.first_token + i,
                     total((i, pl.ds(0, experts)), warp_layout(experts)),
                 )
+                if offsets is not None:
+                    logits += offsets
                 store(logits_out.at[token], logits)
                 _choose(logits, weights.at[token], ids.at[token], normalize)
 
         return finish
 
     out_type = [*_outputs(len(x), k), jax.ShapeDtypeStruct((len(x), experts), jnp.float32)]
-    return project("route", x, [w], tiles, epilogue, (), out_type, interpret)
+    operands = [] if bias is None else [bias]
+    return project("route", x, [w], tiles, epilogue, operands, out_type, interpret)
 
 
 def _choose_each(logits: jax.Array, k: int, normalize: bool, interpret: bool) -> list[jax.Array]:
@@ -86,11 +92,13 @@ def _choose_each(logits: jax.Array, k: int, normalize: bool, interpret: bool) ->
 
 @functools.partial(jax.jit, static_argnames=("k", "normalize", "interpret"))
 def route(
-    x: jax.Array, w: jax.Array, *, k: int, normalize: bool, interpret: bool
+    x: jax.Array, w: jax.Array, bias: jax.Array | None, *, k: int, normalize: bool, interpret: bool
 ) -> tuple[jax.Array, ...]:
     if len(x) <= FUSED_TOKENS and len(w) % 8 == 0:
         return tuple(
-            out[: len(x)] for out in _route_few(pad_rows(x, 8), w, k, normalize, interpret)
+            out[: len(x)] for out in _route_few(pad_rows(x, 8), w, bias, k, normalize, interpret)
         )
     logits = jnp.einsum("th,eh->te", x, w, preferred_element_type=jnp.float32)
+    if bias is not None:
+        logits += bias
     return (*_choose_each(logits, k, normalize, interpret), logits)

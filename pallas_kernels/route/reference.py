@@ -5,12 +5,17 @@ import jax.numpy as jnp
 
 
 def route(
-    x: jax.Array, router_weight: jax.Array, k: int, *, normalize: bool
+    x: jax.Array,
+    router_weight: jax.Array,
+    k: int,
+    *,
+    normalize: bool,
+    bias: jax.Array | None = None,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     logits = jnp.einsum(
         "th,eh->te", x, router_weight, precision="highest", preferred_element_type=jnp.float32
     )
-    return choose(logits, k, normalize)
+    return choose(logits if bias is None else logits + bias, k, normalize)
 
 
 def choose(logits: jax.Array, k: int, normalize: bool) -> tuple[jax.Array, jax.Array, jax.Array]:
