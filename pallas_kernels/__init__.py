@@ -4,16 +4,22 @@ from .attention import flash_attention, paged_attention
 from .dispatch import Implementation
 from .grouped_matmul import grouped_matmul
 from .kv_cache import write_kv
-from .moe import fused_moe
+from .moe import ClampedSwiglu, fused_moe
+from .quantized import Quantized, dequantize, pack_mxfp4, quantize
 from .route import route
 from .softmax import softmax
 
 __all__ = [
+    "ClampedSwiglu",
     "Implementation",
+    "Quantized",
+    "dequantize",
     "flash_attention",
     "fused_moe",
     "grouped_matmul",
+    "pack_mxfp4",
     "paged_attention",
+    "quantize",
     "route",
     "softmax",
     "write_kv",

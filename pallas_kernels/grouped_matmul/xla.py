@@ -4,6 +4,7 @@ The trip count follows the group sizes, so an empty group's weights are never re
 has no automatic reverse derivative, hence the custom one.
 """
 
+import math
 from collections.abc import Callable
 from functools import partial
 
@@ -12,7 +13,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from ..linear.xla import einsum, times_vector
+from ..linear.xla import einsum, factors, times_vector
+from ..quantized import Quantized, Weight, dequantize
 
 MAX_TILE = 512
 # A gather also computes the rows past the groups, which a CPU can afford only for a few.
@@ -21,15 +23,19 @@ CPU_GATHER_ROWS = 8
 
 def grouped_matmul(
     x: Array,
-    w: Array,
+    w: Weight,
     group_sizes: Array,
     *,
     transpose_rhs: bool,
     out_dtype: DTypeLike | None = None,
 ) -> Array:
-    """Multiply each group of rows by its own matrix. Rows past the last group give 0."""
+    """Multiply each group of rows by its own matrix. Rows past the last group give 0.
+
+    Quantized weights are [G, ..., K], and are decoded one group at a time.
+    """
     dtype = x.dtype if out_dtype is None else out_dtype
-    x, w, sizes = _vary_alike(x, w, group_sizes.astype(jnp.int32))
+    leaves, tree = jax.tree.flatten((x, w, group_sizes.astype(jnp.int32)))
+    x, w, sizes = tree.unflatten(_vary_alike(*leaves))
     return _product(x, w, sizes, transpose_rhs, dtype)
 
 
@@ -44,7 +50,7 @@ def _vary_alike(*arrays: Array) -> list[Array]:
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(3, 4))
-def _product(x: Array, w: Array, sizes: Array, transpose: bool, dtype: DTypeLike) -> Array:
+def _product(x: Array, w: Weight, sizes: Array, transpose: bool, dtype: DTypeLike) -> Array:
     tiled = partial(_by_tiles, transpose=transpose, dtype=dtype)
     if len(x) > len(w):
         return tiled(x, w, sizes)
@@ -54,30 +60,47 @@ def _product(x: Array, w: Array, sizes: Array, transpose: bool, dtype: DTypeLike
     return lax.platform_dependent(x, w, sizes, cpu=tiled, default=gathered)
 
 
-def _by_gather(x: Array, w: Array, sizes: Array, transpose: bool, dtype: DTypeLike) -> Array:
+def _by_gather(x: Array, w: Weight, sizes: Array, transpose: bool, dtype: DTypeLike) -> Array:
     """For a few rows: one fused reduction, with no loop whose turns wait on the host."""
     ends, rows = jnp.cumsum(sizes), jnp.arange(len(x))
     groups = jnp.sum(ends <= jnp.minimum(rows, ends[-1] - 1)[:, None], axis=1)
-    y = jax.vmap(partial(_one_row, transpose=transpose))(x, w.at[groups].get(mode="clip"))
+    chosen = jax.tree.map(lambda leaf: leaf.at[groups].get(mode="clip"), w)
+    y = jax.vmap(partial(_one_row, transpose=transpose))(x, chosen)
     return jnp.where(rows[:, None] < ends[-1], y, 0).astype(dtype)
 
 
-def _one_row(row: Array, matrix: Array, transpose: bool) -> Array:
+def _pick(w: Weight, group: Array) -> Weight:
+    if isinstance(w, Quantized):
+        # XLA's CPU backend widens FP8 to slice it, and would widen all groups before the loop.
+        w, group = lax.optimization_barrier((w, group))
+    return w[group]
+
+
+def _one_row(row: Array, w: Weight, transpose: bool) -> Array:
+    matrix = dequantize(w).reshape(-1, w.shape[-1])
     if transpose:
         return times_vector(matrix, row)
-    return jnp.sum(matrix.astype(jnp.float32) * row[:, None].astype(jnp.float32), axis=0)
+    return jnp.sum(matrix * row[:, None].astype(jnp.float32), axis=0)
 
 
-def _by_tiles(x: Array, w: Array, sizes: Array, transpose: bool, dtype: DTypeLike) -> Array:
+def _many_rows(rows: Array, w: Weight, transpose: bool) -> Array:
+    matrix, scale = factors(w, rows.dtype)
+    if transpose:
+        y = einsum("mk,nk->mn", rows, matrix)
+        return y if scale is None else y * scale
+    return einsum("mk,kn->mn", rows if scale is None else rows * scale, matrix)
+
+
+def _by_tiles(x: Array, w: Weight, sizes: Array, transpose: bool, dtype: DTypeLike) -> Array:
     tile = _tile_rows(len(x), len(w))
     padded = _pad(x, tile)
-    width = w.shape[1 if transpose else 2]
+    width = math.prod(w.shape[1:-1]) if transpose else w.shape[-1]
 
     def one_row(rows: Array, group: Array) -> Array:
-        return jnp.broadcast_to(_one_row(rows[0], w[group], transpose), (tile, width))
+        return jnp.broadcast_to(_one_row(rows[0], _pick(w, group), transpose), (tile, width))
 
     def all_rows(rows: Array, group: Array) -> Array:
-        return einsum("mk,nk->mn" if transpose else "mk,kn->mn", rows, w[group])
+        return _many_rows(rows, _pick(w, group), transpose)
 
     def visit(out: Array, group: Array, start: Array, owned: Array) -> Array:
         rows = lax.dynamic_slice_in_dim(padded, start, tile)
@@ -132,18 +155,21 @@ def _for_each_tile(
 
 
 def _forward(
-    x: Array, w: Array, sizes: Array, transpose: bool, dtype: DTypeLike
-) -> tuple[Array, tuple[Array, ...]]:
+    x: Array, w: Weight, sizes: Array, transpose: bool, dtype: DTypeLike
+) -> tuple[Array, tuple[Array, Weight, Array]]:
     return _product(x, w, sizes, transpose, dtype), (x, w, sizes)
 
 
 def _backward(
-    transpose: bool, dtype: DTypeLike, saved: tuple[Array, ...], dy: Array
-) -> tuple[Array, Array, None]:
+    transpose: bool, dtype: DTypeLike, saved: tuple[Array, Weight, Array], dy: Array
+) -> tuple[Array, Array | None, None]:
     x, w, sizes = saved
     dy = dy.astype(x.dtype)
+    dx = _product(dy, w, sizes, not transpose, x.dtype)
+    if isinstance(w, Quantized):
+        return dx, None, None
     dw = _outer_products(dy, x, sizes) if transpose else _outer_products(x, dy, sizes)
-    return _product(dy, w, sizes, not transpose, x.dtype), dw.astype(w.dtype), None
+    return dx, dw.astype(w.dtype), None
 
 
 _product.defvjp(_forward, _backward)

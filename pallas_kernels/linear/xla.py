@@ -7,6 +7,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
+from ..quantized import Quantized, Weight, dequantize
+
 
 def einsum(spec: str, a: jax.Array, b: jax.Array, out_dtype: DTypeLike = jnp.float32) -> jax.Array:
     """A product summed in float32, in which a GPU does not round float32 inputs to TF32."""
@@ -14,8 +16,22 @@ def einsum(spec: str, a: jax.Array, b: jax.Array, out_dtype: DTypeLike = jnp.flo
     return jnp.einsum(spec, a, b, precision=precision, preferred_element_type=out_dtype)
 
 
-def linear(x: jax.Array, w: jax.Array, out_dtype: DTypeLike) -> jax.Array:
+def factors(w: Weight, dtype: DTypeLike) -> tuple[jax.Array, jax.Array | None]:
+    """`w` as an exact matrix [N, K], in `dtype` if that holds it, and a scale of the outputs."""
+    if not isinstance(w, Quantized):
+        return w, None
+    if w.format == "fp8":
+        return w.values.reshape(-1, w.shape[-1]).astype(dtype), w.scales.reshape(-1)
+    exact = w.format == "mxfp4" and dtype == jnp.bfloat16
+    return dequantize(w, dtype if exact else jnp.float32).reshape(-1, w.shape[-1]), None
+
+
+def linear(x: jax.Array, w: Weight, out_dtype: DTypeLike) -> jax.Array:
     """`x[T, K] @ w[N, K].T`, summed in float32."""
+    if isinstance(w, Quantized):
+        matrix, scale = factors(lax.stop_gradient(w), x.dtype)
+        y = linear(x, matrix, jnp.float32)
+        return (y if scale is None else y * scale).astype(out_dtype)
 
     def on_cpu(x: jax.Array, w: jax.Array) -> jax.Array:
         y = times_vector(w, x[0])[None] if len(x) == 1 else einsum("tk,nk->tn", x, w)

@@ -1,6 +1,7 @@
 """The experts of a sparse layer."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,17 +15,24 @@ from ..dispatch import (
     select,
 )
 from ..norm.reference import add_rms_norm
+from ..quantized import Quantized, Weight
 from . import hopper, xla
+from .activation import ClampedSwiglu
+
+type Biases = tuple[jax.Array | None, jax.Array | None]
 
 
 def fused_moe(
     x: jax.Array,
-    gate_up: jax.Array,
-    down: jax.Array,
+    gate_up: Weight,
+    down: Weight,
     weights: jax.Array,
     expert_ids: jax.Array,
     *,
     num_tokens: jax.Array | int | None = None,
+    biases: Biases = (None, None),
+    activation: ClampedSwiglu | None = None,
+    fill: float = 1.0,
     implementation: Implementation = "auto",
 ) -> jax.Array:
     """Send each row of `x` through its SwiGLU experts and sum their outputs by `weights`.
@@ -32,46 +40,65 @@ def fused_moe(
     `x` is [T, H], `gate_up` [E, 2, I, H], `down` [E, H, I], `weights` and `expert_ids` [T, k].
     No token is dropped. An id outside [0, E) adds zero and touches no expert, as does every row
     from `num_tokens` on.
+
+    `gate_up` and `down` may be `Quantized`; FP8 weights multiply rows rounded to FP8. Their
+    `biases` are [E, 2, I] and [E, H]. `activation` replaces `silu(gate) * up`. `fill` is the share
+    of `expert_ids` that is expected to name an expert, and only steers the choice of tiles.
     """
-    arrays = _checked(x, gate_up, down, weights, expert_ids, num_tokens)
+    arrays = _checked(x, gate_up, down, weights, expert_ids, num_tokens, biases, fill)
     return select(
-        "fused_moe", implementation, kernel=hopper.fused_moe, portable=_portable, lacks=_lacks(down)
+        "fused_moe",
+        implementation,
+        kernel=functools.partial(hopper.fused_moe, activation=activation, fill=fill),
+        portable=functools.partial(_portable, activation=activation),
+        lacks=_lacks(x, gate_up, down, biases, activation),
     )(*arrays)
 
 
 def moe_add_rms_norm(
     x: jax.Array,
-    gate_up: jax.Array,
-    down: jax.Array,
+    gate_up: Weight,
+    down: Weight,
     weights: jax.Array,
     expert_ids: jax.Array,
     stream: jax.Array,
     norm_weight: jax.Array,
     *,
     num_tokens: jax.Array | int | None = None,
+    biases: Biases = (None, None),
+    activation: ClampedSwiglu | None = None,
+    fill: float = 1.0,
     eps: float,
     scale: float,
     implementation: Implementation = "auto",
 ) -> tuple[jax.Array, jax.Array]:
     """`fused_moe`, then `add_rms_norm` of its result to `stream`, with one launch fewer."""
 
-    def portable(*arrays: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def portable(*arrays: Any) -> tuple[jax.Array, jax.Array]:
         *moe_arrays, stream, norm_weight = arrays
-        return add_rms_norm(stream, _portable(*moe_arrays), norm_weight, eps=eps, scale=scale)
+        branch = _portable(*moe_arrays, activation=activation)
+        return add_rms_norm(stream, branch, norm_weight, eps=eps, scale=scale)
 
+    arrays = _checked(x, gate_up, down, weights, expert_ids, num_tokens, biases, fill)
     return select(
         "fused_moe",
         implementation,
-        kernel=functools.partial(hopper.fused_moe, eps=eps, scale=scale),
+        kernel=functools.partial(
+            hopper.fused_moe, activation=activation, fill=fill, eps=eps, scale=scale
+        ),
         portable=portable,
-        lacks=_lacks(down),
-    )(*_checked(x, gate_up, down, weights, expert_ids, num_tokens), stream, norm_weight)
+        lacks=_lacks(x, gate_up, down, biases, activation),
+    )(*arrays, stream, norm_weight)
 
 
-def _lacks(down: jax.Array) -> str | None:
+def _lacks(
+    x: jax.Array, gate_up: Weight, down: Weight, biases: Biases, activation: Any
+) -> str | None:
     _, hidden, width = down.shape
+    if activation or jax.tree.leaves(biases) or Quantized in (type(gate_up), type(down)):
+        return "the experts are quantized, biased or clamped"
     return (
-        needs_half_precision(down)
+        needs_half_precision(x)
         or needs_multiple(128, hidden=hidden)
         or needs_multiple(64, width=width)
     )
@@ -79,12 +106,20 @@ def _lacks(down: jax.Array) -> str | None:
 
 def _checked(
     x: jax.Array,
-    gate_up: jax.Array,
-    down: jax.Array,
+    gate_up: Weight,
+    down: Weight,
     weights: jax.Array,
     expert_ids: jax.Array,
     num_tokens: jax.Array | int | None,
-) -> tuple[jax.Array, ...]:
+    biases: Biases,
+    fill: float,
+) -> tuple[Any, ...]:
+    plain = {}
+    for name, w in ("gate_up", gate_up), ("down", down):
+        if isinstance(w, Quantized):
+            w.check(f"fused_moe: {name}")
+        else:
+            plain[name] = w
     check_shapes(
         "fused_moe",
         x=(x, "tokens hidden"),
@@ -92,20 +127,28 @@ def _checked(
         down=(down, "experts hidden width"),
         weights=(weights, "tokens k"),
         expert_ids=(expert_ids, "tokens k"),
+        gate_up_bias=(biases[0], "experts 2 width"),
+        down_bias=(biases[1], "experts hidden"),
     )
-    check_same_dtype("fused_moe", x=x, gate_up=gate_up, down=down)
+    check_same_dtype("fused_moe", x=x, **plain)
+    if not 0 < fill <= 1:
+        raise ValueError(f"fused_moe: fill must be above 0 and at most 1; got {fill}")
     count = jnp.asarray(len(x) if num_tokens is None else num_tokens, jnp.int32).reshape(1)
-    return x, gate_up, down, weights.astype(jnp.float32), expert_ids.astype(jnp.int32), count
+    weights, expert_ids = weights.astype(jnp.float32), expert_ids.astype(jnp.int32)
+    return x, gate_up, down, weights, expert_ids, count, tuple(biases)
 
 
-@jax.jit
+@functools.partial(jax.jit, static_argnames="activation")
 def _portable(
     x: jax.Array,
-    gate_up: jax.Array,
-    down: jax.Array,
+    gate_up: Weight,
+    down: Weight,
     weights: jax.Array,
     expert_ids: jax.Array,
     count: jax.Array,
+    biases: Biases,
+    *,
+    activation: ClampedSwiglu | None,
 ) -> jax.Array:
     expert_ids = jnp.where(jnp.arange(len(x))[:, None] < count, expert_ids, -1)
-    return xla.fused_moe(x, gate_up, down, weights, expert_ids)
+    return xla.fused_moe(x, gate_up, down, weights, expert_ids, biases, activation)

@@ -16,6 +16,7 @@ from ..grouped_matmul.hopper import Groups, multiply_groups
 from ..grouped_matmul.hopper_tiles import Tiles, choose_tiles
 from ..mosaic import WARPGROUP, Ref, block_layout, iota, launch, load, pad_rows, round_up, spread
 from ..norm.hopper import add_and_norm
+from .activation import ClampedSwiglu
 from .hopper_permute import scatter
 
 HANDFUL = 8
@@ -37,7 +38,9 @@ def _chosen_groups(ids: jax.Array, num_tokens: jax.Array, experts: int) -> Group
     return Groups(count, (pad_rows(ids, HANDFUL, -1).reshape(-1), num_tokens), read)
 
 
-@functools.partial(jax.jit, static_argnames=("eps", "scale", "interpret", "tiles"))
+@functools.partial(
+    jax.jit, static_argnames=("activation", "fill", "eps", "scale", "interpret", "tiles")
+)
 def fused_moe(
     x: jax.Array,
     gate_up: jax.Array,
@@ -45,7 +48,10 @@ def fused_moe(
     weights: jax.Array,
     expert_ids: jax.Array,
     num_tokens: jax.Array,
+    biases: tuple[jax.Array | None, jax.Array | None] = (None, None),
     *stream_and_gain: jax.Array,
+    activation: ClampedSwiglu | None = None,
+    fill: float = 1.0,
     eps: float = 0.0,
     scale: float = 1.0,
     interpret: bool,
@@ -54,7 +60,7 @@ def fused_moe(
     """With a residual stream and a norm's weight, the last kernel goes on to `add_rms_norm`."""
     (experts, hidden, width), (tokens, k) = down.shape, expert_ids.shape
     unsorted = tokens <= HANDFUL
-    rows_per_expert = 0 if unsorted else expert_ids.size / experts
+    rows_per_expert = 0 if unsorted else fill * expert_ids.size / experts
     up_tiles, down_tiles = tiles or (
         choose_tiles(rows_per_expert, width, hidden, gated=True),
         choose_tiles(rows_per_expert, hidden, width, gated=False),

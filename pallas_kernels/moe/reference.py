@@ -3,13 +3,23 @@
 import jax
 import jax.numpy as jnp
 
+from .activation import ClampedSwiglu, activate
+
 
 def fused_moe(
-    x: jax.Array, gate_up: jax.Array, down: jax.Array, weights: jax.Array, expert_ids: jax.Array
+    x: jax.Array,
+    gate_up: jax.Array,
+    down: jax.Array,
+    weights: jax.Array,
+    expert_ids: jax.Array,
+    biases: tuple[jax.Array | None, jax.Array | None] = (None, None),
+    activation: ClampedSwiglu | None = None,
 ) -> jax.Array:
     def add_expert(total: jax.Array, expert: jax.Array) -> tuple[jax.Array, None]:
-        gate, up = jnp.einsum("th,cih->cti", x, gate_up[expert], precision="highest")
-        out = jnp.einsum("ti,hi->th", jax.nn.silu(gate) * up, down[expert], precision="highest")
+        first, second = (0 if bias is None else bias[expert][..., None, :] for bias in biases)
+        gate, up = jnp.einsum("th,cih->cti", x, gate_up[expert], precision="highest") + first
+        active = activate(gate, up, activation)
+        out = jnp.einsum("ti,hi->th", active, down[expert], precision="highest") + second
         chosen = expert_ids == expert  # [T, K]
         share = jnp.where(chosen, weights, 0).sum(axis=1, keepdims=True)
         return total + jnp.where(chosen.any(axis=1, keepdims=True), share * out, 0), None

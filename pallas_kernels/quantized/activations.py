@@ -1,0 +1,43 @@
+"""How activations are rounded before they meet FP8 weights.
+
+Each token is divided by the power of two that brings its largest entry into (224, 448], and rounded
+to FP8. With such a scale an entry keeps its 4 leading bits whichever entries share the scale,
+unless it is under 2**-13 of the largest. So a shard, or a kernel that sees a row piece by piece,
+may scale each piece alone.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from .weight import FP8, Weight, format_of
+
+
+def scale_for(largest: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The scale of entries up to float32 `largest`, and its inverse."""
+    # 448 is 1.75 * 2**8: any larger significand carries into the exponent.
+    exponent = (lax.bitcast_convert_type(largest, jnp.int32) + 0x1FFFFF) >> 23
+    bits = (jnp.maximum(exponent, 32) - 8) << 23
+    scale, inverse = (lax.bitcast_convert_type(b, jnp.float32) for b in (bits, (254 << 23) - bits))
+    return scale, inverse
+
+
+def takes_fp8(w: Weight) -> bool:
+    return format_of(w) in ("fp8", "fp8_block")
+
+
+def round_for(w: Weight, x: jax.Array) -> jax.Array:
+    """`x` [T, in] as the product with `w` sees it. Gradients pass through the rounding."""
+    return _round(x) if takes_fp8(w) else x
+
+
+@jax.custom_jvp
+def _round(x: jax.Array) -> jax.Array:
+    wide = x.astype(jnp.float32)
+    scale, inverse = scale_for(jnp.abs(wide).max(axis=-1, keepdims=True))
+    # Without the barrier, XLA may drop a cast that is undone at once.
+    narrow = lax.optimization_barrier((wide * inverse).astype(FP8))
+    return (narrow.astype(jnp.float32) * scale).astype(x.dtype)
+
+
+_round.defjvps(lambda tangent, rounded, x: tangent)
