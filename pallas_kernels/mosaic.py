@@ -125,9 +125,8 @@ def warp_layout(size: int) -> Any:
     return _tiled([(lanes * width,), (width,)], [], [(-2, lanes)])
 
 
-def rows_layout(rows: int, columns: int) -> Any:
+def rows_layout(rows: int, columns: int, width: int = 4) -> Any:
     """A matrix with any number of short rows, each within one warp."""
-    width = 4
     row_lanes = math.gcd(columns // width, 32)
     warp_rows = math.gcd(rows, 32 // row_lanes)
     warps = math.gcd(rows // warp_rows, 4)

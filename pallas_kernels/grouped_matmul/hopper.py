@@ -53,6 +53,19 @@ class Groups(NamedTuple):
         )
 
 
+class Epilogue(NamedTuple):
+    """Takes the place of storing a tile, and decides what the kernel returns.
+
+    `finish(products, row, columns, staging, *refs of arrays, *refs of outputs)` gets a float32
+    [64, height] for each slab, the tile's first row, each slab's first column, and shared memory
+    of [height, 64] that an earlier copy may still be reading.
+    """
+
+    arrays: tuple[jax.Array, ...]
+    out_types: tuple[jax.ShapeDtypeStruct, ...]
+    finish: Callable[..., None]
+
+
 def _lane_layout(groups: int) -> Any:
     return plgpu.Layout.WG_STRIDED((groups,), vec_size=1)
 
@@ -118,8 +131,9 @@ def multiply_groups(
     gated: bool = False,
     transposed: bool = True,
     shared_rows: bool = False,
+    epilogue: Epilogue | None = None,
     interpret: bool,
-) -> jax.Array:
+) -> Any:
     """Multiply each group of rows of `x` [M, K] by its matrix in `w` [G, N, K] (or [G, K, N]).
 
     Groups from G on give zeros, and rows in no group are undefined.
@@ -143,7 +157,8 @@ def multiply_groups(
         return steps if spaced else jnp.where(work.group < len(w), steps, 0)
 
     def body(x: Ref, w: Ref, *refs: Ref) -> None:
-        *group_refs, out, x_smem, w_smem, staging, table, ends, planned, ready, free = refs
+        *arrays, x_smem, w_smem, staging, table, ends, planned, ready, free = refs
+        group_refs, out = arrays[: len(groups.arrays)], arrays[-1]
         block, warpgroup = lax.axis_index("block"), lax.axis_index("warpgroup")
 
         def count_items() -> jax.Array:
@@ -211,10 +226,14 @@ def multiply_groups(
         def make_tile(height: int, work: Work, used: jax.Array) -> None:
             accumulators = [plgpu.ACC((64, height), jnp.float32)] * t.slabs
             results = pl.run_scoped(functools.partial(multiply, height, work, used), *accumulators)
+            own = staging.at[warpgroup, pl.ds(0, height)]
+            if epilogue:
+                firsts = [first_column(work, slab) + warpgroup * 64 for slab in range(t.slabs)]
+                epilogue.finish(results, work.row, firsts, own, *arrays[len(group_refs) :])
+                return
             if gated:
                 half_gate = 0.5 * results[0]  # silu by tanh: one special-function instruction
                 results = [(half_gate * jnp.tanh(half_gate) + half_gate) * results[1]]
-            own = staging.at[warpgroup, pl.ds(0, height)]
             for slab, result in enumerate(results):
                 columns = pl.ds(first_column(work, slab) + warpgroup * 64, 64)
                 plgpu.wait_smem_to_gmem(0, wait_read_only=True)
@@ -249,11 +268,12 @@ def multiply_groups(
             plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
     slab_shape = (slab_rows, t.depth) if transposed else (t.depth, slab_rows)
+    out = jax.ShapeDtypeStruct((len(x) * (len(w) if shared_rows else 1), width), x.dtype)
     return launch(
         body,
         name,
         interpret=interpret,
-        out_type=jax.ShapeDtypeStruct((len(x) * (len(w) if shared_rows else 1), width), x.dtype),
+        out_type=epilogue.out_types if epilogue else out,
         scratch_types=[
             operand((t.stages, t.rows, t.depth), x.dtype),
             operand((t.stages, t.slabs, *slab_shape), x.dtype),
@@ -267,7 +287,7 @@ def multiply_groups(
         grid_names=("block",),
         num_threads=t.consumers + 1,
         thread_name="warpgroup",
-    )(x, w, *groups.arrays)
+    )(x, w, *groups.arrays, *(epilogue.arrays if epilogue else ()))
 
 
 @functools.partial(jax.jit, static_argnames=("transpose_rhs", "interpret", "tiles"))

@@ -6,6 +6,7 @@ was chosen gets them all, and the sum picks out the rows that count.
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -81,28 +82,47 @@ def fused_moe(
         rows, gate_up, groups, up_tiles, name="experts_gate_up", gated=True, shared_rows=unsorted
     )
     rows = multiply(rows, down, groups, down_tiles, name="experts_down")
+    return combine(
+        rows, index, num_tokens, weights, *stream_and_gain,
+        handful_experts=experts if unsorted else 0, eps=eps, scale=scale, interpret=interpret,
+    )  # fmt: skip
 
-    def combine(rows: Ref, index: Ref, num_tokens: Ref, weights: Ref, *rest: Ref) -> None:
+
+def combine(
+    rows: jax.Array,
+    index: jax.Array,
+    num_tokens: jax.Array,
+    weights: jax.Array,
+    *stream_and_gain: jax.Array,
+    handful_experts: int = 0,
+    eps: float = 0.0,
+    scale: float = 1.0,
+    interpret: bool,
+) -> Any:
+    """Sum each token's rows by `weights`. For a handful, `index` names experts, not rows."""
+    (tokens, k), hidden = index.shape, rows.shape[1]
+
+    def body(rows: Ref, index: Ref, num_tokens: Ref, weights: Ref, *rest: Ref) -> None:
         token = lax.axis_index("token")
 
         def term(j: int) -> jax.Array:
             place = index[token, j]
             counts = place >= 0
-            if unsorted:  # the index is an expert
-                counts &= (place < experts) & (token < num_tokens[0])
+            if handful_experts:
+                counts &= (place < handful_experts) & (token < num_tokens[0])
                 place = place * HANDFUL + token
             row = load(rows.at[jnp.where(counts, place, 0)], block_layout(hidden))
             return jnp.where(counts, weights[token, j] * row.astype(jnp.float32), 0.0)
 
-        total = functools.reduce(jnp.add, map(term, range(k))).astype(x.dtype)
+        total = functools.reduce(jnp.add, map(term, range(k))).astype(rows.dtype)
         if stream_and_gain:
             add_and_norm(total, token, rest, eps=eps, scale=scale)
         else:
             rest[0][token] = total
 
-    out = jax.ShapeDtypeStruct(x.shape, x.dtype)
+    out = jax.ShapeDtypeStruct((tokens, hidden), rows.dtype)
     return launch(
-        combine,
+        body,
         "experts_combine",
         interpret=interpret,
         out_type=(out, out) if stream_and_gain else out,

@@ -121,24 +121,28 @@ def scatter(
     x: jax.Array, ids: jax.Array, num_tokens: jax.Array, experts: int, gap: int, interpret: bool
 ) -> list[jax.Array]:
     """Return the experts' rows, each choice's row [T, k] or -1, and the table of groups."""
-    tokens, k = ids.shape
     size = round_up(ids.size, 8) + experts * (gap + 8)
     rows = jax.ShapeDtypeStruct((size, x.shape[1]), x.dtype)
     if ids.size <= MAX_COUNTED_CHOICES:
         return _count_and_scatter(x, ids, num_tokens, rows, experts, gap, interpret)
+    places, table = _plan(ids, num_tokens, experts, gap)
+    return [copy_to_rows(x, places, size, interpret), places, table]
+
+
+def copy_to_rows(x: jax.Array, places: jax.Array, size: int, interpret: bool) -> jax.Array:
+    """`size` rows, with each token at its `places` [T, k]. The other rows are undefined."""
+    tokens, k = places.shape
 
     def body(x: Ref, places: Ref, rows: Ref) -> None:
         token = lax.axis_index("token")
         row = load(x.at[token], block_layout(x.shape[1]))
         _copy_row(row, rows, [places[token, j] for j in range(k)])
 
-    places, table = _plan(ids, num_tokens, experts, gap)
-    kernel = launch(
+    return launch(
         body,
         "experts_scatter",
         interpret=interpret,
-        out_type=rows,
+        out_type=jax.ShapeDtypeStruct((size, x.shape[1]), x.dtype),
         grid=(tokens,),
         grid_names=("token",),
-    )
-    return [kernel(x, places), places, table]
+    )(x, places)
