@@ -17,9 +17,10 @@ from mojax.cli.generate import generate
 from mojax.cli.info import info
 from mojax.cli.options import with_option_groups
 from mojax.cli.profile import profile
+from mojax.cli.serve import serve
 from mojax.cli.terminal import print_error
 
-COMMANDS = (generate, chat, bench, profile, info)
+COMMANDS = (generate, chat, serve, bench, profile, info)
 
 app = typer.Typer(
     help="Run Mixture-of-Experts language models with JAX.",

@@ -2,16 +2,19 @@
 
 import json
 import os
+import re
 import time
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from rich.console import Console
 from typer import Argument, Option
 
 from mojax.bench.definitions import MAX_MODEL_LEN, Record, check_names
 from mojax.cli.info import versions
-from mojax.cli.options import EngineOptions
+from mojax.cli.options import EngineOptions, OptionGroup
+from mojax.cli.serve import allow_many_connections
 from mojax.cli.terminal import Progress
 
 if TYPE_CHECKING:
@@ -21,9 +24,42 @@ if TYPE_CHECKING:
 DEFAULTS = {"load_format": "dummy", "dtype": "bfloat16", "enable_prefix_caching": False}
 
 
+@dataclass(frozen=True)
+class LoadOptions(OptionGroup):
+    """The fields of `Load`."""
+
+    url: Annotated[
+        str | None, Option(help="Load this OpenAI-compatible server instead of running a model.")
+    ] = None
+    requests: Annotated[int | None, Option(min=1, help="With --url: how many (256).")] = None
+    rate: Annotated[
+        float | None, Option(help="With --url: requests a second, at random times (all at once).")
+    ] = None
+    concurrency: Annotated[
+        int | None, Option(min=1, help="With --url: most requests at a time (no limit).")
+    ] = None
+    prompt_tokens: Annotated[
+        str | None, Option(metavar="N[-M]", help="With --url: a prompt's length (100-1024).")
+    ] = None
+    output_tokens: Annotated[
+        str | None, Option(metavar="N[-M]", help="With --url: an answer's length (100-1024).")
+    ] = None
+    prompts: Annotated[
+        Literal["ids", "text", "chat"] | None, Option(help="With --url: what to send (ids).")
+    ] = None
+    vocab_size: Annotated[
+        int | None, Option(min=1, help="With --url: draw ids below this (the server's, or 10000).")
+    ] = None
+    ignore_eos: Annotated[
+        bool | None, Option(help="With --url: ask for answers of full length (on).")
+    ] = None
+    api_key: Annotated[str | None, Option(help="With --url: the server's key.")] = None
+
+
 def bench(
     model: Annotated[
-        str | None, Argument(help="A name on the Hub, or a folder with a config.json.")
+        str | None,
+        Argument(help="A name on the Hub, a folder with a config.json, or the server's model."),
     ] = None,
     # Catches the later names of `--workloads decode prefill`, as an option takes only one value.
     more_workloads: Annotated[list[str] | None, Argument(hidden=True, metavar="NAME")] = None,
@@ -47,22 +83,27 @@ def bench(
     peers: Annotated[
         list[str] | None, Option(help="With --kernels: some of xla,cudnn,torch; or none.")
     ] = None,
+    load: LoadOptions,
     engine: EngineOptions,
 ) -> None:
-    """Measure a model, or the kernels alone, against the hardware's floor.
+    """Measure a model or the kernels against the hardware's floor, or a server under load.
 
     Weights are random and bfloat16, and prefix caching is off, unless options say otherwise.
     """
-    if kernels:
-        unused = {"MODEL": model, "workloads": workloads, "repeats": repeats} | engine.given()
-        for name, value in unused.items():
-            if value is not None and name != "implementation":
-                raise ValueError(f"--kernels takes no {name.replace('_', '-')}; got {value!r}")
+    offline = {"workloads": workloads or more_workloads, "repeats": repeats} | engine.given()
+    if load.url is not None:
+        others = {"kernels": kernels or None, "operations": operations, "peers": peers}
+        _refuse("--url", offline | others)
+        _bench_server(model, load, _Results(out))
+    elif given := load.given():
+        raise ValueError(f"--{next(iter(given)).replace('_', '-')} needs --url")
+    elif kernels:
+        _refuse("--kernels", {"MODEL": model} | offline | {"implementation": None})
         _bench_kernels(_split(operations), _split(peers), engine, _Results(out))
     elif operations or peers:
         raise ValueError("--operations and --peers need --kernels")
     elif model is None:
-        raise ValueError("name a MODEL, or pass --kernels")
+        raise ValueError("name a MODEL, or pass --kernels or --url")
     elif more_workloads and not workloads:
         raise ValueError(f"unexpected argument {more_workloads[0]!r}")
     else:
@@ -158,6 +199,28 @@ def _bench_kernels(
     Console(width=110).print(kernels.table(results.records))
     if failed := [name for name, record in results.records.items() if "error" in record]:
         raise ValueError(f"{len(failed)} cases failed, first {failed[0]}: see their RESULT lines")
+
+
+def _bench_server(model: str | None, options: LoadOptions, results: _Results) -> None:
+    from mojax.bench import serving
+
+    fields = options.given()
+    for name in fields.keys() & {"prompt_tokens", "output_tokens"}:
+        if not (match := re.fullmatch(r"(\d+)(?:-(\d+))?", fields[name])):
+            raise ValueError(f"--{name.replace('_', '-')} takes N or N-M, got {fields[name]!r}")
+        fields[name] = int(match[1]), int(match[2] or match[1])
+    allow_many_connections()
+    record = serving.measure(serving.Load(model=model, **fields))
+    results.add("serving", record)
+    Console(width=100).print(serving.table(record))
+    if errors := record["errors"]:
+        raise ValueError(f"{record['failed']} requests failed, most with: {next(iter(errors))}")
+
+
+def _refuse(mode: str, options: dict[str, Any]) -> None:
+    for name, value in options.items():
+        if value is not None:
+            raise ValueError(f"{mode} takes no {name.replace('_', '-')}; got {value!r}")
 
 
 def _split(values: list[str] | None) -> list[str]:

@@ -34,13 +34,15 @@ def _checked(message: Message, index: int) -> Message:
     content = message.get("content")
     if isinstance(content, str) or (content is None and message.get("tool_calls")):
         return message
-    if isinstance(content, list) and all(map(_is_text_part, content)):
-        return {**message, "content": "\n".join(part["text"] for part in content)}
-    raise ValueError(f"{name} needs a 'content' string or text parts, got {content!r:.80}")
-
-
-def _is_text_part(part: object) -> bool:
-    return isinstance(part, Mapping) and isinstance(part.get("text"), str)
+    wanted = f"{name} needs a 'content' string or text parts"
+    if not isinstance(content, list):
+        raise ValueError(f"{wanted}, got {content!r:.80}")
+    for part in content:
+        if not isinstance(part, Mapping) or not isinstance(part.get("text"), str):
+            kind = part.get("type") if isinstance(part, Mapping) else None
+            got = repr(part) if kind in (None, "text") else f"a part of type {kind!r}"
+            raise ValueError(f"{wanted}, got {got:.80}")
+    return {**message, "content": "\n".join(part["text"] for part in content)}
 
 
 class _GenerationBlock(Extension):

@@ -77,7 +77,9 @@ class Tokenizer:
             raise ValueError(
                 f"text is not valid Unicode: character {error.start} is {text[error.start]!r}"
             ) from None
-        return self._backend.encode(text, add_special_tokens=add_special_tokens).ids
+        # Unlike `encode`, this lets other threads run meanwhile.
+        [encoding] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        return encoding.ids
 
     def decode(self, ids: int | Iterable[int], skip_special_tokens: bool = False) -> str:
         """The ids' text. Ids beyond the vocabulary, as in a padded output layer, give none."""

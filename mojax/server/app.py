@@ -1,0 +1,87 @@
+"""The routes."""
+
+import hmac
+import time
+from typing import Any
+
+from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.exceptions import HTTPException
+
+from mojax.server.errors import ApiError
+from mojax.server.exchange import Exchange, Service
+from mojax.server.replies import ChatReply, CompletionReply
+
+
+def make_app(service: Service) -> FastAPI:
+    """OpenAI's endpoints under /v1, and the operator's beside them."""
+    app = FastAPI(openapi_url=None)
+    app.include_router(_openai_routes(service))
+    for kind in (ApiError, HTTPException, Exception):
+        app.add_exception_handler(kind, _error_response)
+
+    @app.api_route("/health", methods=["GET", "HEAD"])
+    async def health() -> dict[str, str]:
+        service.worker.check_ready()
+        return {"status": "ready"}
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        await service.worker.refresh_stats()
+        page = service.metrics.render(service.worker.stats)
+        return Response(page, media_type=CONTENT_TYPE_LATEST)
+
+    return app
+
+
+def _openai_routes(service: Service) -> APIRouter:
+    settings, worker, started = service.settings, service.worker, int(time.time())
+
+    async def check_key(request: Request) -> None:
+        if settings.api_key is None:
+            return
+        scheme, _, key = request.headers.get("authorization", "").partition(" ")
+        same = hmac.compare_digest(key.strip().encode("latin-1"), settings.api_key.strip().encode())
+        if not same or scheme.lower() != "bearer":
+            message = "the API key is missing or wrong: send it as 'Authorization: Bearer KEY'"
+            raise ApiError(401, message, code="invalid_api_key")
+
+    routes = APIRouter(prefix="/v1", dependencies=[Depends(check_key)])
+
+    @routes.post("/chat/completions")
+    async def chat_completions() -> Response:
+        return Exchange(service, ChatReply)
+
+    @routes.post("/completions")
+    async def completions() -> Response:
+        return Exchange(service, CompletionReply)
+
+    @routes.get("/models")
+    async def models() -> dict[str, Any]:
+        return {"object": "list", "data": [await model(settings.served_model_name)]}
+
+    @routes.get("/models/{name:path}")
+    async def model(name: str) -> dict[str, Any]:
+        worker.check_ready()
+        service.check_model(name)
+        return {
+            "id": name,
+            "object": "model",
+            "created": started,
+            "owned_by": "mojax",
+            "max_model_len": worker.stats["max_model_len"],
+            "vocab_size": worker.vocab_size,
+        }
+
+    return routes
+
+
+async def _error_response(request: Request, error: Exception) -> Response:
+    if isinstance(error, ApiError):
+        return error.response()
+    if not isinstance(error, HTTPException):
+        return ApiError(500, "the server failed on this request: see its log").response()
+    message = f"{request.method} {request.scope['path']}: {error.detail}"
+    response = ApiError(error.status_code, message).response()
+    response.headers.update(error.headers or {})
+    return response

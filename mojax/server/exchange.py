@@ -1,0 +1,158 @@
+"""One completion request, from its bytes to the last event of its reply.
+
+This speaks ASGI itself. It has to hear of a disconnect at every stage, streamed or not, and a
+framework's layers would cost time at each token.
+"""
+
+import asyncio
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from mojax.server.errors import ApiError
+from mojax.server.jobs import Job
+from mojax.server.metrics import Metrics
+from mojax.server.replies import Reply
+from mojax.server.settings import UPLOAD_SECONDS, Settings
+from mojax.server.worker import Worker
+
+_CLIENT_LEFT = 499
+_LARGE_BODY = 64 * 2**10  # bytes: tens of milliseconds of tokenizing
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # for nginx
+]
+
+
+class Service:
+    """What all requests share."""
+
+    def __init__(self, settings: Settings, worker: Worker, metrics: Metrics) -> None:
+        self.settings = settings
+        self.worker = worker
+        self.metrics = metrics
+        # Large bodies take turns on a thread of their own. That bounds the tokenizer's memory,
+        # and no small request waits behind them.
+        self.small_bodies = ThreadPoolExecutor(2, "mojax-read")
+        self.large_bodies = ThreadPoolExecutor(1, "mojax-read-large")
+        self.large_replies = ThreadPoolExecutor(1, "mojax-write")
+
+    def check_model(self, name: str | None) -> None:
+        """Refuse another model's name."""
+        if name not in (None, served := self.settings.served_model_name):
+            message = f"the model {name!r:.100} does not exist: this server has {served!r}"
+            raise ApiError(404, message, code="model_not_found", param="model")
+
+
+class Exchange(Response):
+    """A response that reads its own request."""
+
+    def __init__(self, service: Service, kind: type[Reply]) -> None:
+        super().__init__()
+        self._service = service
+        self._kind = kind
+        self._status = _CLIENT_LEFT
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            self._service.worker.check_ready()
+            data = await self._upload(Request(scope, receive))
+            work = asyncio.create_task(self._answer(data, scope, receive, send))
+            watch = asyncio.create_task(_cancel_on_disconnect(work, receive))
+            try:
+                await work
+            except asyncio.CancelledError:
+                if not watch.done():
+                    raise
+            finally:
+                watch.cancel()
+        except ClientDisconnect:
+            pass
+        except ApiError as error:
+            self._status = error.status
+            await error.response()(scope, receive, send)
+        except Exception:
+            self._status = 500
+            raise
+        finally:
+            self._service.metrics.requests.labels(self._status).inc()
+
+    async def _upload(self, request: Request) -> bytes:
+        limit = self._service.settings.max_body_bytes
+        data = bytearray()
+        if int(request.headers.get("content-length", 0)) <= limit:
+            try:
+                async with asyncio.timeout(UPLOAD_SECONDS):
+                    async for part in request.stream():
+                        data += part
+                        if len(data) > limit:
+                            break
+                    else:
+                        return bytes(data)
+            except TimeoutError:
+                raise ApiError(408, f"the body did not arrive in {UPLOAD_SECONDS} s") from None
+        message = f"the body is larger than the limit of {limit:,} bytes (max_body_bytes)"
+        raise ApiError(413, message, code="request_too_large")
+
+    async def _answer(self, data: bytes, scope: Scope, receive: Receive, send: Send) -> None:
+        service, loop = self._service, asyncio.get_running_loop()
+        threads = service.large_bodies if len(data) > _LARGE_BODY else service.small_bodies
+        with service.worker.preparing():
+            reply = await loop.run_in_executor(threads, self._prepare, data, time.perf_counter())
+        job = reply.job
+        with service.worker.running(job):
+            if job.streamed:
+                await self._stream(reply, send)
+                return
+            await job.changed.wait()
+        if job.error:
+            response: Response = job.error.response()
+        else:
+            response = Response(await self._write(reply), media_type="application/json")
+        await response(scope, receive, send)
+        self._status = response.status_code
+
+    def _prepare(self, data: bytes, arrival: float) -> Reply:
+        """Parse, check and tokenize, on a thread."""
+        service, worker = self._service, self._service.worker
+        body = self._kind.BODY.parse(data)
+        service.check_model(body.model)
+        try:
+            params = body.params()
+            prompts = body.prompts(worker.tokenizer)
+            groups = worker.requests(prompts, params)
+        except (ValueError, RecursionError) as error:  # the second from quoting a deep value
+            raise ApiError(400, str(error)) from None
+        job = Job(prompts, groups, streamed=body.stream, arrival=arrival)
+        return self._kind(body, job, service.settings.served_model_name, worker.tokenizer)
+
+    async def _stream(self, reply: Reply, send: Send) -> None:
+        """While `send` waits for a slow reader the job goes on, and the next chunk is longer."""
+        job, more = reply.job, True
+        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        while more:
+            await job.changed.wait()
+            job.changed.clear()
+            more = bool(job.unfinished) and not job.error
+            text = await self._write(reply)
+            if not more:
+                text += reply.ending(job.error)
+            await send({"type": "http.response.body", "body": text.encode(), "more_body": more})
+        self._status = job.error.status if job.error else 200
+
+    async def _write(self, reply: Reply) -> str:
+        spans = reply.job.take()
+        if not reply.is_large(spans):
+            return reply.write(spans)
+        written = self._service.large_replies.submit(reply.write, spans, large=True)
+        return await asyncio.wrap_future(written)
+
+
+async def _cancel_on_disconnect(work: asyncio.Task[None], receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+    work.cancel()

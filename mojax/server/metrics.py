@@ -1,0 +1,65 @@
+"""What `/metrics` shows, in Prometheus's format."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.exposition import generate_latest
+from prometheus_client.registry import Collector
+
+# From 1 ms to 750 s.
+_SECONDS = [round(step * 10.0**power, 4) for power in range(-3, 3) for step in (1, 2, 3, 5, 7.5)]
+# By their keys in `LLM.stats()`.
+_GAUGES = {
+    "running": "Answers in the batch.",
+    "waiting": "Answers in the queue.",
+    "total_pages": "Pages in the cache.",
+    "free_pages": "Pages that no answer holds.",
+}
+_COUNTERS = {
+    "prompt_tokens": "Prompt tokens admitted.",
+    "cached_tokens": "Prompt tokens found in the prefix cache.",
+    "generated_tokens": "Tokens sampled.",
+    "preemptions": "Answers set back for lack of pages.",
+    "steps": "Steps of the engine.",
+    "compilations": "Programs compiled or loaded; constant after the warm-up.",
+}
+
+
+class Metrics(Collector):
+    """The server's own measurements, and the engine's stats."""
+
+    def __init__(self) -> None:
+        self._stats: Mapping[str, Any] = {}
+        self._registry = registry = CollectorRegistry()
+        registry.register(self)
+        ProcessCollector(registry=registry)
+
+        def seconds(name: str, meaning: str) -> Histogram:
+            return Histogram(f"mojax_{name}_seconds", meaning, buckets=_SECONDS, registry=registry)
+
+        self.first_token = seconds("time_to_first_token", "From arrival to the first token.")
+        self.between_tokens = seconds("time_between_tokens", "From one token to the next.")
+        self.whole_answer = seconds("answer", "From arrival to the last token.")
+        self.requests = Counter(
+            "mojax_requests",
+            "Completion requests that ended, by status; 499 if the client left.",
+            ["status"],
+            registry=registry,
+        )
+
+    def render(self, stats: Mapping[str, Any]) -> bytes:
+        """The page, with these stats of the engine: none while it loads."""
+        self._stats = stats
+        return generate_latest(self._registry)
+
+    def collect(self) -> Iterator[Metric]:
+        if not (stats := self._stats):
+            return
+        for name, meaning in _GAUGES.items():
+            yield GaugeMetricFamily(f"mojax_{name}", meaning, stats[name])
+        used = 1 - stats["free_pages"] / stats["total_pages"]
+        yield GaugeMetricFamily("mojax_cache_usage_ratio", "The share of pages held.", used)
+        for name, meaning in _COUNTERS.items():
+            yield CounterMetricFamily(f"mojax_{name}", meaning, stats[name])

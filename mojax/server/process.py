@@ -1,0 +1,126 @@
+"""The server as a process: its socket, its signals, and how it ends."""
+
+from __future__ import annotations
+
+import asyncio
+import ipaddress
+import os
+import signal
+import socket
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import TYPE_CHECKING
+
+import uvicorn
+
+from mojax.server.app import make_app
+from mojax.server.errors import ApiError
+from mojax.server.exchange import Service
+from mojax.server.metrics import Metrics
+from mojax.server.settings import Settings
+from mojax.server.worker import Worker
+
+if TYPE_CHECKING:
+    from mojax.llm import LLM
+
+_GRACE_SECONDS = 2  # for last words to reach clients, and for the engine to end its step
+_KEEP_ALIVE_SECONDS = 75  # longer than clients keep a connection, so that they close it first
+_SWITCH_SECONDS = 0.0005
+
+
+def serve(load: Callable[[], LLM], settings: Settings) -> None:
+    """Serve the model that `load` returns until a signal comes. Call it from the main thread.
+
+    The port is open while the model loads. What goes wrong in loading is raised here.
+    """
+    metrics = Metrics()
+    worker = Worker(load, metrics, settings.max_queue)
+    server = _Server(Service(settings, worker, metrics))
+    # The engine lets go of the GIL several times a step. By default it could wait 5 ms to get it
+    # back each time, while the device runs dry.
+    sys.setswitchinterval(_SWITCH_SECONDS)
+    with _listen(settings) as listener:
+        server.run([listener])
+    stopped = worker.stop(_GRACE_SECONDS if worker.ready or worker.failure else 0)
+    if worker.failure and not worker.ready:
+        raise worker.failure
+    if worker.failure:
+        raise RuntimeError(f"the engine died: {worker.failure!r}") from worker.failure
+    if server.interrupted:
+        raise KeyboardInterrupt
+    if not stopped:
+        os._exit(0)  # A normal exit would wait for threads that compile or download.
+
+
+def _listen(settings: Settings) -> socket.socket:
+    host, port = settings.host, settings.port
+    try:
+        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+        family, *_, address = min(found, key=lambda each: each[0] != socket.AF_INET)
+        listener = socket.create_server(address, family=family)
+    except OSError as error:
+        raise OSError(f"cannot listen on {host}, port {port}: {error.strerror}") from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
+    return listener
+
+
+class _Server(uvicorn.Server):
+    """The first signal closes the port and lets open requests finish. A second ends them."""
+
+    def __init__(self, service: Service) -> None:
+        self._settings, self._worker = service.settings, service.worker
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self.interrupted = False
+        config = uvicorn.Config(
+            make_app(service),
+            ws="none",
+            lifespan="off",
+            log_level="warning",
+            access_log=False,
+            proxy_headers=False,
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        )
+        super().__init__(config)
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        assert sockets
+        host, port = sockets[0].getsockname()[:2]
+        url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+        _say(f"Listening on {url}")
+        if self._settings.api_key is None and not ipaddress.ip_address(host).is_loopback:
+            _say("warning: there is no --api-key, so whoever can reach this port may use the model")
+        self._loop = asyncio.get_running_loop()
+        ready = f"Ready: {self._settings.served_model_name} at {url}/v1"
+        self._worker.start(lambda: _say(ready), self._engine_died)
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        self.interrupted |= sig == signal.SIGINT
+        if self._loop:
+            self._loop.call_soon_threadsafe(self._drain, self.should_exit)
+        self.should_exit = True
+
+    def _drain(self, again: bool) -> None:
+        seconds = 0 if again else self._settings.drain_seconds
+        if seconds and self._worker.ready:
+            _say(f"Stopping: open requests have {seconds} s to finish. Signal again to end them.")
+        error = ApiError(503, "the server is shutting down", code="shutting_down")
+        asyncio.get_running_loop().call_later(seconds, self._close, error)
+
+    def _engine_died(self) -> None:
+        self.should_exit = True
+        self._close(ApiError(503, "the engine died: see the server's log", code="engine_died"))
+
+    def _close(self, error: ApiError) -> None:
+        self._worker.close(error)
+        asyncio.get_running_loop().call_later(_GRACE_SECONDS, self._hang_up)
+
+    def _hang_up(self) -> None:
+        """Drop the clients that neither read their replies nor finish their requests."""
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
+
+
+def _say(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)

@@ -1,0 +1,218 @@
+"""The bodies of requests, read into prompts and `SamplingParams`.
+
+Types are checked here, and ranges by `SamplingParams`. A field that is null counts as absent.
+"""
+
+import json
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+
+from mojax.engine.params import MAX_LOGPROBS, MAX_STOP_TOKEN_IDS, SamplingParams
+from mojax.prompts import Prompt, read_conversation, read_prompt, split_prompts
+from mojax.server.errors import ApiError
+from mojax.server.settings import MAX_CHOICES, MAX_STOP_LENGTH, MAX_STOPS
+from mojax.text import Tokenizer
+
+# These change no answer.
+_IGNORED = {
+    "include_obfuscation",
+    "metadata",
+    "parallel_tool_calls",
+    "prediction",
+    "prompt_cache_key",
+    "prompt_cache_options",
+    "prompt_cache_retention",
+    "safety_identifier",
+    "service_tier",
+    "store",
+    "user",
+}
+# What we lack, with the values that do not ask for it.
+_HARMLESS: dict[str, list[Any]] = {
+    "annotations": [[]],
+    "best_of": [1],
+    "echo": [False],
+    "function_call": ["none", "auto"],
+    "functions": [[]],
+    "modalities": [["text"]],
+    "response_format": [{"type": "text"}],
+    "suffix": [""],
+    "tool_calls": [[]],
+    "tool_choice": ["none", "auto"],
+    "tools": [[]],
+}
+_TopCount = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
+_Stop = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
+
+
+class _Object(BaseModel):
+    model_config = ConfigDict(strict=True)
+
+    @classmethod
+    def read(cls, fields: Any, path: str = "") -> Self:
+        """Check a JSON object. `path` says where in the body it is."""
+        if not isinstance(fields, dict):
+            where = path.rstrip(".") or None
+            raise ApiError(400, f"{where or 'the body'} must be a JSON object", param=where)
+        known, given = cls.model_fields, {}
+        for name, value in fields.items():
+            if value is None or name in _IGNORED:
+                continue
+            if name in known:
+                given[name] = value
+            elif value not in _HARMLESS.get(name, ()):
+                message = f"{path}{name} is not supported by this server"
+                raise ApiError(400, message, code="unsupported_parameter", param=path + name)
+        try:
+            return cls.model_validate(given)
+        except ValidationError as error:
+            first = error.errors(include_input=False)[0]
+            name = f"{path}{first['loc'][0]}"
+            raise ApiError(400, f"{name}: {first['msg']}", param=name) from None
+
+
+class _StreamOptions(_Object):
+    include_usage: bool = False
+
+
+class _Message(_Object):
+    role: Literal["system", "developer", "user", "assistant"]
+    content: Any
+    name: str | None = None
+
+
+class _Sampling(_Object):
+    """The fields that `SamplingParams` takes as they are."""
+
+    n: int = 1
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    seed: int | None = None
+    min_tokens: int | None = None
+    stop: list[_Stop] = Field([], max_length=MAX_STOPS, fail_fast=True)
+    stop_token_ids: list[int] = Field([], max_length=MAX_STOP_TOKEN_IDS, fail_fast=True)
+    ignore_eos: bool | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    logit_bias: Any = None
+    skip_special_tokens: bool = True
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _listed(cls, stop: Any) -> Any:
+        return [stop] if isinstance(stop, str) else stop
+
+    def _params(self, **more: Any) -> SamplingParams:
+        given = self.model_fields_set.intersection(_Sampling.model_fields)
+        return SamplingParams(**{name: getattr(self, name) for name in given}, **more)
+
+
+class Body(_Sampling):
+    """What both endpoints take."""
+
+    model: str | None = None
+    stream: bool = False
+    stream_options: _StreamOptions = _StreamOptions()
+    return_token_ids: bool = False
+
+    @classmethod
+    def parse(cls, data: bytes) -> Self:
+        """Read a request's bytes."""
+        try:
+            return cls.read(json.loads(data))
+        except (ValueError, RecursionError) as error:
+            raise ApiError(400, f"the body is not valid JSON: {error}") from None
+
+    @field_validator("stream_options", mode="before")
+    @classmethod
+    def _options(cls, options: Any) -> _StreamOptions:
+        return _StreamOptions.read(options, "stream_options.")
+
+    def params(self) -> SamplingParams:
+        """How to answer each prompt."""
+        raise NotImplementedError
+
+    def prompts(self, tokenizer: Tokenizer | None) -> list[Prompt]:
+        """The prompts, tokenized. That can take seconds."""
+        raise NotImplementedError
+
+    def _check_choices(self, prompts: int) -> None:
+        if prompts * self.n > MAX_CHOICES:
+            raise ApiError(
+                400,
+                f"n={self.n} for {prompts} prompt(s) asks for {prompts * self.n} answers, "
+                f"but a request may have at most {MAX_CHOICES}",
+                param="n" if self.n > 1 else "prompt",
+            )
+
+
+class CompletionBody(Body):
+    """`POST /v1/completions`."""
+
+    prompt: Any
+    max_tokens: int = 16
+    logprobs: _TopCount | None = None
+    echo: bool = False
+
+    def params(self) -> SamplingParams:
+        return self._params(
+            # To score a prompt alone takes one token, which the reply leaves out.
+            max_tokens=1 if self.echo and self.max_tokens == 0 else self.max_tokens,
+            logprobs=self.logprobs,
+            prompt_logprobs=self.logprobs if self.echo else None,
+        )
+
+    def prompts(self, tokenizer: Tokenizer | None) -> list[Prompt]:
+        prompts = split_prompts(self.prompt)
+        self._check_choices(len(prompts))
+        if not prompts or not all(isinstance(prompt, str | list) for prompt in prompts):
+            message = "prompt must be a string, a list of token ids, or a non-empty list of either"
+            raise ApiError(400, message, param="prompt")
+        if self.echo or any(isinstance(prompt, str) for prompt in prompts):
+            _need(tokenizer, "echo" if self.echo else "a text prompt")
+        return [read_prompt(prompt, tokenizer) for prompt in prompts]
+
+
+class ChatBody(Body):
+    """`POST /v1/chat/completions`."""
+
+    messages: list[Any] = Field(min_length=1)
+    max_tokens: int | None = None
+    max_completion_tokens: int | None = Field(None, ge=1)
+    logprobs: bool = False
+    top_logprobs: _TopCount = 0
+    chat_template_kwargs: dict[str, Any] = Field({})
+
+    def params(self) -> SamplingParams:
+        if self.top_logprobs and not self.logprobs:
+            raise ApiError(400, "top_logprobs needs logprobs=true", param="top_logprobs")
+        return self._params(
+            max_tokens=self.max_completion_tokens or self.max_tokens,
+            logprobs=self.top_logprobs if self.logprobs else None,
+        )
+
+    def prompts(self, tokenizer: Tokenizer | None) -> list[Prompt]:
+        self._check_choices(1)
+        _need(tokenizer, "a chat")
+        # A template is a program, so a client may give its variables but not its text.
+        for name in ("chat_template", "tokenize", "self"):
+            if name in self.chat_template_kwargs:
+                message = f"chat_template_kwargs may not hold {name!r}"
+                raise ApiError(400, message, param="chat_template_kwargs")
+        messages = []
+        for index, fields in enumerate(self.messages):
+            given = _Message.read(fields, f"messages[{index}].")
+            # Templates know the developer by the older name, and skip a role that they don't know.
+            role = "system" if given.role == "developer" else given.role
+            name = {} if given.name is None else {"name": given.name}
+            messages.append({"role": role, "content": given.content, **name})
+        return [read_conversation(messages, tokenizer, self.chat_template_kwargs)]
+
+
+def _need(tokenizer: Tokenizer | None, purpose: str) -> None:
+    if tokenizer is None:
+        raise ApiError(400, f"{purpose} needs a tokenizer, and this server takes only token ids")

@@ -1,0 +1,230 @@
+"""A job's tokens as OpenAI's JSON: one object, or the events of a stream.
+
+A chunk is written for every token of every stream, so these are plain dicts and strings.
+"""
+
+import json
+import time
+import uuid
+from typing import Any, ClassVar
+
+from mojax.engine.outputs import TokenLogprobs
+from mojax.server.errors import ApiError
+from mojax.server.jobs import Choice, Job, Span
+from mojax.server.protocol import Body, ChatBody, CompletionBody
+from mojax.text import TextStream, Tokenizer
+
+Json = dict[str, Any]
+
+_ENCODER = json.JSONEncoder(separators=(",", ":"), check_circular=False)
+_LOWEST_LOGPROB = -9999.0  # JSON has no infinity
+_LARGE = 1000  # log-probs in one piece of a reply: some milliseconds of work
+
+
+class Reply:
+    """What the two endpoints share. A subclass lays out the choices."""
+
+    BODY: ClassVar[type[Body]]
+    NAMES: ClassVar[tuple[str, str, str]]  # the id's prefix, the object, a stream's object
+
+    def __init__(self, body: Any, job: Job, model: str, tokenizer: Tokenizer | None) -> None:
+        self.job = job
+        self._tokenizer = tokenizer
+        self._params = job.choices[0].request.answer.params
+        self._with_ids = body.return_token_ids or tokenizer is None
+        self._with_usage = body.stream_options.include_usage
+        self._echo = isinstance(body, CompletionBody) and body.echo
+        self._prompt_only = self._echo and body.max_tokens == 0
+        prefix, whole, chunk = self.NAMES
+        self._head = {
+            "id": f"{prefix}-{uuid.uuid4().hex}",
+            "object": chunk if job.streamed else whole,
+            "created": int(time.time()),
+            "model": model,
+        }
+        usage = {"usage": None} if self._with_usage else {}
+        self._event_start = f'data: {_ENCODER.encode(self._head | usage)[:-1]},"choices":['
+
+    def is_large(self, spans: list[Span]) -> bool:
+        """Whether writing these spans would hold up the event loop."""
+        if self._params.logprobs is None and not self._echo:
+            return False
+        echoed = [span.choice.request.prompt_length for span in spans if not span.start]
+        tokens = sum(span.stop - span.start for span in spans) + self._echo * sum(echoed)
+        return tokens * (1 + (self._params.logprobs or 0)) > _LARGE
+
+    def write(self, spans: list[Span], *, large: bool = False) -> str:
+        """The spans' events, or the whole reply if it is not streamed."""
+        encode = _encode_gently if large else _ENCODER.encode
+        if not self.job.streamed:
+            choices = [self._choice(span) for span in spans]
+            return encode(self._head | {"choices": choices, "usage": self._usage()})
+        events = [encode(chunk) for span in spans for chunk in self._chunks(span)]
+        return "".join([f"{self._event_start}{event}]}}\n\n" for event in events])
+
+    def ending(self, error: ApiError | None) -> str:
+        """A stream's last events."""
+        last = None
+        if error:
+            last = error.body()
+        elif self._with_usage:
+            last = self._head | {"choices": [], "usage": self._usage()}
+        return (f"data: {_ENCODER.encode(last)}\n\n" if last else "") + "data: [DONE]\n\n"
+
+    def _chunks(self, span: Span) -> list[Json]:
+        return [self._choice(span)]
+
+    def _choice(self, span: Span) -> Json:
+        choice, start, stop, finish_reason = span
+        answer = choice.request.answer
+        if self._prompt_only:
+            stop, finish_reason = 0, "length"
+        result = self._content(choice, start, stop)
+        result["index"], result["finish_reason"] = choice.index, finish_reason
+        if finish_reason:
+            result["stop_reason"] = answer.stop_reason if stop else None
+        if self._with_ids:
+            result["token_ids"] = answer.token_ids[start:stop]
+            if not start:
+                result["prompt_token_ids"] = choice.prompt.token_ids
+        return result
+
+    def _content(self, choice: Choice, start: int, stop: int) -> Json:
+        """The text and the log-probs of tokens `start:stop`."""
+        raise NotImplementedError
+
+    def _usage(self) -> Json:
+        job = self.job
+        firsts = [choice.request for choice in job.choices if job.first_of(choice) is choice]
+        prompt = sum(request.prompt_length for request in firsts)
+        completion = 0 if self._prompt_only else sum(choice.count for choice in job.choices)
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": completion,
+            "total_tokens": prompt + completion,
+            "prompt_tokens_details": {"cached_tokens": sum(r.num_cached or 0 for r in firsts)},
+        }
+
+    def _bytes(self, token: int) -> bytes:
+        return self._tokenizer.token_bytes(token) if self._tokenizer else b""
+
+    def _name(self, token: int) -> str:
+        """A token's text; or if it has none of its own, a name that no other token has."""
+        data = self._bytes(token)
+        try:
+            return data.decode() or f"token_id:{token}"
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
+
+class ChatReply(Reply):
+    """`chat.completion`."""
+
+    BODY = ChatBody
+    NAMES = ("chatcmpl", "chat.completion", "chat.completion.chunk")
+
+    def _chunks(self, span: Span) -> list[Json]:
+        if span.start:
+            return [self._choice(span)]
+        delta = {"role": "assistant", "content": ""}
+        role = {"index": span.choice.index, "delta": delta, "logprobs": None, "finish_reason": None}
+        return [role, self._choice(span)]
+
+    def _content(self, choice: Choice, start: int, stop: int) -> Json:
+        answer, logprobs = choice.request.answer, None
+        if self._params.logprobs is not None:
+            pairs = zip(answer.token_ids[start:stop], answer.logprobs[start:stop])
+            logprobs = {"content": [self._scored(*pair) for pair in pairs]}
+        text = "".join(answer.pieces[start:stop])
+        if self.job.streamed:
+            return {"delta": {"content": text}, "logprobs": logprobs}
+        return {"message": {"role": "assistant", "content": text}, "logprobs": logprobs}
+
+    def _scored(self, token: int, scores: TokenLogprobs) -> Json:
+        def describe(token: int) -> Json:
+            logprob, data = _finite(scores[token].logprob), self._bytes(token)
+            return {"token": self._name(token), "logprob": logprob, "bytes": list(data)}
+
+        top = sorted(scores, key=lambda each: scores[each].rank)[: self._params.logprobs]
+        return describe(token) | {"top_logprobs": [describe(each) for each in top]}
+
+
+class CompletionReply(Reply):
+    """`text_completion`."""
+
+    BODY = CompletionBody
+    NAMES = ("cmpl", "text_completion", "text_completion")
+
+    def __init__(self, body: Any, job: Job, model: str, tokenizer: Tokenizer | None) -> None:
+        super().__init__(body, job, model, tokenizer)
+        self._cursors: dict[Choice, tuple[TextStream, int]] = {}
+
+    def _content(self, choice: Choice, start: int, stop: int) -> Json:
+        answer = choice.request.answer
+        echoing = self._echo and not start
+        echo, offsets = self._echoed(choice) if echoing else ("", [])
+        text = echo + "".join(answer.pieces[start:stop])
+        if self._params.logprobs is None:
+            return {"text": text, "logprobs": None}
+
+        tokens = answer.token_ids[start:stop]
+        scores: list[TokenLogprobs | None] = [*answer.logprobs[start:stop]]
+        offsets += self._offsets(choice, tokens, len(echo))
+        if echoing:
+            tokens = choice.prompt.token_ids + tokens
+            scores = self.job.first_of(choice).request.answer.prompt_logprobs + scores
+        logprobs = {
+            "tokens": [self._name(token) for token in tokens],
+            "token_logprobs": [
+                each and _finite(each[token].logprob) for token, each in zip(tokens, scores)
+            ],
+            "top_logprobs": [
+                each and {self._name(token): _finite(each[token].logprob) for token in each}
+                for each in scores
+            ],
+            "text_offset": offsets,
+        }
+        return {"text": text, "logprobs": logprobs}
+
+    def _echoed(self, choice: Choice) -> tuple[str, list[int]]:
+        """The prompt's text, and where each of its tokens starts in it."""
+        assert self._tokenizer
+        text, tokens = choice.prompt
+        stream = TextStream(self._tokenizer, [], skip_special_tokens=False)
+        pieces = [stream.push(token) for token in tokens]
+        text = stream.text if text is None else text
+        offsets, position = [], 0
+        for token, piece in zip(tokens, pieces):
+            offsets.append(position)
+            # A tokenizer adds what the text lacks: special tokens, and a space before a word.
+            if not text.startswith(piece, position):
+                is_special = not self._tokenizer.token_bytes(token, skip_special_tokens=True)
+                piece = "" if is_special else piece.removeprefix(" ")
+            position = min(position + len(piece), len(text))
+        return text, offsets
+
+    def _offsets(self, choice: Choice, tokens: list[int], first: int) -> list[int]:
+        """Where the next tokens start in the choice's text, whose answer starts at `first`."""
+        if self._tokenizer is None:
+            return [0] * len(tokens)
+        # The answer's own pieces lag behind their tokens while a stop string might begin.
+        skip = self._params.skip_special_tokens
+        stream, position = self._cursors.get(choice) or (
+            TextStream(self._tokenizer, choice.prompt.token_ids, skip_special_tokens=skip),
+            first,
+        )
+        offsets = []
+        for token in tokens:
+            offsets.append(position)
+            position += len(stream.push(token))
+        self._cursors[choice] = stream, position
+        return offsets
+
+
+def _finite(logprob: float) -> float:
+    return logprob if logprob > _LOWEST_LOGPROB else _LOWEST_LOGPROB
+
+
+def _encode_gently(value: Json) -> str:
+    """In Python, which lets other threads run meanwhile. The C encoder does not."""
+    return "".join(_ENCODER.iterencode(value))

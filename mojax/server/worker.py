@@ -1,0 +1,218 @@
+"""The engine's thread, and the event loop's side of it. Only this module knows `LLM`'s insides.
+
+The engine holds a lock throughout a step, so the event loop never calls it. It leaves orders in an
+inbox, which is read between steps, and gets one callback a step with all of that step's tokens.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import gc
+import queue
+import threading
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from mojax.engine.loop import Delta
+from mojax.engine.params import SamplingParams
+from mojax.engine.request import Request
+from mojax.prompts import Prompt
+from mojax.server.errors import ApiError
+from mojax.server.jobs import Choice, Job
+from mojax.server.metrics import Metrics
+from mojax.text import Tokenizer
+
+if TYPE_CHECKING:
+    from mojax.llm import LLM
+
+_STATS_SECONDS = 1  # how long a reader of the stats waits for a step to end
+
+
+class Worker:
+    """Loads a model and warms it up, then steps its engine for as long as there are requests."""
+
+    _llm: LLM
+    _loop: asyncio.AbstractEventLoop
+    tokenizer: Tokenizer | None
+    vocab_size: int
+
+    def __init__(self, load: Callable[[], LLM], metrics: Metrics, max_queue: int) -> None:
+        self.ready = False
+        self.failure: BaseException | None = None
+        self.stats: dict[str, Any] = {}
+        self._load = load
+        self._metrics = metrics
+        self._max_queue = max_queue
+        self._refusal: ApiError | None = ApiError(503, "the model is loading", code="loading")
+        self._preparing = 0
+        self._open: dict[Request, tuple[Job, Choice]] = {}  # the event loop's
+        self._live: set[Request] = set()  # the thread's
+        self._inbox: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
+
+    # The event loop calls these.
+
+    def start(self, on_ready: Callable[[], None], on_failure: Callable[[], None]) -> None:
+        """Start the thread. The two functions are called on the running loop."""
+        self._loop = asyncio.get_running_loop()
+        self._thread = threading.Thread(
+            target=self._run, args=(on_ready, on_failure), name="mojax-engine", daemon=True
+        )
+        self._thread.start()
+
+    def stop(self, seconds: float) -> bool:
+        """End the thread after its present step, and return whether it ended in time."""
+        self._inbox.put(None)
+        self._thread.join(seconds)
+        return not self._thread.is_alive()
+
+    def check_ready(self) -> None:
+        """Refuse while the model is loading, and once the engine has been closed."""
+        if self._refusal:
+            raise ApiError(503, str(self._refusal), code=self._refusal.code)
+
+    @contextlib.contextmanager
+    def preparing(self) -> Iterator[None]:
+        """Hold a place in the queue while a request is parsed and tokenized."""
+        self._check_room(1)
+        self._preparing += 1
+        try:
+            yield
+        finally:
+            self._preparing -= 1
+
+    @contextlib.contextmanager
+    def running(self, job: Job) -> Iterator[None]:
+        """Queue a job's choices, and on leaving abort those that are unfinished."""
+        self._check_room(len(job.choices))
+        self._open.update({choice.request: (job, choice) for choice in job.choices})
+        self._inbox.put(partial(self._add, [choice.request for choice in job.choices]))
+        try:
+            yield
+        finally:
+            self._withdraw(job)
+
+    def close(self, error: ApiError) -> None:
+        """End every open job with this error, and take no more."""
+        self._refusal = error
+        for job in {job for job, _ in self._open.values()}:
+            self._fail(job, error)
+
+    async def refresh_stats(self) -> None:
+        """Bring `stats` up to date, unless the engine's present step is a long one."""
+        if not self._refusal:
+            done = asyncio.Event()
+            self._inbox.put(partial(self._read_stats, done))
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(done.wait(), _STATS_SECONDS)
+
+    def _check_room(self, count: int) -> None:
+        self.check_ready()
+        seqs = self.stats["max_num_seqs"]
+        capacity = seqs + self._max_queue
+        limit = f"it holds {capacity} (max_num_seqs {seqs} and max_queue {self._max_queue})"
+        if count > capacity:
+            raise ApiError(400, f"{count} answers are too many for this server: {limit}", param="n")
+        if len(self._open) + self._preparing + count > capacity:
+            message = f"the server has no room for {count} more answer(s): {limit}"
+            raise ApiError(429, message, code="queue_full")
+
+    def _deliver(self, deltas: list[Delta], now: float) -> None:
+        metrics = self._metrics
+        for request, _, finish_reason in deltas:
+            if not (entry := self._open.get(request)):
+                continue
+            job, choice = entry
+            if finish_reason == "error":
+                message = (
+                    f"the model gave no usable logits after {choice.count} tokens: they were NaN, "
+                    "or every token was banned"
+                )
+                self._fail(job, ApiError(500, message, code="invalid_logits"))
+                continue
+            if choice.count:
+                metrics.between_tokens.observe(now - choice.latest)
+            else:
+                metrics.first_token.observe(now - job.arrival)
+            choice.count += 1
+            choice.latest = now
+            if finish_reason:
+                choice.finish_reason = finish_reason
+                job.unfinished -= 1
+                del self._open[request]
+                metrics.whole_answer.observe(now - job.arrival)
+            if job.streamed or not job.unfinished:
+                job.changed.set()
+
+    def _fail(self, job: Job, error: ApiError) -> None:
+        job.error = error
+        job.changed.set()
+        self._withdraw(job)
+
+    def _withdraw(self, job: Job) -> None:
+        requests = [c.request for c in job.choices if self._open.pop(c.request, None)]
+        if requests:
+            self._inbox.put(partial(self._abort, requests))
+
+    def _opened(self) -> None:
+        self.ready, self._refusal = True, None
+
+    # Any thread may call this, once the model is ready.
+
+    def requests(self, prompts: list[Prompt], params: SamplingParams) -> list[list[Request]]:
+        """The `n` requests of each prompt. Raises ValueError for what the model cannot answer."""
+        for prompt in prompts:
+            self._llm._check(prompt, params)
+        return [self._llm._requests(prompt, params) for prompt in prompts]
+
+    # The rest runs on the engine's thread.
+
+    def _run(self, on_ready: Callable[[], None], on_failure: Callable[[], None]) -> None:
+        try:
+            self._llm = llm = self._load()
+            llm.warmup()
+            self.tokenizer, self.vocab_size = llm._tokenizer, llm.model.config.vocab_size
+            self.stats = llm.stats()
+            # A full collection stops every thread, and need not walk all that JAX has made.
+            gc.collect()
+            gc.freeze()
+            self._tell(self._opened)
+            self._tell(on_ready)
+            while self._obey():
+                self._step()
+        except BaseException as error:
+            self.failure = error
+            self._tell(on_failure)
+
+    def _obey(self) -> bool:
+        """Carry out the orders that have come, or wait for some if idle. False means stop."""
+        while not (self._live and self._inbox.empty()):
+            if (order := self._inbox.get()) is None:
+                return False
+            order()
+        return True
+
+    def _step(self) -> None:
+        if deltas := self._llm._engine.step():
+            self._live.difference_update([delta.request for delta in deltas if delta.finish_reason])
+            self._tell(self._deliver, deltas, time.perf_counter())
+
+    def _add(self, requests: list[Request]) -> None:
+        self._live.update(requests)
+        for request in requests:
+            self._llm._engine.add(request)
+
+    def _abort(self, requests: list[Request]) -> None:
+        self._live.difference_update(requests)
+        for request in requests:
+            self._llm._engine.abort(request)
+
+    def _read_stats(self, done: asyncio.Event) -> None:
+        self.stats = self._llm.stats()
+        self._tell(done.set)
+
+    def _tell(self, callback: Callable[..., object], *arguments: object) -> None:
+        with contextlib.suppress(RuntimeError):  # the loop has ended
+            self._loop.call_soon_threadsafe(callback, *arguments)

@@ -1,0 +1,52 @@
+"""What serving costs the host: the mixed workload on a simulated device, offline and over HTTP.
+
+python -m tests.server.overhead [STEP_MS ...]
+"""
+
+import sys
+import time
+
+from mojax import SamplingParams
+from mojax.bench import serving
+from mojax.prompts import Prompt
+from tests.server.process import Server
+from tests.server.simulated import SimulatedLLM
+
+LAUNCH_MS = 3
+
+
+def offline(model):
+    """Tokens a second, and CPU seconds a token, of the engine alone."""
+    llm, lengths = SimulatedLLM(**model), serving.Load(url="http://127.0.0.1").lengths()
+    start, cpu = time.perf_counter(), time.process_time()
+    requests = []
+    for prompt, answer in lengths:
+        requests += llm._requests(Prompt(None, [1] * prompt), SamplingParams(max_tokens=answer))
+        llm._engine.add(requests[-1])
+    for request in requests:
+        while not llm._engine.is_finished(request):
+            llm._engine.step()
+    tokens = sum(answer for _, answer in lengths)
+    return tokens / (time.perf_counter() - start), (time.process_time() - cpu) / tokens
+
+
+def streamed(model):
+    """The same through the server, whose CPU time covers the rehearsal too; and tokens a chunk."""
+    with Server.simulated(model) as server:
+        before = server.ready().metrics()
+        record = serving.measure(serving.Load(url=server.url))
+        added = {name: value - before.get(name, 0) for name, value in server.metrics().items()}
+    assert not record["failed"], record["errors"]
+    cpu = added["process_cpu_seconds_total"] / added["generated_tokens_total"]
+    return record["output_tokens_per_s"], cpu, record["output_tokens"] / record["chunks"]
+
+
+if __name__ == "__main__":
+    for step_ms in map(float, sys.argv[1:] or [18]):
+        model = {"step_ms": step_ms, "launch_ms": LAUNCH_MS}
+        (alone, engine_cpu), (speed, cpu, per_chunk) = offline(model), streamed(model)
+        print(
+            f"{step_ms:g} ms a step: offline {alone:,.0f} tok/s, {1e6 * engine_cpu:.0f} us of CPU "
+            f"a token; HTTP {speed:,.0f} tok/s ({speed / alone:.1%}), {1e6 * cpu:.0f} us, "
+            f"{per_chunk:.2f} tokens a chunk"
+        )

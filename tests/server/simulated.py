@@ -1,0 +1,97 @@
+"""The real server and engine loop over a device that takes a fixed time a step. It needs no JAX.
+
+    python -m tests.server.simulated '{"step_ms": 18}' '{"port": 8000}'
+
+The first argument is for `SimulatedLLM`, the second for `Settings`. The model recites the alphabet
+from its prompt's last letter on.
+"""
+
+import json
+import sys
+import tempfile
+import time
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+
+from mojax.engine.answer import Answer
+from mojax.engine.limits import Limits
+from mojax.engine.loop import Engine
+from mojax.engine.plan import unpack_inputs
+from mojax.engine.request import Request
+from mojax.prompts import check_prompt
+from mojax.server import Settings, serve
+from mojax.text import Tokenizer
+from tests.engine.simulation import SimulatedRunner, _packed
+from tests.text.tiny import write_tokenizer
+
+NAME = "simulated"
+VOCAB = 1000
+FATAL = VOCAB  # as a prompt token it breaks the device
+
+
+def recited(prompt, count):
+    """The answer to a prompt that ends in a letter."""
+    return "".join(chr(97 + (ord(prompt[-1]) - 96 + index) % 26) for index in range(count))
+
+
+class _Result:
+    def __init__(self, packed, due):
+        self._packed, self._due = packed, due
+
+    def __array__(self, dtype=None, copy=None):
+        time.sleep(max(0, self._due - time.perf_counter()))
+        return self._packed
+
+
+class TimedRunner(SimulatedRunner):
+    """Like a GPU, it runs steps in order while the host goes on. A launch blocks for a while."""
+
+    def __init__(self, limits, step_ms, launch_ms):
+        super().__init__(limits)
+        self._step, self._launch, self._due = step_ms / 1000, launch_ms / 1000, 0.0
+
+    def run(self, plan):
+        inputs = unpack_inputs(plan.packed, self.limits, plan.bucket)
+        if FATAL in inputs.tokens:
+            raise RuntimeError("the device is on fire")
+        last = inputs.tokens[inputs.last_rows]
+        last = np.where(last < 0, self.last_token[np.maximum(~last, 0)], last)
+        sampled, sampling = 97 + (last - 96) % 26, inputs.sampler_slots >= 0
+        self.last_token[inputs.sampler_slots[sampling]] = sampled[sampling]
+        time.sleep(self._launch)
+        self._due = max(self._due, time.perf_counter()) + self._step
+        return _Result(_packed(sampled, np.zeros(len(sampled))), self._due), None
+
+
+class SimulatedLLM:
+    """As much of `LLM` as the server uses. The warm-up lasts until the file `gate` exists."""
+
+    model = SimpleNamespace(config=SimpleNamespace(vocab_size=VOCAB))
+
+    def __init__(self, *, step_ms=2, launch_ms=0, tokenizer=True, gate=None, **limits):
+        limits = Limits(**{"num_pages": 16384, "max_model_len": 65536} | limits)
+        self._engine = Engine(TimedRunner(limits, step_ms, launch_ms), prefix_caching=False)
+        self._gate = gate
+        self.stats = self._engine.stats
+        with tempfile.TemporaryDirectory() as folder:
+            self._tokenizer = Tokenizer.from_folder(write_tokenizer(folder)) if tokenizer else None
+
+    def warmup(self):
+        while self._gate and not Path(self._gate).exists():
+            time.sleep(0.01)
+
+    def _check(self, prompt, params):
+        check_prompt(prompt, FATAL + 1, self._engine.runner.limits.max_model_len)
+
+    def _requests(self, prompt, params):
+        room = self._engine.runner.limits.max_model_len - len(prompt.token_ids)
+        options = {"max_tokens": min(params.max_tokens or room, room), "tokenizer": self._tokenizer}
+        answers = [Answer(prompt.token_ids, params, **options) for _ in range(params.n)]
+        return [Request(answer, seed=0) for answer in answers]
+
+
+if __name__ == "__main__":
+    model, settings = map(json.loads, sys.argv[1:])
+    serve(lambda: SimulatedLLM(**model), Settings(served_model_name=NAME, **settings))
