@@ -13,7 +13,7 @@ from ..dispatch import (
     needs_multiple,
     select,
 )
-from . import hopper, xla
+from . import hopper, hopper_backward, xla
 
 
 def grouped_matmul(
@@ -42,6 +42,7 @@ def grouped_matmul(
         kernel=functools.partial(hopper.grouped_matmul, transpose_rhs=transpose_rhs),
         portable=functools.partial(_portable, transpose_rhs=transpose_rhs),
         lacks=needs_half_precision(x) or needs_multiple(64, depth=x.shape[1], width=width),
+        gradient=hopper_backward.gradient(transpose_rhs=transpose_rhs),
     )(x, w, group_sizes.astype(jnp.int32))
 
 
