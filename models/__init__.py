@@ -4,5 +4,6 @@ from .attention import Attention
 from .config import Config, Rope
 from .decoder import Decoder
 from .moe import MoE, Router
+from .routing import Routing
 
-__all__ = ["Attention", "Config", "Decoder", "MoE", "Rope", "Router"]
+__all__ = ["Attention", "Config", "Decoder", "MoE", "Rope", "Router", "Routing"]

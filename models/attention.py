@@ -1,5 +1,6 @@
 """Grouped-query attention, over packed sequences or over a paged cache."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,6 +17,7 @@ from pallas_kernels.linear import linear
 from .config import Rope
 from .layers import Linear, normal, ones, zeros
 from .rope import rotation
+from .sharding import Roles, Sharded
 
 
 @jax.tree_util.register_dataclass
@@ -28,6 +30,11 @@ class Packed:
 
     num_tokens = None
 
+    @property
+    def is_live(self) -> jax.Array | None:
+        """Which flat tokens are not padding, which has a negative segment id."""
+        return None if self.segment_ids is None else self.segment_ids.reshape(-1) >= 0
+
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
@@ -39,6 +46,8 @@ class Paged:
     query_offsets: jax.Array  # [S + 1]: where each sequence's new tokens start
     slots: jax.Array  # [T]: where each token is cached; -1 for padding
 
+    is_live = None
+
     @property
     def num_tokens(self) -> jax.Array:
         return self.query_offsets[-1]
@@ -47,7 +56,7 @@ class Paged:
 type Context = Packed | Paged
 
 
-class QKV(nnx.Module):
+class QKV(Sharded):
     """The query, key and value projections. Each weight is [heads * head_dim, hidden_size]."""
 
     def __init__(
@@ -70,6 +79,12 @@ class QKV(nnx.Module):
         self.v_bias = zeros((kv_size,), dtype) if bias else None
 
     @property
+    def roles(self) -> Mapping[str, Roles]:
+        heads = {"q": "tensor", "k": "kv", "v": "kv"}
+        biases = {f"{name}_bias": (role,) for name, role in heads.items()}
+        return {**{name: (role, "hidden") for name, role in heads.items()}, **biases}
+
+    @property
     def weights(self) -> tuple[jax.Array, jax.Array, jax.Array]:
         return self.q[...], self.k[...], self.v[...]
 
@@ -79,7 +94,7 @@ class QKV(nnx.Module):
         return [y if b is None else y + b[...] for y, b in zip(ys, biases, strict=True)]
 
 
-class Attention(nnx.Module):
+class Attention(Sharded):
     """Causal self-attention with rotary positions. `window` counts the current token."""
 
     def __init__(
@@ -112,8 +127,9 @@ class Attention(nnx.Module):
             bias=bias, dtype=dtype, implementation=implementation, rngs=rngs,
         )  # fmt: skip
         self.out = Linear(
-            q_size, (hidden_size,), bias=bias, dtype=dtype, implementation=implementation, rngs=rngs
-        )
+            q_size, (hidden_size,),
+            split="in", bias=bias, dtype=dtype, implementation=implementation, rngs=rngs,
+        )  # fmt: skip
         self.q_norm = ones((head_dim,), dtype) if qk_norm else None
         self.k_norm = ones((head_dim,), dtype) if qk_norm else None
 
@@ -132,7 +148,10 @@ class Attention(nnx.Module):
         return y.reshape(x.shape)
 
     def init_pages(self, num_pages: int, page_size: int, dtype: DTypeLike) -> jax.Array:
-        return jnp.zeros((num_pages, self.num_kv_heads, 2, page_size, self.head_dim), dtype)
+        """`num_pages` for each replica, split as `Decoder.pages_spec` says."""
+        layout = self.layout
+        shape = layout.size(layout.data) * num_pages, self.num_kv_heads, 2, page_size, self.head_dim
+        return jnp.zeros(shape, dtype, device=layout.sharding(layout.data, layout.kv))
 
     def forward(
         self, x: jax.Array, positions: jax.Array, context: Context, pages: jax.Array | None

@@ -1,20 +1,29 @@
-"""The one decoder that every family runs on, for training and for generation."""
+"""The one decoder that every family runs on, for training and for generation.
 
-from dataclasses import dataclass, field
+A public method checks its arguments, then runs its private twin on each device.
+"""
+
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 from jax.typing import DTypeLike
 
 from pallas_kernels import Implementation
 from pallas_kernels.dispatch import check_implementation
 
-from .attention import Attention, Context, Packed, Paged, flat_positions
+from .attention import Context, Packed, Paged, flat_positions
+from .block import Layer, add_norm
 from .config import Config
-from .layers import MLP, AddNorm, Vocabulary
-from .moe import MoE
+from .mesh import decoder_layout, two_axes
+from .routing import Routed, Routing, summarize
+from .sharding import Layout, gather_weights
+from .state import apply_changes, with_changes
+from .vocabulary import Vocabulary
 
 PAGE_SIZE = 32
 
@@ -31,111 +40,80 @@ class Cache:
     max_len: int = field(metadata={"static": True})
 
 
-def _add_norm(config: Config, dtype: DTypeLike, implementation: Implementation) -> AddNorm:
-    return AddNorm(
-        config.hidden_size,
-        eps=config.norm_eps,
-        scale=config.residual_scale,
-        dtype=dtype,
-        implementation=implementation,
-    )
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class _Batch:
+    """Arrays that start with [B, T], and the options that a device needs to know."""
+
+    tokens: jax.Array
+    positions: jax.Array
+    segment_ids: jax.Array | None = None
+    routed_experts: jax.Array | None = None
+    remat: bool = field(default=False, metadata={"static": True})
 
 
-class Layer(nnx.Module):
-    """Attention, then experts (`moe`) or a dense `mlp`; the other of the two is None."""
-
-    def __init__(
-        self,
-        config: Config,
-        index: int,
-        *,
-        dtype: DTypeLike,
-        implementation: Implementation,
-        rngs: nnx.Rngs,
-    ) -> None:
-        c = config
-        self.attention_norm = _add_norm(c, dtype, implementation)
-        self.attention = Attention(
-            c.hidden_size, c.num_heads, c.num_kv_heads, c.head_dim,
-            rope=c.rope, scale=c.attention_scale, window=c.window(index),
-            bias=c.attention_bias, qk_norm=c.qk_norm, norm_eps=c.norm_eps,
-            dtype=dtype, implementation=implementation, rngs=rngs,
-        )  # fmt: skip
-        self.mlp_norm = _add_norm(c, dtype, implementation)
-        moe = mlp = None
-        if c.is_sparse(index):
-            moe = MoE(
-                c.hidden_size, c.expert_size, c.num_experts, c.experts_per_token,
-                normalize=c.normalize_routing,
-                dtype=dtype, implementation=implementation, rngs=rngs,
-            )  # fmt: skip
-        else:
-            mlp = MLP(
-                c.hidden_size, c.mlp_size,
-                bias=c.mlp_bias, dtype=dtype, implementation=implementation, rngs=rngs,
-            )  # fmt: skip
-        self.moe, self.mlp = moe, mlp
-
-    def __call__(
-        self,
-        stream: jax.Array,
-        x: jax.Array,
-        next_norm: AddNorm,
-        positions: jax.Array,
-        context: Context,
-        pages: jax.Array | None,
-    ) -> tuple[jax.Array, jax.Array, jax.Array | None, jax.Array | None]:
-        """Return the residual stream, its `next_norm`, the pages and the chosen experts.
-
-        `x` is `attention_norm` of the stream. The layer before applies it, in the same pass that
-        adds its own output to the stream.
-        """
-        with jax.named_scope("attention"):
-            branch, pages = self.attention.forward(x, positions, context, pages)
-            stream, x = self.mlp_norm(stream, branch)
-        if self.moe is None:
-            assert self.mlp is not None
-            with jax.named_scope("mlp"):
-                return *next_norm(stream, self.mlp(x)), pages, None
-        with jax.named_scope("moe"):
-            stream, x, expert_ids = self.moe.forward(x, stream, next_norm, context.num_tokens)
-        return stream, x, pages, expert_ids
+def _call_layer(layout: Layout, layer: Layer, *arguments: Any) -> Any:
+    return gather_weights(layer, layout)(*arguments)
 
 
-def _call_layer(layer: Layer, *arguments: Any) -> Any:
-    return layer(*arguments)
+# Under `jit`, equal layers are traced and lowered once. It would hide what a user's module changes
+# in itself, which matters in training but not in generation.
+_jitted_layer = jax.jit(_call_layer, static_argnums=0)
 
 
-_jitted_layer = jax.jit(_call_layer)
+def _recomputed_layer(layout: Layout, layer: Layer, *arguments: Any) -> Any:
+    """The backward pass runs the layer again, and gathers its weights again."""
+    call = partial(with_changes, partial(_call_layer, layout))
+    result, changes = jax.checkpoint(call)(layer, *arguments)
+    apply_changes(layer, changes)
+    return result
 
 
 class Decoder(nnx.Module):
-    """A causal language model."""
+    """A causal language model.
+
+    On a `mesh`, sequences are split over the axis `data`, and heads, widths and the vocabulary over
+    `tensor`. `enable_expert_parallel` spreads whole experts over both instead. `fully_sharded` also
+    splits the matrices over `data`, and gathers each layer's when it runs (ZeRO-3).
+    """
 
     def __init__(
         self,
         config: Config,
         *,
+        mesh: Mesh | AbstractMesh | None = None,
+        enable_expert_parallel: bool = False,
+        fully_sharded: bool = False,
         dtype: DTypeLike = jnp.float32,
         implementation: Implementation = "auto",
         rngs: nnx.Rngs,
     ) -> None:
         check_implementation(implementation)
         self.config = config
+        self.layout = layout = decoder_layout(config, mesh, enable_expert_parallel, fully_sharded)
         self.implementation = implementation
         self.source: str | None = None  # the folder that the weights were loaded from
-        size = config.vocab_size, config.hidden_size
-        self.embedding = Vocabulary(*size, dtype=dtype, rngs=rngs)
+
+        def vocabulary() -> Vocabulary:
+            size, parts = (config.vocab_size, config.hidden_size), layout.size(layout.tensor)
+            return layout.apply(Vocabulary(*size, multiple=parts, dtype=dtype, rngs=rngs))
+
+        self.embedding = vocabulary()
         self.layers = nnx.List(
-            Layer(config, index, dtype=dtype, implementation=implementation, rngs=rngs)
-            for index in range(config.num_layers)
+            layout.apply(Layer(config, i, dtype=dtype, implementation=implementation, rngs=rngs))
+            for i in range(config.num_layers)
         )
-        self.norm = _add_norm(config, dtype, implementation)
-        self.head = None if config.tie_embeddings else Vocabulary(*size, dtype=dtype, rngs=rngs)
+        self.norm = layout.apply(add_norm(config, dtype, implementation))
+        self.head = None if config.tie_embeddings else vocabulary()
 
     @property
     def dtype(self) -> jnp.dtype:
         return jnp.dtype(self.embedding.weight.dtype)
+
+    @property
+    def mesh(self) -> Mesh | AbstractMesh | None:
+        """The mesh that the model is on, with the axes `data` and `tensor`, if it was given one."""
+        return two_axes(self.layout)
 
     def __call__(
         self,
@@ -146,14 +124,48 @@ class Decoder(nnx.Module):
     ) -> jax.Array:
         """Map `tokens` [B, T] to float32 logits [B, T, V].
 
-        A token sees only those with its own `segment_ids` [B, T]. Positions default to 0, 1, ...
+        A token sees only those with its own `segment_ids` [B, T]; a negative one marks padding.
+        Positions default to 0, 1, ...
         """
-        tokens = _as_batch(tokens)
-        context = Packed(len(tokens), None if segment_ids is None else jnp.asarray(segment_ids))
-        hidden, _, _ = self.forward(
-            tokens.reshape(-1), flat_positions(tokens.shape, positions), context
-        )
-        return self.logits(hidden).reshape(*tokens.shape, -1)
+        batch, rows = self._batch(tokens, positions, segment_ids), self.layout.batch
+        return self.layout.call(Decoder._logits, self, batch, specs=(rows, rows))[: len(tokens)]
+
+    def _logits(self, batch: _Batch) -> jax.Array:
+        return self.logits(self._packed(batch)[0]).reshape(*batch.tokens.shape, -1)
+
+    def token_logprobs(
+        self,
+        tokens: jax.Array,
+        *,
+        positions: jax.Array | None = None,
+        segment_ids: jax.Array | None = None,
+        routed_experts: jax.Array | None = None,
+        remat: bool = False,
+    ) -> tuple[jax.Array, Routing]:
+        """The log-prob [B, T - 1] of each token after the first, without holding all logits.
+
+        It is 0 for padding and for the first token of a segment. `routed_experts` [B, T, L, k]
+        replaces the routers' choices, except where it is -1; it may lack the last token. With
+        `remat`, the backward pass computes each layer again instead of keeping its activations.
+        """
+        batch = self._batch(tokens, positions, segment_ids, routed_experts)
+        rows, whole = self.layout.batch, PartitionSpec()
+        logprobs, routing = self.layout.call(
+            Decoder._token_logprobs, self, replace(batch, remat=bool(remat)),
+            specs=(rows, (rows, Routing._make((whole, whole, whole, rows)))),
+        )  # fmt: skip
+        return logprobs[: len(tokens)], routing._replace(experts=routing.experts[: len(tokens)])
+
+    def _token_logprobs(self, batch: _Batch) -> tuple[jax.Array, Routing]:
+        hidden, routed = self._packed(batch)
+        tokens = batch.tokens
+        segments = jnp.zeros_like(tokens) if batch.segment_ids is None else batch.segment_ids
+        counts = (segments >= 0) & (segments == jnp.roll(segments, -1, axis=1))
+        targets = jnp.where(counts, jnp.roll(tokens, -1, axis=1), 0).reshape(-1)
+        with jax.named_scope("head"):
+            logprobs = self._output().logprobs(hidden, targets, self.config.logit_scale)
+        routing = summarize(routed, segments >= 0, self.config.num_experts, self.layout.data)
+        return jnp.where(counts, logprobs.reshape(tokens.shape), 0)[:, :-1], routing
 
     def init_cache(self, batch_size: int, max_len: int) -> Cache:
         """An empty cache for `decode`, for `batch_size` sequences of up to `max_len` tokens."""
@@ -161,7 +173,8 @@ class Decoder(nnx.Module):
             raise ValueError(
                 f"batch_size and max_len must be positive; got {batch_size}, {max_len}"
             )
-        pages = self.init_pages(batch_size * -(-max_len // PAGE_SIZE), PAGE_SIZE)
+        rows = -(-batch_size // self.layout.size(self.layout.data))
+        pages = self.init_pages(rows * -(-max_len // PAGE_SIZE), PAGE_SIZE)
         return Cache(pages, batch_size, max_len)
 
     def decode(
@@ -172,65 +185,122 @@ class Decoder(nnx.Module):
         A row's `positions` are consecutive, and all earlier ones have been decoded. A row whose
         positions are not consecutive, or do not fit the cache, gets NaN logits and writes nothing.
         """
-        tokens = _as_batch(tokens)
-        batch, length = tokens.shape
-        if batch != cache.batch_size or length > cache.max_len:
+        batch = self._batch(tokens, positions)
+        shape = [len(tokens), batch.tokens.shape[1]]
+        if shape[0] != cache.batch_size or shape[1] > cache.max_len:
             raise ValueError(
-                f"tokens are {[batch, length]}, but the cache has {cache.batch_size} rows "
+                f"tokens are {shape}, but the cache has {cache.batch_size} rows "
                 f"of up to {cache.max_len} tokens"
             )
-        positions = flat_positions(tokens.shape, positions).reshape(batch, length)
+        specs = self.layout.batch, replace(cache, pages=self.pages_spec())
+        logits, cache = self.layout.call(Decoder._decode, self, batch, cache, specs=(specs, specs))
+        return logits[: len(tokens)], cache
+
+    def _decode(self, batch: _Batch, cache: Cache) -> tuple[jax.Array, Cache]:
+        (rows, length), positions = batch.tokens.shape, batch.positions
         in_order = positions == positions[:, :1] + jnp.arange(length)
         fits = (in_order & (positions >= 0) & (positions < cache.max_len)).all(1, keepdims=True)
-        page_table = jnp.arange(len(cache.pages[0])).reshape(batch, -1)
+        page_table = jnp.arange(len(cache.pages[0])).reshape(rows, -1)
         context = Paged(
             page_table=page_table,
             kv_lengths=jnp.where(fits[:, 0], positions[:, -1] + 1, length),
-            query_offsets=jnp.arange(batch + 1) * length,
+            query_offsets=jnp.arange(rows + 1) * length,
             slots=jnp.where(fits, page_table[:, :1] * PAGE_SIZE + positions, -1).reshape(-1),
         )
         hidden, pages, _ = self.forward(
-            tokens.reshape(-1), positions.reshape(-1), context, cache.pages
+            batch.tokens.reshape(-1), positions.reshape(-1), context, cache.pages
         )
-        logits = jnp.where(fits[..., None], self.logits(hidden).reshape(batch, length, -1), jnp.nan)
-        return logits, Cache(pages, batch, cache.max_len)
+        logits = jnp.where(fits[..., None], self.logits(hidden).reshape(rows, length, -1), jnp.nan)
+        return logits, replace(cache, pages=pages)
 
     def init_pages(self, num_pages: int, page_size: int) -> Pages:
+        """An empty cache with `num_pages` for each replica."""
         return tuple(
             layer.attention.init_pages(num_pages, page_size, self.dtype) for layer in self.layers
         )
 
+    def pages_spec(self) -> Any:
+        """How the devices split each layer's pages."""
+        return (PartitionSpec(self.layout.data or None, self.layout.kv or None),) * len(self.layers)
+
     def forward(
-        self, tokens: jax.Array, positions: jax.Array, context: Context, pages: Pages = ()
-    ) -> tuple[jax.Array, Pages, tuple[jax.Array, ...]]:
-        """Run flat `tokens` [T]; return hidden states, pages and each sparse layer's experts."""
-        stream = self.embedding(tokens)
+        self,
+        tokens: jax.Array,
+        positions: jax.Array,
+        context: Context,
+        pages: Pages = (),
+        *,
+        replay: jax.Array | None = None,
+        remat: bool = False,
+    ) -> tuple[jax.Array, Pages, list[Routed]]:
+        """Run a device's flat `tokens` [T]; return hidden states, pages and the routing."""
+        stream = gather_weights(self.embedding, self.layout)(tokens)
         if self.config.embedding_scale != 1:
             stream = (stream.astype(jnp.float32) * self.config.embedding_scale).astype(self.dtype)
         norms = [*(layer.attention_norm for layer in self.layers), self.norm]
         stream, x = norms[0](stream, jnp.zeros_like(stream))
-        # Under `jit`, equal layers are traced and lowered once. It would hide what a user's module
-        # changes in itself, which matters in training but not in generation.
-        call = _jitted_layer if isinstance(context, Paged) else _call_layer
-        written, experts = [], []
+        call: Any = _recomputed_layer if remat else _call_layer
+        call = _jitted_layer if isinstance(context, Paged) else call
+        written: list[jax.Array] = []
+        routing: list[Routed] = []
         for layer, norm, entry in zip(self.layers, norms[1:], pages or [None] * len(self.layers)):
-            stream, x, entry, expert_ids = call(layer, stream, x, norm, positions, context, entry)
+            ids = None if replay is None or layer.moe is None else replay[:, len(routing)]
+            arguments = stream, x, norm, positions, context, entry, ids
+            stream, x, entry, routed = call(self.layout, layer, *arguments)
             written += [] if entry is None else [entry]
-            experts += [] if expert_ids is None else [expert_ids]
-        return x, tuple(written), tuple(experts)
+            routing += [] if routed is None else [routed]
+        return x, tuple(written), routing
 
     def logits(self, hidden: jax.Array) -> jax.Array:
         """Map hidden states [T, H] to float32 logits [T, V]."""
         with jax.named_scope("head"):
-            logits = (self.embedding if self.head is None else self.head).logits(hidden)
+            logits = self._output().logits(hidden)
             return logits if self.config.logit_scale == 1 else logits * self.config.logit_scale
 
+    def _output(self) -> Vocabulary:
+        return gather_weights(self.embedding if self.head is None else self.head, self.layout)
 
-def _as_batch(tokens: jax.Array) -> jax.Array:
-    tokens = jnp.asarray(tokens)
-    if tokens.ndim != 2 or not tokens.size or not jnp.issubdtype(tokens.dtype, jnp.integer):
-        raise ValueError(
-            f"tokens must be integers of shape [batch, length]; got {tokens.dtype} "
-            f"{list(tokens.shape)}"
+    def _packed(self, batch: _Batch) -> tuple[jax.Array, list[Routed]]:
+        context, tokens = Packed(len(batch.tokens), batch.segment_ids), batch.tokens.reshape(-1)
+        if context.is_live is not None:
+            tokens = jnp.where(context.is_live, tokens, 0)
+        replay = batch.routed_experts
+        hidden, _, routed = self.forward(
+            tokens, batch.positions.reshape(-1), context,
+            replay=None if replay is None else replay.reshape(len(tokens), *replay.shape[2:]),
+            remat=batch.remat,
+        )  # fmt: skip
+        return hidden, routed
+
+    def _batch(
+        self, tokens: Any, positions: Any, segment_ids: Any = None, experts: Any = None
+    ) -> _Batch:
+        """Check a call's arrays, and add rows of padding until the replicas can share them."""
+        tokens = jnp.asarray(tokens)
+        if tokens.ndim != 2 or not tokens.size or not jnp.issubdtype(tokens.dtype, jnp.integer):
+            raise ValueError(
+                f"tokens must be integers of shape [batch, length]; got {tokens.dtype} "
+                f"{list(tokens.shape)}"
+            )
+        shape, pad = tokens.shape, self.layout.pad_batch
+        if segment_ids is not None and jnp.shape(segment_ids := jnp.asarray(segment_ids)) != shape:
+            raise ValueError(f"segment_ids must be {list(shape)}; got {list(segment_ids.shape)}")
+        if segment_ids is None and shape[0] % self.layout.size(self.layout.data):
+            segment_ids = jnp.zeros(shape, jnp.int32)
+        return _Batch(
+            pad(tokens.astype(jnp.int32)),
+            pad(flat_positions(shape, positions).reshape(shape)),
+            None if segment_ids is None else pad(segment_ids.astype(jnp.int32), -1),
+            None if experts is None else pad(self._replayed(jnp.asarray(experts), *shape), -1),
         )
-    return tokens
+
+    def _replayed(self, experts: jax.Array, rows: int, length: int) -> jax.Array:
+        layers = sum(layer.moe is not None for layer in self.layers)
+        shapes = [(rows, length, layers), (rows, length - 1, layers)]
+        if experts.shape[:-1] not in shapes or not jnp.issubdtype(experts.dtype, jnp.integer):
+            raise ValueError(
+                f"routed_experts must be integers of shape [{rows}, {length} or {length - 1}, "
+                f"{layers}, k]; got {experts.dtype} {list(experts.shape)}"
+            )
+        missing = (0, 0), (0, length - experts.shape[1]), (0, 0), (0, 0)
+        return jnp.pad(experts.astype(jnp.int32), missing, constant_values=-1)

@@ -1,6 +1,9 @@
 """The small modules that attention, experts and the decoder are made of."""
 
 import math
+from collections.abc import Mapping
+from functools import partial
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -9,8 +12,9 @@ from jax.typing import DTypeLike
 
 from pallas_kernels import Implementation
 from pallas_kernels.linear import linear
-from pallas_kernels.linear.xla import linear as xla_linear
 from pallas_kernels.norm import add_rms_norm
+
+from .sharding import Roles, Sharded, psum
 
 INIT_STD = 0.02
 
@@ -27,22 +31,34 @@ def ones(shape: tuple[int, ...], dtype: DTypeLike) -> nnx.Param[jax.Array]:
     return nnx.Param(jnp.ones(shape, dtype))
 
 
-class Linear(nnx.Module):
-    """Maps [T, in_size] to [T, *out_shape]. The weight is [*out_shape, in_size]."""
+class Linear(Sharded):
+    """Maps [T, in_size] to [T, *out_shape]. The weight is [*out_shape, in_size].
+
+    Devices `split` either the last dimension of the output, or the input, and then sum.
+    """
 
     def __init__(
         self,
         in_size: int,
         out_shape: tuple[int, ...],
         *,
+        split: Literal["in", "out"],
         bias: bool,
         dtype: DTypeLike,
         implementation: Implementation,
         rngs: nnx.Rngs,
     ) -> None:
+        self.split = split
         self.implementation = implementation
         self.weight = normal((*out_shape, in_size), dtype, rngs)
         self.bias = zeros(out_shape, dtype) if bias else None
+
+    @property
+    def roles(self) -> Mapping[str, Roles]:
+        if self.split == "in":
+            return {"weight": ("hidden", "tensor")}
+        out = (*[None] * (len(self.weight.shape) - 2), "tensor")
+        return {"weight": (*out, "hidden"), "bias": out}
 
     def __call__(self, x: jax.Array) -> jax.Array:
         *out_shape, in_size = self.weight.shape
@@ -51,7 +67,7 @@ class Linear(nnx.Module):
             [self.weight[...].reshape(math.prod(out_shape), in_size)],
             implementation=self.implementation,
         )
-        y = y.reshape(len(x), *out_shape)
+        y = psum(y, self.layout.tensor) if self.split == "in" else y.reshape(len(x), *out_shape)
         return y if self.bias is None else y + self.bias[...]
 
 
@@ -68,13 +84,9 @@ class MLP(nnx.Module):
         implementation: Implementation,
         rngs: nnx.Rngs,
     ) -> None:
-        def project(in_size: int, *out_shape: int) -> Linear:
-            return Linear(
-                in_size, out_shape, bias=bias, dtype=dtype, implementation=implementation, rngs=rngs
-            )
-
-        self.gate_up = project(hidden_size, 2, width)
-        self.down = project(width, hidden_size)
+        project = partial(Linear, bias=bias, dtype=dtype, implementation=implementation, rngs=rngs)
+        self.gate_up = project(hidden_size, (2, width), split="out")
+        self.down = project(width, (hidden_size,), split="in")
 
     def __call__(self, x: jax.Array) -> jax.Array:
         both = self.gate_up(x).astype(jnp.float32)
@@ -108,17 +120,3 @@ class AddNorm(nnx.Module):
             scale=self.scale,
             implementation=self.implementation,
         )
-
-
-class Vocabulary(nnx.Module):
-    """A vector for each token id: the embedding, the output layer, or both."""
-
-    def __init__(self, size: int, hidden_size: int, *, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
-        self.weight = normal((size, hidden_size), dtype, rngs)
-
-    def __call__(self, tokens: jax.Array) -> jax.Array:
-        """Look up `tokens`. An id outside the vocabulary gives NaN, not another token's vector."""
-        return self.weight[...].at[tokens].get(mode="fill", wrap_negative_indices=False)
-
-    def logits(self, hidden: jax.Array) -> jax.Array:
-        return xla_linear(hidden, self.weight[...], jnp.dtype("float32"))

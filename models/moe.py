@@ -1,22 +1,31 @@
 """A sparse layer: a router and its experts."""
 
+from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
 from pallas_kernels import Implementation, fused_moe, route
 from pallas_kernels.moe import moe_add_rms_norm
 
+from . import sharding
+from .attention import Context
+from .expert_parallel import send_to_experts
 from .layers import AddNorm, normal
+from .routing import Routed
+from .sharding import Layout, Roles, Sharded
+from .state import apply_changes, with_changes
 
 
 class Router(nnx.Module):
     """Maps `x` [T, hidden_size] to weights [T, k], expert ids [T, k] and logits [T, experts].
 
-    Any module with that call can take its place.
+    Any module with that call can take its place. To replay `routed_experts`, it needs `weigh` too.
     """
 
     def __init__(
@@ -49,9 +58,18 @@ class Router(nnx.Module):
             implementation=self.implementation,
         )
 
+    def weigh(self, logits: jax.Array, expert_ids: jax.Array) -> jax.Array:
+        """The weights [T, k] that these experts would have got, had they been chosen."""
+        if self.normalize:
+            return jax.nn.softmax(jnp.take_along_axis(logits, expert_ids, axis=1))
+        return jnp.take_along_axis(jax.nn.softmax(logits), expert_ids, axis=1)
 
-class MoE(nnx.Module):
-    """Top-k SwiGLU experts. No token is dropped."""
+
+class MoE(Sharded):
+    """Top-k SwiGLU experts. No token is dropped.
+
+    With a `mesh` and its `expert_axis`, each device along that axis owns whole experts.
+    """
 
     def __init__(
         self,
@@ -61,10 +79,13 @@ class MoE(nnx.Module):
         experts_per_token: int,
         *,
         normalize: bool = True,
+        mesh: Mesh | None = None,
+        expert_axis: str | tuple[str, ...] | None = None,
         dtype: DTypeLike = jnp.float32,
         implementation: Implementation = "auto",
         rngs: nnx.Rngs,
     ) -> None:
+        layout = _own_layout(mesh, expert_axis, num_experts)
         self.implementation = implementation
         self.router = Router(
             hidden_size, num_experts, experts_per_token,
@@ -72,32 +93,130 @@ class MoE(nnx.Module):
         )  # fmt: skip
         self.gate_up = normal((num_experts, 2, expert_size, hidden_size), dtype, rngs)
         self.down = normal((num_experts, hidden_size, expert_size), dtype, rngs)
+        layout.apply(self)
 
-    def __call__(self, x: jax.Array) -> jax.Array:
-        """Map `x` [..., hidden_size] to the same shape, in the experts' dtype."""
-        arrays = self._route(x.reshape(-1, x.shape[-1]).astype(self.down.dtype))
-        return fused_moe(*arrays, implementation=self.implementation).reshape(x.shape)
+    @property
+    def roles(self) -> Mapping[str, Roles]:
+        return {
+            "gate_up": ("experts", None, "expert_width", "hidden"),
+            "down": ("experts", "hidden", "expert_width"),
+        }
+
+    def __call__(self, x: jax.Array, *, mask: jax.Array | None = None) -> jax.Array:
+        """Map `x` [..., hidden_size] to the same shape, in the experts' dtype.
+
+        Where `mask` [...] is false, a token is padding: it may hold anything, and gives zeros.
+        """
+        if mask is not None and jnp.shape(mask) != x.shape[:-1]:
+            raise ValueError(f"mask must be {list(x.shape[:-1])}; got {list(jnp.shape(mask))}")
+        mesh = self.layout.mesh
+        if mesh is None or not mesh.explicit_axes or sharding.live(self.layout.experts):
+            return self._flattened(x, mask)
+        # On such a mesh, shardings are part of the types. The result keeps that of `x`.
+        like = (
+            NamedSharding(mesh, jax.typeof(x).sharding.spec),
+            NamedSharding(mesh, PartitionSpec()),
+        )
+        flattened = partial(with_changes, MoE._flattened)
+        y, changes = jax.sharding.auto_axes(flattened, out_sharding=like)(self, x, mask)
+        apply_changes(self, changes)
+        return y
+
+    def _flattened(self, x: jax.Array, mask: jax.Array | None) -> jax.Array:
+        layout, rows = self.layout, x.reshape(-1, x.shape[-1])
+        is_live = jnp.ones(len(rows), bool) if mask is None else jnp.ravel(mask).astype(bool)
+        arrays = layout.pad_batch(rows), layout.pad_batch(is_live)
+        y = layout.call(MoE._on_device, self, *arrays, specs=(layout.batch, layout.batch))
+        return y[: len(rows)].reshape(x.shape)
+
+    def _on_device(self, x: jax.Array, is_live: jax.Array) -> jax.Array:
+        whole = sharding.gather_weights(self, self.layout)
+        x = jnp.where(is_live[:, None], x, 0).astype(self.down.dtype)
+        weights, routed = whole._route(x, is_live, None)
+        return whole._experts(x, weights, routed.ids, None)
 
     def forward(
-        self, x: jax.Array, stream: jax.Array, norm: AddNorm, num_tokens: jax.Array | None
-    ) -> tuple[jax.Array, jax.Array, jax.Array]:
-        """Return `norm(stream, self(x))` for flat tokens `x`, and the chosen experts [T, k].
+        self,
+        x: jax.Array,
+        stream: jax.Array,
+        norm: AddNorm,
+        context: Context,
+        replay: jax.Array | None,
+    ) -> tuple[jax.Array, jax.Array, Routed]:
+        """Return `norm(stream, self(x))` for flat tokens `x`, and their routing.
 
-        Rows from `num_tokens` on are padding: they touch no expert, and their ids are -1.
+        Padding touches no expert. The rows of `replay` [T, k] that start with an id of 0 or more
+        take the place of the router's choices.
         """
-        arrays = self._route(x)
-        options: dict[str, Any] = {"num_tokens": num_tokens, "implementation": self.implementation}
-        if type(norm) is AddNorm:
+        count = context.num_tokens
+        weights, routed = self._route(x, context.is_live, replay)
+        if type(norm) is AddNorm and not (self.layout.tensor or self.layout.experts):
             stream, x = moe_add_rms_norm(
-                *arrays, stream, norm.weight[...], eps=norm.eps, scale=norm.scale, **options
-            )
+                x, self.gate_up[...], self.down[...], weights, routed.ids, stream, norm.weight[...],
+                eps=norm.eps, scale=norm.scale,
+                num_tokens=count, implementation=self.implementation,
+            )  # fmt: skip
         else:
-            stream, x = norm(stream, fused_moe(*arrays, **options))
-        expert_ids = arrays[-1]
-        if num_tokens is not None:
-            expert_ids = jnp.where(jnp.arange(len(x))[:, None] < num_tokens, expert_ids, -1)
-        return stream, x, expert_ids
+            stream, x = norm(stream, self._experts(x, weights, routed.ids, count))
+        return stream, x, routed._replace(ids=_without_padding(routed.ids, count))
 
-    def _route(self, x: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array, jax.Array]:
-        weights, expert_ids, _ = self.router(x)
-        return x, self.gate_up[...], self.down[...], weights, expert_ids
+    def _route(
+        self, x: jax.Array, is_live: jax.Array | None, replay: jax.Array | None
+    ) -> tuple[jax.Array, Routed]:
+        weights, ids, logits = self.router(x)
+        if replay is not None:
+            if not hasattr(self.router, "weigh"):
+                raise ValueError(
+                    f"to replay routed_experts, {type(self.router).__name__} needs a method "
+                    "weigh(logits, expert_ids) that returns their weights"
+                )
+            if replay.shape[1] < ids.shape[1]:
+                raise ValueError(
+                    f"routed_experts has {replay.shape[1]} experts a token, "
+                    f"but the router chooses {ids.shape[1]}"
+                )
+            ids = jnp.where(replay[:, :1] >= 0, replay[:, : ids.shape[1]], ids)
+            weights = self.router.weigh(logits, ids)
+        if is_live is not None:
+            ids = jnp.where(is_live[:, None], ids, -1)
+        return weights, Routed(ids, logits)
+
+    def _experts(
+        self, x: jax.Array, weights: jax.Array, ids: jax.Array, count: jax.Array | None
+    ) -> jax.Array:
+        """The weighted sum of the chosen experts, wherever those are."""
+        tensor, spread = self.layout.tensor, sharding.live(self.layout.experts)
+
+        def local(x: jax.Array, weights: jax.Array, ids: jax.Array, count: Any) -> jax.Array:
+            return fused_moe(
+                x, self.gate_up[...], self.down[...], weights, ids,
+                num_tokens=count, fill=self.layout.size(spread) ** -1.0,
+                implementation=self.implementation,
+            )  # fmt: skip
+
+        if not spread:
+            return sharding.psum(local(x, weights, ids, count), tensor)
+        # The devices of a replica hold the same tokens, so each sends a part of them.
+        own = sharding.share(x, tensor), sharding.share(weights, tensor)
+        ids = sharding.share(_without_padding(ids, count), tensor, fill=-1)
+        y = send_to_experts(local, *own, ids, spread, per_device=self.down.shape[0])
+        return sharding.all_gather(y, tensor)[: len(x)]
+
+
+def _without_padding(ids: jax.Array, count: jax.Array | None) -> jax.Array:
+    return ids if count is None else jnp.where(jnp.arange(len(ids))[:, None] < count, ids, -1)
+
+
+def _own_layout(mesh: Mesh | None, axis: str | tuple[str, ...] | None, experts: int) -> Layout:
+    """In someone else's mesh, the tokens are split over all axes, and the experts over `axis`."""
+    if mesh is None and axis is None:
+        return Layout()
+    axes = (axis,) if isinstance(axis, str) else tuple(axis or ())
+    if mesh is None or not axes or not set(axes) <= set(mesh.axis_names):
+        raise ValueError(f"expert_axis must name an axis of the mesh; got {axis!r} and {mesh}")
+    layout = Layout(mesh=mesh, data=tuple(mesh.axis_names), experts=axes)
+    if experts % layout.size(axes):
+        raise ValueError(
+            f"the {experts} experts cannot be shared by the {layout.size(axes)} devices of {axis!r}"
+        )
+    return layout

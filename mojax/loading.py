@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 import jax.numpy as jnp
+from jax.sharding import Mesh
 
 from mojax.engine import backend
 from mojax.models import Decoder, checkpoint
@@ -18,6 +19,9 @@ Folder = str | os.PathLike[str]
 def load(
     name_or_folder: Folder,
     *,
+    mesh: Mesh | None = None,
+    enable_expert_parallel: bool = False,
+    fully_sharded: bool = False,
     dtype: Any = "auto",
     revision: str | None = None,
     implementation: Implementation = "auto",
@@ -26,12 +30,16 @@ def load(
 ) -> Decoder:
     """Load a model from the Hugging Face Hub or a folder.
 
+    On a `mesh`, each tensor goes straight to its shards, in the layout that `Decoder` describes.
     With `load_format="dummy"` only config.json is read, and the weights are random.
     `progress` is called with the bytes loaded and the total.
     """
     backend.prepare()
     return checkpoint.load(
         name_or_folder,
+        mesh=mesh,
+        enable_expert_parallel=enable_expert_parallel,
+        fully_sharded=fully_sharded,
         dtype=dtype,
         revision=revision,
         implementation=implementation,

@@ -1,36 +1,42 @@
 """From a checkpoint to a decoder whose weights are on the device."""
 
+import functools
 import math
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax.sharding import Mesh, NamedSharding, Sharding
 from jax.typing import DTypeLike
 
 from pallas_kernels import Implementation
 
+from ..config import Config
 from ..decoder import Decoder
+from ..sharding import variables_and_specs
 from .dummy import draw_weights
 from .hub import Progress, download_weights, resolve
 from .memory import check_fits
 from .metadata import CONFIG, read_config, read_family, stated_dtype
 from .names import match_tensors
-from .tensors import Tensor, find_tensors
+from .shards import place, read_shard
+from .tensors import find_tensors
 
 DTYPES = ("bfloat16", "float16", "float32")
 DTYPE_ALIASES = {"half": "float16", "float": "float32"}  # vLLM's
-COPY_BLOCK = 1 << 24  # values that a thread copies at a time
 
 
 def load(
     name_or_folder: str | os.PathLike[str],
     *,
+    mesh: Mesh | None = None,
+    enable_expert_parallel: bool = False,
+    fully_sharded: bool = False,
     dtype: DTypeLike = "auto",
     revision: str | None = None,
     implementation: Implementation = "auto",
@@ -50,31 +56,51 @@ def load(
     folder = resolve(name_or_folder, revision=revision, weights=False)
     config = read_config(folder)
     chosen = _choose_dtype(dtype, folder)
-    abstract = nnx.eval_shape(
-        lambda: Decoder(config, dtype=chosen, implementation=implementation, rngs=nnx.Rngs(0))
+    model: Decoder = nnx.eval_shape(
+        lambda: Decoder(
+            config,
+            mesh=mesh, enable_expert_parallel=enable_expert_parallel, fully_sharded=fully_sharded,
+            dtype=chosen, implementation=implementation, rngs=nnx.Rngs(0),
+        )
+    )  # fmt: skip
+    parameters = {".".join(map(str, p)): x for p, x in nnx.to_flat_state(nnx.state(model))}
+    shardings = _shardings(model, parameters)
+    stored = {path: _stored_shape(path, x.shape, config) for path, x in parameters.items()}
+    check_fits(
+        str(name_or_folder), [(x.shape, shardings[p]) for p, x in parameters.items()], chosen
     )
-    structure, state = nnx.split(abstract)
-    parameters = {".".join(map(str, path)): param for path, param in nnx.to_flat_state(state)}
-    shapes = {path: param.shape for path, param in parameters.items()}
-    total = sum(map(math.prod, shapes.values())) * chosen.itemsize
-    check_fits(str(name_or_folder), total, chosen)
+    total = sum(math.prod(x.shape) for x in parameters.values()) * chosen.itemsize
 
-    if load_format == "dummy":
-        weights = draw_weights(shapes, chosen)
-    else:
-        download_weights(name_or_folder, folder, download_progress)
-        sources = match_tensors(shapes, find_tensors(folder), config, read_family(folder), folder)
-        weights = _read_weights(sources, shapes, chosen)
-    done = 0
-    for path, weight in weights:
-        parameters[path].set_value(weight)
-        done += weight.nbytes
-        if progress:
-            progress(done, total)
-
-    model: Decoder = nnx.merge(structure, jax.block_until_ready(state))
+    with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
+        readers: Iterator[tuple[str, Callable[..., Any]]]
+        if load_format == "dummy":
+            readers = ((path, x.__getitem__) for path, x in draw_weights(stored, chosen))
+        else:
+            download_weights(name_or_folder, folder, download_progress)
+            found = match_tensors(stored, find_tensors(folder), config, read_family(folder), folder)
+            read = functools.partial(read_shard, dtype=chosen, pool=pool)
+            readers = ((p, functools.partial(read, found[p], stored[p])) for p in found)
+        done = 0
+        for path, reader in readers:
+            weight = place(reader, parameters[path].shape, shardings[path])
+            parameters[path].set_value(weight)
+            done += weight.nbytes
+            if progress:
+                progress(done, total)
     model.source = str(folder)
     return model
+
+
+def _shardings(model: Decoder, parameters: dict[str, nnx.Param]) -> dict[str, Sharding | None]:
+    """Where each parameter goes. None is the default device."""
+    mesh = model.layout.mesh
+    specs = {id(variable): spec for variable, spec in zip(*variables_and_specs(model))}
+    return {p: NamedSharding(mesh, specs[id(x)]) if mesh else None for p, x in parameters.items()}
+
+
+def _stored_shape(path: str, shape: tuple[int, ...], config: Config) -> tuple[int, ...]:
+    """A parameter's shape without the rows that pad a vocabulary."""
+    return (config.vocab_size, *shape[1:]) if path in ("embedding.weight", "head.weight") else shape
 
 
 def _choose_dtype(dtype: DTypeLike, folder: Path) -> np.dtype:
@@ -88,39 +114,3 @@ def _choose_dtype(dtype: DTypeLike, folder: Path) -> np.dtype:
         origin = f" from {folder / CONFIG}" if automatic else ""
         raise ValueError(f"dtype must be one of {', '.join(DTYPES)}, got {wanted!r}{origin}")
     return jnp.dtype(name)
-
-
-def _read_weights(
-    sources: Mapping[str, list[Tensor]], shapes: Mapping[str, tuple[int, ...]], dtype: np.dtype
-) -> Iterator[tuple[str, jax.Array]]:
-    """Each parameter with its values. The host holds one parameter at a time.
-
-    A memory map is never handed to JAX: on a CPU the model could then share the file's pages,
-    and would change or crash when the file is overwritten.
-    """
-    with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
-        for path, tensors in sources.items():
-            weight = jax.device_put(_join(tensors, dtype, pool).reshape(shapes[path]))
-            yield path, weight.block_until_ready()
-
-
-def _join(tensors: list[Tensor], dtype: np.dtype, pool: ThreadPoolExecutor) -> np.ndarray:
-    """The tensors' values end to end, cast to `dtype`."""
-    joined = np.empty(sum(tensor.size for tensor in tensors), dtype)
-    copies, offset = [], 0
-    for tensor in tensors:
-        target = joined[offset : offset + tensor.size]
-        for start in range(0, tensor.size, COPY_BLOCK):
-            copies.append(pool.submit(_copy, tensor, slice(start, start + COPY_BLOCK), target))
-        offset += tensor.size
-    for copy in copies:
-        copy.result()
-    return joined
-
-
-def _copy(tensor: Tensor, block: slice, target: np.ndarray) -> None:
-    source, target = tensor.map()[block], target[block]
-    if source.dtype == target.dtype:
-        # NumPy holds the GIL while it copies bfloat16, but not while it copies bytes.
-        source, target = source.view(np.uint8), target.view(np.uint8)
-    np.copyto(target, source, casting="unsafe")

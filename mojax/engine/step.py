@@ -48,7 +48,7 @@ class Programs:
                 slots=inputs.cache_slots,
             )
             with jax.named_scope("model"):
-                hidden, pages, expert_ids = model.forward(tokens, inputs.positions, context, pages)
+                hidden, pages, routed = model.forward(tokens, inputs.positions, context, pages)
             with jax.named_scope("logits"):
                 logits = model.logits(hidden.at[inputs.last_rows].get(mode="promise_in_bounds"))
             with jax.named_scope("sample"):
@@ -56,7 +56,7 @@ class Programs:
                     state, logits, inputs.options, inputs.sampler_slots, inputs.kv_lengths
                 )
             with jax.named_scope("result"):
-                touched = _count_experts(expert_ids, self._config.num_experts)
+                touched = _count_experts(tuple(r.ids for r in routed), self._config.num_experts)
                 return pages, state, _pack(scores, touched), hidden
 
         pages, state = jax.eval_shape(self.new_state, self.weights)

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from mojax.models.checkpoint import load, loading, memory
+from mojax.models.checkpoint import load, memory, shards
 from tests import fixtures
 from tests.models.helpers import (
     ABSENT,
@@ -105,7 +105,7 @@ def test_progress_counts_bytes_and_the_source_is_kept():
 
 def test_tensors_larger_than_a_copy_block(monkeypatch):
     wanted = shared_model("mixtral")
-    monkeypatch.setattr(loading, "COPY_BLOCK", 500)
+    monkeypatch.setattr(shards, "COPY_BLOCK", 500)
     assert_same_weights(load(fixtures.checkpoint("mixtral")), wanted)
 
 

@@ -1,0 +1,125 @@
+"""The mesh of `data` and `tensor` axes, and the layouts on it that divide a model."""
+
+import jax
+import numpy as np
+from jax.sharding import AbstractMesh, Mesh
+
+from .config import Config
+from .sharding import Axes, Layout
+
+DATA, TENSOR = "data", "tensor"
+# With fewer KV heads than devices, `tensor` counts the heads and this axis the copies of each.
+COPIES = "kv_copies"
+
+
+def make_mesh(data: int = 1, tensor: int = 1) -> Mesh:
+    """A mesh of the first devices. The hosts share the replicas; `tensor` stays inside each."""
+    hosts = jax.process_count() if data > 1 else 1
+    wanted = f"data_parallel_size={data} and tensor_parallel_size={tensor}"
+    if data % hosts:
+        raise ValueError(f"{wanted}: the {hosts} hosts must have equally many replicas")
+    chosen: list[jax.Device] = []
+    for host in range(hosts):
+        devices, needed = jax.local_devices(host if hosts > 1 else None), data // hosts * tensor
+        if len(devices) < needed:
+            raise ValueError(
+                f"{wanted} need {needed} devices{' on each host' if hosts > 1 else ''}, "
+                f"but there {'is' if len(devices) == 1 else 'are'} only {len(devices)}"
+            )
+        chosen += devices[:needed]
+    return Mesh(np.reshape(np.array(chosen), (data, tensor)), (DATA, TENSOR))
+
+
+def obstacle(config: Config, data: int, tensor: int, expert_parallel: bool) -> str | None:
+    """Why the model cannot be split this way, if it cannot."""
+    if expert_parallel and not config.num_experts:
+        return "the model has no experts"
+    sizes = [(config.num_heads, tensor, "query heads")]
+    if tensor % config.num_kv_heads:
+        sizes.append((config.num_kv_heads, tensor, "KV heads"))
+    if config.dense_layers or not config.num_experts:
+        sizes.append((config.mlp_size, tensor, "columns of an MLP"))
+    if expert_parallel:
+        sizes.append((config.num_experts, data * tensor, "experts"))
+    elif config.num_experts:
+        sizes.append((config.expert_size, tensor, "columns of an expert"))
+    for size, parts, name in sizes:
+        if size % parts:
+            return f"the {size} {name} cannot be shared by {parts} devices"
+    return None
+
+
+def check_layout(config: Config, data: int, tensor: int, expert_parallel: bool) -> None:
+    """Refuse a layout that does not divide the model, and list those that do."""
+    if not (reason := obstacle(config, data, tensor, expert_parallel)):
+        return
+
+    def valid(sizes: range, *, data: bool, spread: bool) -> str:
+        layouts = {size: (size, 1) if data else (1, size) for size in sizes}
+        return ", ".join(str(n) for n in sizes if not obstacle(config, *layouts[n], spread))
+
+    heads, experts = range(1, config.num_heads + 1), range(1, config.num_experts + 1)
+    message = (
+        f"tensor_parallel_size={tensor}, data_parallel_size={data} and "
+        f"enable_expert_parallel={expert_parallel} do not divide the model: {reason}. "
+        f"Valid: tensor_parallel_size {valid(heads, data=False, spread=False)} "
+        "with any data_parallel_size"
+    )
+    if experts:
+        message += (
+            f"; or, with expert parallelism, tensor_parallel_size "
+            f"{valid(heads, data=False, spread=True)} on {valid(experts, data=True, spread=True)} "
+            "devices in all"
+        )
+    raise ValueError(message)
+
+
+def decoder_layout(
+    config: Config, mesh: Mesh | AbstractMesh | None, expert_parallel: bool, fully_sharded: bool
+) -> Layout:
+    """The layout of a decoder on a mesh, which may lack either axis."""
+    if mesh is not None and not isinstance(mesh, Mesh | AbstractMesh):
+        raise ValueError(f"mesh must be a jax.sharding.Mesh, not {type(mesh)}")
+    sizes = dict(mesh.shape) if mesh else {}
+    if not sizes.keys() <= {DATA, TENSOR}:
+        raise ValueError(f"the mesh's axes must be {DATA!r} and {TENSOR!r}, not {list(sizes)}")
+    data, tensor = sizes.get(DATA, 1), sizes.get(TENSOR, 1)
+    check_layout(config, data, tensor, expert_parallel)
+    if fully_sharded and config.hidden_size % data:
+        raise ValueError(
+            f"fully_sharded needs a data axis that divides the hidden size of "
+            f"{config.hidden_size}, not one of {data}"
+        )
+    if mesh is None:
+        return Layout()
+
+    shape = {DATA: data, TENSOR: tensor}
+    if tensor > config.num_kv_heads:
+        shape |= {TENSOR: config.num_kv_heads, COPIES: tensor // config.num_kv_heads}
+
+    def axes(*names: str) -> Axes:
+        return tuple(name for name in names if shape.get(name, 1) > 1)
+
+    return Layout(
+        mesh=_reshaped(mesh, shape),
+        data=axes(DATA),
+        tensor=axes(TENSOR, COPIES),
+        kv=axes(TENSOR),
+        experts=axes(DATA, TENSOR, COPIES) if expert_parallel else (),
+        fully_sharded=bool(fully_sharded),
+    )
+
+
+def two_axes(layout: Layout) -> Mesh | AbstractMesh | None:
+    """A decoder's mesh as users see it."""
+    shape = {DATA: layout.size(layout.data), TENSOR: layout.size(layout.tensor)}
+    return layout.mesh and _reshaped(layout.mesh, shape)
+
+
+def _reshaped(mesh: Mesh | AbstractMesh, shape: dict[str, int]) -> Mesh | AbstractMesh:
+    """The same devices, `data` first, on axes of type Auto."""
+    sizes, names = tuple(shape.values()), tuple(shape)
+    if isinstance(mesh, AbstractMesh):
+        return AbstractMesh(sizes, names, abstract_device=mesh.abstract_device)
+    devices = mesh.devices.T if mesh.axis_names == (TENSOR, DATA) else mesh.devices
+    return Mesh(devices.reshape(sizes), names)

@@ -1,0 +1,34 @@
+"""Carrying what a user's module changes in itself, such as a random stream, out of a transform.
+
+Flax's own transforms return every variable, and so copy the weights.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from flax import nnx
+
+type Changes = dict[int, jax.Array]  # new values, by their place in `variables`
+
+
+def is_variable(value: Any) -> bool:
+    return isinstance(value, nnx.Variable)
+
+
+def variables(module: nnx.Module) -> list[Any]:
+    """A module's variables and bare arrays, in the order of its leaves."""
+    return jax.tree.leaves(module, is_leaf=is_variable)
+
+
+def with_changes(body: Callable[..., Any], module: nnx.Module, *arrays: Any) -> tuple[Any, Changes]:
+    """The result of `body(module, *arrays)`, and the variables that it set."""
+    before = [(i, x, x.get_raw_value()) for i, x in enumerate(variables(module)) if is_variable(x)]
+    result = body(module, *arrays)
+    return result, {i: x.get_value() for i, x, value in before if x.get_raw_value() is not value}
+
+
+def apply_changes(module: nnx.Module, changes: Changes) -> None:
+    own = variables(module) if changes else []
+    for index, value in changes.items():
+        own[index].set_value(value)

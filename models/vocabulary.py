@@ -1,0 +1,121 @@
+"""The embedding and the output layer, each device holding a run of token ids."""
+
+import functools
+from collections.abc import Mapping
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array, lax
+from jax.typing import DTypeLike
+
+from pallas_kernels.linear.xla import einsum, linear
+
+from .layers import normal
+from .sharding import Roles, Sharded, all_gather, index, psum
+
+MAX_CHUNK = 2048  # tokens whose logits `logprobs` holds at a time
+_NEVER = -1e30  # a padding row's logit; -inf would give NaN on a device that has no other rows
+
+
+class Vocabulary(Sharded):
+    """A vector for each token id. Rows of zeros pad the weight to a `multiple` of devices."""
+
+    def __init__(
+        self, size: int, hidden_size: int, *, multiple: int, dtype: DTypeLike, rngs: nnx.Rngs
+    ) -> None:
+        self.size = size
+        self.weight = normal((size, hidden_size), dtype, rngs)
+        if padding := -size % multiple:
+            self.weight.set_value(jnp.pad(self.weight[...], ((0, padding), (0, 0))))
+
+    @property
+    def roles(self) -> Mapping[str, Roles]:
+        return {"weight": ("tensor", "hidden")}
+
+    def __call__(self, tokens: Array) -> Array:
+        """Look up `tokens`. An id outside the vocabulary gives NaN, not another token's vector."""
+        rows = self.weight[...].at[tokens - self._first_id()]
+        own = rows.get(mode="fill", fill_value=0, wrap_negative_indices=False)
+        return jnp.where(self._knows(tokens)[..., None], psum(own, self.layout.tensor), jnp.nan)
+
+    def logits(self, hidden: Array) -> Array:
+        """Map `hidden` [T, H] to float32 [T, size]."""
+        own = linear(hidden, self.weight[...], jnp.dtype("float32"))
+        return all_gather(own, self.layout.tensor, 1)[:, : self.size]
+
+    def logprobs(self, hidden: Array, tokens: Array, scale: float) -> Array:
+        """The log-softmax of `scale * logits(hidden)` at `tokens` [T], by chunks of rows."""
+        first = self._first_id()
+        is_token = first + jnp.arange(self.weight.shape[0]) < self.size
+        own = _chosen_and_total(hidden, self.weight[...], tokens - first, is_token, scale)
+        chosen, totals = all_gather(jnp.stack(own)[:, None], self.layout.tensor, 1)
+        return jnp.where(self._knows(tokens), chosen.sum(0) - jax.nn.logsumexp(totals, 0), jnp.nan)
+
+    def _first_id(self) -> Array | int:
+        return index(self.layout.tensor) * self.weight.shape[0]
+
+    def _knows(self, tokens: Array) -> Array:
+        return (tokens >= 0) & (tokens < self.size)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(4,))
+def _chosen_and_total(
+    hidden: Array, weight: Array, tokens: Array, is_token: Array, scale: float
+) -> tuple[Array, Array]:
+    """Each row's logit at its token (0 if that is another device's), and its log-sum-exp."""
+
+    def chunk(arrays: list[Array]) -> tuple[Array, Array]:
+        logits, is_chosen = _logits(arrays[0], arrays[1], weight, is_token, scale)
+        return jnp.where(is_chosen, logits, 0).sum(1), jax.nn.logsumexp(logits, 1)
+
+    chosen, total = lax.map(chunk, _in_chunks(hidden, tokens))
+    return chosen.ravel()[: len(tokens)], total.ravel()[: len(tokens)]
+
+
+def _logits(
+    hidden: Array, tokens: Array, weight: Array, is_token: Array, scale: float
+) -> tuple[Array, Array]:
+    logits = jnp.where(is_token, scale * einsum("th,vh->tv", hidden, weight), _NEVER)
+    return logits, tokens[:, None] == jnp.arange(len(weight))
+
+
+def _in_chunks(*arrays: Array) -> list[Array]:
+    """Cut the rows into equal chunks, at least eight unless they would be tiny."""
+    rows = len(arrays[0])
+    size = min(max(-(-rows // 1024) * 128, 128), MAX_CHUNK, rows)
+    return [
+        jnp.pad(x, [(0, -rows % size)] + [(0, 0)] * (x.ndim - 1)).reshape(-1, size, *x.shape[1:])
+        for x in arrays
+    ]
+
+
+def _forward(
+    hidden: Array, weight: Array, tokens: Array, is_token: Array, scale: float
+) -> tuple[tuple[Array, Array], tuple[Array, ...]]:
+    chosen, total = _chosen_and_total(hidden, weight, tokens, is_token, scale)
+    return (chosen, total), (hidden, weight, tokens, is_token, total)
+
+
+def _backward(
+    scale: float, saved: tuple[Array, ...], cotangents: tuple[Array, Array]
+) -> tuple[Array, Array, None, None]:
+    """The logits are computed again. The weight's gradient is summed in float32."""
+    hidden, weight, tokens, is_token, total = saved
+
+    def chunk(d_weight: Array, arrays: list[Array]) -> tuple[Array, Array]:
+        rows, tokens, total, d_chosen, d_total = arrays
+        logits, is_chosen = _logits(rows, tokens, weight, is_token, scale)
+        d_logits = jnp.exp(logits - total[:, None]) * d_total[:, None]
+        d_logits = jnp.where(is_token, d_logits + is_chosen * d_chosen[:, None], 0)
+        d_logits = (scale * d_logits).astype(weight.dtype)
+        d_rows = einsum("tv,vh->th", d_logits, weight).astype(rows.dtype)
+        return d_weight + einsum("tv,th->vh", d_logits, rows), d_rows
+
+    chunks = _in_chunks(hidden, tokens, total, *cotangents)
+    d_weight, d_hidden = lax.scan(chunk, jnp.zeros_like(weight, jnp.float32), chunks)
+    d_hidden = d_hidden.reshape(-1, hidden.shape[1])[: len(hidden)]
+    return d_hidden, d_weight.astype(weight.dtype), None, None
+
+
+_chosen_and_total.defvjp(_forward, _backward)
