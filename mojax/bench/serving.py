@@ -24,7 +24,7 @@ from mojax.bench.definitions import THROUGHPUT_LENGTHS, THROUGHPUT_REQUESTS, Rec
 _VOCAB_SIZE = 10_000  # if the server does not tell its own
 _TIMEOUT = aiohttp.ClientTimeout(sock_connect=30, sock_read=600)
 # One token each, in any tokenizer that knows English.
-_WORDS = "time year way day man world life hand part child eye place work week case point".split()
+_WORDS = ("time", "year", "way", "day", "world", "life", "hand", "part", "place", "work", "week")
 _LATENCIES = {
     "first_token_ms": "first token",
     "per_token_ms": "each later token, an answer's mean",

@@ -44,5 +44,5 @@ class ApiError(Exception):
 
 def _printable(text: str) -> str:
     """Short, and without the lone surrogates that JSON can hold and UTF-8 cannot."""
-    short = text if len(text) <= _MAX_MESSAGE else text[:_MAX_MESSAGE] + "..."
-    return short.encode(errors="backslashreplace").decode()
+    text = text[: _MAX_MESSAGE + 1].encode(errors="backslashreplace").decode()
+    return text if len(text) <= _MAX_MESSAGE else text[:_MAX_MESSAGE] + "..."

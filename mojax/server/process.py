@@ -37,10 +37,10 @@ def serve(load: Callable[[], LLM], settings: Settings) -> None:
     metrics = Metrics()
     worker = Worker(load, metrics, settings.max_queue)
     server = _Server(Service(settings, worker, metrics))
-    # The engine lets go of the GIL several times a step. By default it could wait 5 ms to get it
-    # back each time, while the device runs dry.
-    sys.setswitchinterval(_SWITCH_SECONDS)
     with _listen(settings) as listener:
+        # The engine lets go of the GIL several times a step. By default it could wait 5 ms each
+        # time to get it back, while the device runs dry.
+        sys.setswitchinterval(_SWITCH_SECONDS)
         server.run([listener])
     stopped = worker.stop(_GRACE_SECONDS if worker.ready or worker.failure else 0)
     if worker.failure and not worker.ready:
@@ -71,12 +71,14 @@ class _Server(uvicorn.Server):
     def __init__(self, service: Service) -> None:
         self._settings, self._worker = service.settings, service.worker
         self._loop: asyncio.AbstractEventLoop | None = None
+        self._patience = service.settings.drain_seconds
         self.interrupted = False
         config = uvicorn.Config(
             make_app(service),
+            loop="asyncio",  # uvloop would keep the GIL through all of a step's writes
             ws="none",
             lifespan="off",
-            log_level="warning",
+            log_config=None,
             access_log=False,
             proxy_headers=False,
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,
@@ -98,11 +100,11 @@ class _Server(uvicorn.Server):
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         self.interrupted |= sig == signal.SIGINT
         if self._loop:
-            self._loop.call_soon_threadsafe(self._drain, self.should_exit)
+            self._loop.call_soon_threadsafe(self._drain)
         self.should_exit = True
 
-    def _drain(self, again: bool) -> None:
-        seconds = 0 if again else self._settings.drain_seconds
+    def _drain(self) -> None:
+        seconds, self._patience = self._patience, 0
         if seconds and self._worker.ready:
             _say(f"Stopping: open requests have {seconds} s to finish. Signal again to end them.")
         error = ApiError(503, "the server is shutting down", code="shutting_down")

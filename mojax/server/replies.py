@@ -18,7 +18,8 @@ Json = dict[str, Any]
 
 _ENCODER = json.JSONEncoder(separators=(",", ":"), check_circular=False)
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity
-_LARGE = 1000  # log-probs in one piece of a reply: some milliseconds of work
+# The work of writing a reply, counted in token ids. A large one takes some milliseconds.
+_LOGPROB_WORK, _LARGE = 50, 50_000
 
 
 class Reply:
@@ -31,10 +32,13 @@ class Reply:
         self.job = job
         self._tokenizer = tokenizer
         self._params = job.choices[0].request.answer.params
-        self._with_ids = body.return_token_ids or tokenizer is None
+        self._with_ids = body.return_token_ids
         self._with_usage = body.stream_options.include_usage
         self._echo = isinstance(body, CompletionBody) and body.echo
         self._prompt_only = self._echo and body.max_tokens == 0
+        scores = self._params.logprobs
+        self._token_work = 1 if scores is None else _LOGPROB_WORK * (1 + scores)
+        self._prompt_work = max(self._token_work, _LOGPROB_WORK) if self._echo else 1
         prefix, whole, chunk = self.NAMES
         self._head = {
             "id": f"{prefix}-{uuid.uuid4().hex}",
@@ -47,11 +51,11 @@ class Reply:
 
     def is_large(self, spans: list[Span]) -> bool:
         """Whether writing these spans would hold up the event loop."""
-        if self._params.logprobs is None and not self._echo:
-            return False
-        echoed = [span.choice.request.prompt_length for span in spans if not span.start]
-        tokens = sum(span.stop - span.start for span in spans) + self._echo * sum(echoed)
-        return tokens * (1 + (self._params.logprobs or 0)) > _LARGE
+        work = 0
+        for choice, start, stop, _ in spans:
+            work += (stop - start) * self._token_work
+            work += 0 if start else choice.request.prompt_length * self._prompt_work
+        return work > _LARGE
 
     def write(self, spans: list[Span], *, large: bool = False) -> str:
         """The spans' events, or the whole reply if it is not streamed."""
@@ -83,10 +87,10 @@ class Reply:
         result["index"], result["finish_reason"] = choice.index, finish_reason
         if finish_reason:
             result["stop_reason"] = answer.stop_reason if stop else None
-        if self._with_ids:
+        if self._with_ids or self._tokenizer is None:
             result["token_ids"] = answer.token_ids[start:stop]
-            if not start:
-                result["prompt_token_ids"] = choice.prompt.token_ids
+        if self._with_ids and not start:
+            result["prompt_token_ids"] = choice.prompt.token_ids
         return result
 
     def _content(self, choice: Choice, start: int, stop: int) -> Json:

@@ -94,4 +94,7 @@ class SimulatedLLM:
 
 if __name__ == "__main__":
     model, settings = map(json.loads, sys.argv[1:])
-    serve(lambda: SimulatedLLM(**model), Settings(served_model_name=NAME, **settings))
+    try:
+        serve(lambda: SimulatedLLM(**model), Settings(served_model_name=NAME, **settings))
+    except KeyboardInterrupt:
+        sys.exit(130)

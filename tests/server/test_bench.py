@@ -1,0 +1,135 @@
+"""`mojax bench --url`, against our server and against one of other habits."""
+
+import json
+import socket
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from mojax.bench import definitions
+from mojax.bench.client import Timing
+from mojax.bench.serving import Load, _summary
+from mojax.cli import main
+
+SMALL = ["--requests=6", "--prompt-tokens=3-9", "--output-tokens=5"]
+URL = "http://127.0.0.1:1"  # for commands that are refused before they connect
+
+
+@pytest.fixture
+def bench(tmp_path):
+    def run(*arguments, status=0):
+        assert main(["bench", *arguments, f"--out={tmp_path / 'out.json'}"]) == status
+        return json.loads((tmp_path / "out.json").read_text())["serving"]
+
+    return run
+
+
+class Other(BaseHTTPRequestHandler):
+    """It lists no models, counts no tokens, ends lines with CRLF, and breaks off long answers."""
+
+    def do_POST(self):
+        body = json.loads(self.rfile.read(int(self.headers["content-length"])))
+        self.server.seen.append((self.path, self.headers["authorization"], body))
+        deltas = [{"role": "assistant", "content": ""}] + [{"content": "é"}] * body["max_tokens"]
+        choices = [{"delta": delta} for delta in deltas]
+        if body["max_tokens"] < 8:
+            choices.append({"delta": {}, "finish_reason": "stop"})
+        self.send_response(200)
+        self.end_headers()
+        events = [f"data:{json.dumps({'choices': [choice]})}\r\n\r\n" for choice in choices]
+        self.wfile.write("".join([": hello\r\n\r\n", *events]).encode())
+
+    def log_message(self, *arguments):
+        pass
+
+
+@pytest.fixture
+def other():
+    with ThreadingHTTPServer(("127.0.0.1", 0), Other) as server:
+        server.seen, server.url = [], f"http://127.0.0.1:{server.server_port}/api"
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        yield server
+        server.shutdown()
+
+
+def test_the_default_load_is_the_offline_workload():
+    lengths = Load(url=URL).lengths()
+    assert lengths == sorted(zip(*definitions.mixed_lengths()), key=lambda pair: -pair[1])
+    assert Load(url=URL, rate=1).lengths() == list(zip(*definitions.mixed_lengths()))
+
+
+def test_token_ids_against_our_server(bench, server, capsys):
+    # Below the id whose embedding is NaN.
+    record = bench(f"--url={server.url}", *SMALL, "--vocab-size=256")
+    lengths = Load(url=URL, requests=6, prompt_tokens=(3, 9), output_tokens=(5, 5)).lengths()
+    assert (record["completed"], record["output_tokens"], record["cached_tokens"]) == (6, 30, 0)
+    assert record["prompt_tokens"] == sum(prompt for prompt, _ in lengths)
+    assert record["output_tokens_per_s"] == 30 / record["seconds"]
+    assert "6 of 6 requests" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("prompts", ["ids", "text", "chat"])
+def test_concurrency_keeps_within_a_small_queue(bench, simulation, prompts):
+    options = ["--requests=20", "--concurrency=4", "--rate=1000", f"--prompts={prompts}"]
+    record = bench(f"--url={simulation.url}/v1/", *SMALL, *options)
+    assert (record["completed"], record["output_tokens"]) == (20, 100)
+    assert (record["load"]["model"], record["load"]["vocab_size"]) == ("simulated", 1000)
+
+
+def test_refused_requests_are_counted_and_fail_the_command(bench, server, capsys):
+    options = ["--prompt-tokens=200", "--vocab-size=256"]
+    record = bench(f"--url={server.url}", *SMALL, *options, status=1)
+    assert (record["failed"], record["output_tokens"], record["first_token_ms"]) == (6, 0, None)
+    assert "6 requests failed, most with: HTTP 400: a prompt of 200" in capsys.readouterr().err
+    assert main(["bench", "other", f"--url={server.url}"]) == 1
+    assert "first request: HTTP 404: the model 'other'" in capsys.readouterr().err
+
+
+def test_another_server(bench, other, capsys):
+    options = [f"--url={other.url}", *SMALL, "--prompts=chat", "--no-ignore-eos", "--api-key=k3y"]
+    record = bench("m", *options)
+    assert (record["output_tokens"], record["chunks"], record["without_usage"]) == (30, 30, 6)
+    assert "k3y" not in capsys.readouterr().out
+    path, key, body = other.seen[-1]
+    assert (path, key, body["model"]) == ("/api/chat/completions", "Bearer k3y", "m")
+    assert "ignore_eos" not in body
+    record = bench("m", *options, "--output-tokens=8", status=1)
+    assert record["errors"] == {"the stream ended without a finish_reason": 6}
+    assert main(["bench", *options]) == 1
+    assert "lists no model" in capsys.readouterr().err
+
+
+def test_latencies_follow_from_the_chunks_and_the_usage():
+    usage = {"prompt_tokens": 7, "completion_tokens": 5}
+    timings = [Timing(0, [1, 2, 5], usage), Timing(1, [4]), Timing(0, [9], error="broken")]
+    record = _summary(timings, seconds=2)
+    assert (record["output_tokens_per_s"], record["requests_per_s"]) == (3, 1)
+    assert record["first_token_ms"] == {"mean": 2000, "p50": 2000, "p99": 2980}
+    assert record["per_token_ms"]["mean"] == 1000
+    assert record["between_chunks_ms"]["p50"] == 2000
+    assert record["whole_answer_ms"]["mean"] == 4000
+
+
+def test_a_server_that_is_down(capsys):
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        assert main(["bench", f"--url=http://127.0.0.1:{unused.getsockname()[1]}"]) == 1
+    assert "cannot reach" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["model", "--rate=2"], "--rate needs --url"),
+        (["--url=127.0.0.1:1"], "url must be like"),
+        ([f"--url={URL}", "--rate=0"], "rate must be"),
+        ([f"--url={URL}", "--prompt-tokens=many"], "N or N-M"),
+        ([f"--url={URL}", "--output-tokens=9-3"], "9-3"),
+        ([f"--url={URL}", "--dtype=float32"], "--url takes no dtype"),
+        ([f"--url={URL}", "--kernels"], "--url takes no kernels"),
+    ],
+)
+def test_bad_options(capsys, arguments, message):
+    assert main(["bench", *arguments]) == 1
+    assert message in capsys.readouterr().err

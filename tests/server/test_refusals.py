@@ -1,0 +1,147 @@
+"""Bad requests get an error in OpenAI's shape that names the cause."""
+
+import json
+import re
+
+import openai
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from mojax.server.protocol import ChatBody, CompletionBody
+from tests.server.process import finish
+from tests.server.tiny import MAX_LEN, NAME, VOCAB
+
+CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
+HI = [{"role": "user", "content": "hi"}]
+GOOD = {CHAT: {"messages": HI, "max_tokens": 1}, TEXT: {"prompt": "hi", "max_tokens": 1}}
+TOOL = {"type": "function", "function": {"name": "f"}}
+MIB = 2**20
+
+
+def refusal(result, status=400):
+    """The error's message."""
+    assert result[0] == status, result
+    error = result[1]["error"]
+    assert set(error) == {"message", "type", "param", "code"} and len(error["message"]) < 600
+    return error["message"]
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"tools": [TOOL]},
+        {"tool_choice": "required"},
+        {"functions": [TOOL["function"]]},
+        {"response_format": {"type": "json_object"}},
+        {"response_format": {"type": "json_schema", "json_schema": {"name": "x"}}},
+        {"reasoning_effort": "low"},
+        {"modalities": ["audio"]},
+        {"extra_body": {"temprature": 0}},
+    ],
+)
+def test_a_field_that_we_lack_is_named(client, fields):
+    [name] = fields.get("extra_body", fields)
+    with pytest.raises(openai.BadRequestError, match=name) as caught:
+        client.chat.completions.create(model=NAME, messages=HI, stream=True, **fields)
+    assert (caught.value.param, caught.value.code) == (name, "unsupported_parameter")
+
+
+def test_fields_that_change_nothing_are_accepted(server):
+    harmless = {"tools": [], "tool_choice": "auto", "response_format": {"type": "text"}}
+    harmless |= {"user": "me", "store": False, "audio": None, "n": None, "best_of": 1, "stop": []}
+    for path, body in GOOD.items():
+        data = b"\xef\xbb\xbf" + json.dumps(body | harmless, indent=1).encode() + b"\r\n"
+        assert server.fetch(path, data)[0] == 200
+
+
+@pytest.mark.parametrize(
+    ("path", "fields", "cause"),
+    [
+        (TEXT, {"prompt": None}, "prompt: Field required"),
+        (TEXT, {"prompt": []}, "prompt must be"),
+        (TEXT, {"prompt": {"prompt": "a"}}, "prompt must be"),
+        (TEXT, {"prompt": [[]]}, "empty"),
+        (TEXT, {"prompt": [1, True]}, "integer token ids"),
+        (TEXT, {"prompt": [VOCAB]}, f"token id {VOCAB}"),
+        (TEXT, {"prompt": [-(10**30)]}, "token id -1000"),
+        (TEXT, {"prompt": "a\ud800"}, "not valid Unicode"),
+        (TEXT, {"prompt": ["a", "a" * MAX_LEN]}, f"max_model_len is {MAX_LEN}"),
+        (TEXT, {"prompt": ["a"] * 129}, "at most 128"),
+        (TEXT, {"prompt": ["a", "b"], "n": 65}, "at most 128"),
+        (CHAT, {"n": 10**12}, "at most 128"),
+        (TEXT, {"n": 0}, "n must be"),
+        (TEXT, {"max_tokens": 0}, "max_tokens must be"),
+        (TEXT, {"max_tokens": "5"}, "max_tokens: Input should be a valid integer"),
+        (CHAT, {"max_completion_tokens": 0}, "max_completion_tokens"),
+        (TEXT, {"temperature": float("nan")}, "temperature"),
+        (TEXT, {"top_p": 0}, "top_p"),
+        (TEXT, {"seed": 2**64}, "seed"),
+        (TEXT, {"stream": "yes"}, "stream"),
+        (TEXT, {"stream_options": {"other": 1}}, "stream_options.other"),
+        (TEXT, {"stop": ["a"] * 17}, "stop: .* at most 16"),
+        (TEXT, {"stop": "a" * 257}, "stop: .* at most 256"),
+        (TEXT, {"stop": ""}, "stop"),
+        (TEXT, {"stop_token_ids": [1] * 257}, "stop_token_ids: .* at most 256"),
+        (TEXT, {"logit_bias": {str(VOCAB): 1}}, "logit_bias has token id"),
+        (TEXT, {"logit_bias": ["x" * 10_000]}, "logit_bias must be"),
+        (TEXT, {"logprobs": 21}, "logprobs: .* 20"),
+        (TEXT, {"best_of": 2}, "best_of"),
+        (TEXT, {"suffix": "x"}, "suffix"),
+        (TEXT, {"\ud800" * 10_000: 1}, "ud800"),
+        (CHAT, {"top_logprobs": 2}, "needs logprobs"),
+        (CHAT, {"messages": []}, "messages"),
+        (CHAT, {"messages": ["hi"]}, r"messages\[0\] must be"),
+        (CHAT, {"messages": [*HI, {"role": "tool", "content": "x"}]}, r"messages\[1\].role"),
+        (CHAT, {"messages": [{"role": "user"}]}, r"messages\[0\].content"),
+        (CHAT, {"messages": [HI[0] | {"tool_calls": [TOOL]}]}, r"messages\[0\].tool_calls"),
+        (CHAT, {"messages": [HI[0] | {"content": [{"type": "image_url"}]}]}, "image_url"),
+        (CHAT, {"chat_template_kwargs": {"refuse": True}}, "Not today"),
+        (CHAT, {"chat_template_kwargs": {"chat_template": "x"}}, "may not hold 'chat_template'"),
+        (CHAT, {"chat_template_kwargs": {"self": 1}}, "may not hold 'self'"),
+    ],
+    ids=lambda value: ascii(value)[:30],
+)
+def test_bad_fields(server, path, fields, cause):
+    assert re.search(cause, refusal(server.fetch(path, GOOD[path] | fields)))
+
+
+@pytest.mark.parametrize(
+    "data", [b"", b"{", b"[]", b'{"prompt": "\xff"}', b"[" * 100_000, b"1" * 5000], ids=len
+)
+def test_bad_json(server, data):
+    assert "JSON" in refusal(server.fetch(TEXT, data))
+
+
+_JSON = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=3),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.text("0a", max_size=2), inner),
+    max_leaves=3,
+)
+_FIELDS = [(CHAT, name) for name in ChatBody.model_fields]
+_FIELDS += [(TEXT, name) for name in CompletionBody.model_fields]
+
+
+@settings(max_examples=200, deadline=None, suppress_health_check=list(HealthCheck))
+@given(field=st.sampled_from(_FIELDS), value=_JSON)
+def test_no_value_of_any_field_breaks_the_server(server, field, value):
+    path, name = field
+    status, reply = server.fetch(path, GOOD[path] | {name: value})
+    assert status in (200, 400, 404) or reply["error"]["code"] == "invalid_logits"
+
+
+def test_a_large_body_is_refused_before_it_is_sent(server):
+    connection = server.send(TEXT, b"", {"content-length": str(4 * MIB + 1)})
+    assert "4,194,304 bytes" in refusal(finish(connection), 413)
+
+
+def test_a_large_body_is_refused_however_it_is_sent(server, client):
+    refusal(server.fetch(TEXT, iter([b" " * MIB] * 5)), 413)
+    with pytest.raises(openai.APIStatusError, match="max_body_bytes"):
+        client.completions.create(model=NAME, prompt="a" * 8 * MIB)
+    assert server.fetch(TEXT, json.dumps(GOOD[TEXT]).ljust(4 * MIB))[0] == 200
+
+
+def test_other_paths_and_methods(server):
+    assert "POST /v1/embeddings" in refusal(server.fetch("/v1/embeddings", {}), 404)
+    assert "GET /v1/completions" in refusal(server.fetch(TEXT), 405)
