@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from ..dispatch import (
+    Gradient,
     Implementation,
     check_same_dtype,
     check_shapes,
@@ -13,7 +14,7 @@ from ..dispatch import (
     select,
 )
 from ..kv_cache import CACHE_AXES, check_cache_dtype
-from . import hopper, xla
+from . import hopper, hopper_flash, xla
 
 
 def flash_attention(
@@ -51,9 +52,13 @@ def flash_attention(
     return select(
         "flash_attention",
         implementation,
-        kernel=functools.partial(hopper.flash_attention, **options),
+        kernel=functools.partial(hopper_flash.flash_attention, **options),
         portable=functools.partial(_portable_flash, **options),
         lacks=needs_half_precision(q) or hopper.lacks(q.shape[3], _scale(q, scale)),
+        gradient=Gradient(
+            functools.partial(hopper_flash.forward, **options),
+            functools.partial(hopper_flash.backward, **options),
+        ),
     )(q, k, v, segment_ids, _widen(sinks))
 
 
@@ -94,7 +99,7 @@ def paged_attention(
         implementation,
         kernel=functools.partial(hopper.paged_attention, **options),
         portable=functools.partial(_portable_paged, **options),
-        lacks=needs_half_precision(q, cache)
+        lacks=needs_half_precision(q)
         or hopper.lacks(q.shape[2], _scale(q, scale), cache.shape[3], q.shape[1] // cache.shape[1]),
     )(q, cache, *indices, _widen(sinks))
 

@@ -5,9 +5,9 @@ import functools
 import jax
 import jax.numpy as jnp
 
-from ..mosaic import round_up
 from .hopper_decode import decode
-from .hopper_prefill import KEYS, TOKENS, prefill
+from .hopper_feed import KEYS
+from .hopper_prefill import prefill
 
 # Up to this many tokens, each reads its keys for itself, and the second launch is saved.
 MAX_SEPARATE_TOKENS = 32
@@ -51,42 +51,9 @@ def paged_attention(
         return attend_singly(q, cache, page_table[owns.argmax(axis=1)], lengths)
 
     single = jnp.diff(offsets) == 1
-    out = prefill(
+    [out] = prefill(
         q, cache, page_table, jnp.where(single, 0, kv_lengths), offsets,
         sinks=sinks, scale=scale, window=window, interpret=interpret,
     )  # fmt: skip
     tokens = jnp.minimum(offsets[:-1], len(q) - 1)
     return attend_singly(q, cache, page_table, jnp.where(single, kv_lengths, 0), (out, tokens))
-
-
-@functools.partial(jax.jit, static_argnames=("causal", "scale", "window", "interpret"))
-def flash_attention(
-    q: jax.Array,
-    k: jax.Array,
-    v: jax.Array,
-    segment_ids: jax.Array | None,
-    sinks: jax.Array | None,
-    *,
-    causal: bool,
-    scale: float,
-    window: int | None,
-    interpret: bool,
-) -> jax.Array:
-    """Lay the keys and values out as pages, which costs one pass over them."""
-    (batch, tokens, heads, dim), (_, keys, kv_heads, _) = q.shape, k.shape
-    spare = round_up(keys, KEYS) - keys
-    pages = jnp.pad(jnp.stack([k, v], axis=3), [(0, 0), (0, spare), (0, 0), (0, 0), (0, 0)])
-    pages = pages.reshape(-1, KEYS, kv_heads, 2, dim).transpose(0, 2, 3, 1, 4)
-    segments = None
-    if segment_ids is not None:
-        ids = segment_ids.astype(jnp.int32)
-        segments = jnp.pad(ids.ravel(), (0, -ids.size % TOKENS)), jnp.pad(ids, [(0, 0), (0, spare)])
-    return prefill(
-        q.reshape(-1, heads, dim),
-        pages,
-        jnp.arange(len(pages), dtype=jnp.int32).reshape(batch, -1),
-        jnp.full(batch, keys, jnp.int32),
-        jnp.arange(batch + 1, dtype=jnp.int32) * tokens,
-        segments,
-        sinks=sinks, causal=causal, scale=scale, window=window, interpret=interpret,
-    ).reshape(q.shape)  # fmt: skip

@@ -13,6 +13,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from ..kv_cache.reference import FP8_CACHE, from_cache
 from ..mosaic import (
     LOG2_E,
     Exchange,
@@ -31,7 +32,7 @@ from ..mosaic import (
     warp_layout,
     whole,
 )
-from .hopper_pages import NO_SCORE, Sequence, copies_per_block, sink_score
+from .hopper_pages import NO_SCORE, Sequence, copies_per_block, sink_score, widen
 
 
 class Tiles(NamedTuple):
@@ -40,11 +41,11 @@ class Tiles(NamedTuple):
     splits: int
 
 
-def choose_tiles(queries: int, kv_heads: int, head_dim: int) -> Tiles:
+def choose_tiles(queries: int, kv_heads: int, head_dim: int, fp8: bool) -> Tiles:
     """Split until there are about two blocks for each multiprocessor."""
     splits = next((s for s in (8, 4, 2) if queries * kv_heads * s <= 256), 1)
     # Clusters of 8 all find room at once only if three blocks fit a multiprocessor.
-    return Tiles(keys=8192 // head_dim, stages=2 if splits == 8 else 3, splits=splits)
+    return Tiles(keys=8192 // head_dim, stages=2 if splits == 8 and not fp8 else 3, splits=splits)
 
 
 def decode(
@@ -66,7 +67,8 @@ def decode(
     replaces that row of `out`, and a length of 0 skips it.
     """
     (_, heads, dim), (_, kv_heads, _, page_size, _) = q.shape, cache.shape
-    t = tiles or choose_tiles(len(lengths), kv_heads, dim)
+    fp8 = cache.dtype == FP8_CACHE
+    t = tiles or choose_tiles(len(lengths), kv_heads, dim, fp8)
     group = heads // kv_heads
     # Queries are fetched from a row that is a multiple of 8, along with their neighbours.
     width = 8 if 8 % group == 0 else round_up(group + (7 if group % 8 else 0), 8)
@@ -75,7 +77,7 @@ def decode(
 
     def attend(sequence: Sequence, first_row: jax.Array, q: Ref, mine: Ref, *scratch: Ref) -> None:
         """Write the unnormalized output of this block's keys, then their top score and sum."""
-        q_smem, p_smem, k_smem, v_smem, has_q, ready = scratch
+        q_smem, p_smem, k_smem, v_smem, has_q, ready, *widened = scratch
         length = sequence.length
         first_block = lax.div(sequence.first, t.keys)
         blocks = ceil_div(length, t.keys) - first_block
@@ -99,14 +101,20 @@ def decode(
         def step(i: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
             result, top, total = carry
             stage, start = lax.rem(i, t.stages), first_key(i)
+            values = widened[0] if fp8 else v_smem.at[stage]
             plgpu.barrier_wait(ready.at[stage])
 
             def score(acc: Ref) -> jax.Array:
-                plgpu.wgmma(acc, k_smem.at[stage], q_smem.transpose((1, 0)))
+                keys = k_smem.at[stage]
+                if fp8:  # keys go through registers; values cannot, as they are needed transposed
+                    keys = from_cache(load(keys, plgpu.Layout.WGMMA), q.dtype)
+                plgpu.wgmma(acc, keys, q_smem.transpose((1, 0)))
+                if fp8:
+                    widen(v_smem.at[stage], values)
                 return acc[...]
 
             def weigh(acc: Ref) -> None:
-                plgpu.wgmma(acc, v_smem.at[stage].transpose((1, 0)), p_smem.transpose((1, 0)))
+                plgpu.wgmma(acc, values.transpose((1, 0)), p_smem.transpose((1, 0)))
 
             scores = pl.run_scoped(score, plgpu.ACC((t.keys, width), jnp.float32))
             key = start + iota(scores.shape, 0)
@@ -114,8 +122,8 @@ def decode(
             scores = jnp.where(seen, scores * (scale * LOG2_E), -jnp.inf)
             new_top = jnp.maximum(top, scores.max(axis=0))
             fade, p = jnp.exp2(top - new_top), jnp.exp2(scores - spread(new_top, scores, 1))
-            store_transposed(p_smem, p.astype(q.dtype), swizzled=True)
-            pl.when(start + t.keys > length)(lambda: sequence.clear(v_smem.at[stage], start))
+            store_transposed(p_smem, p.astype(p_smem.dtype), swizzled=True)
+            pl.when(start + t.keys > length)(lambda: sequence.clear(values, start))
             plgpu.commit_smem()
             result = pl.run_state(weigh)(plgpu.ACC.init(result * spread(fade, result, 1)))
             pl.when(i + t.stages < steps)(lambda: fetch(i + t.stages))
@@ -182,13 +190,13 @@ def decode(
         scratch_types=[
             *exchange,
             operand((width, dim), q.dtype),
-            operand((width, t.keys), q.dtype),
-            operand((t.stages, t.keys, dim), q.dtype),
-            operand((t.stages, t.keys, dim), q.dtype),
+            operand((width, t.keys), jnp.float16 if fp8 else q.dtype),
+            *[operand((t.stages, t.keys, dim), cache.dtype)] * 2,
             plgpu.Barrier(),
             plgpu.Barrier(
                 num_arrivals=2 * copies_per_block(t.keys, page_size), num_barriers=t.stages
             ),
+            *([operand((t.keys, dim), jnp.float16)] if fp8 else []),
         ],
         grid=(len(lengths), kv_heads),
         grid_names=("query", "kv_head"),

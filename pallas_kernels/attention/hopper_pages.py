@@ -1,4 +1,8 @@
-"""Reading blocks of keys and values from pages, for both attention kernels."""
+"""Reading blocks of keys and values from pages, for both attention kernels.
+
+An FP8 cache is fetched as it is and widened on the chip: keys to the queries' dtype, and values to
+float16, which takes one instruction for two where bfloat16 takes four.
+"""
 
 from typing import NamedTuple
 
@@ -8,9 +12,17 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from ..kv_cache.reference import from_cache
 from ..mosaic import LOG2_E, Ref, iota
 
 NO_SCORE = -1e30  # the top score before any key; finite, so that subtracting it gives no NaN
+
+
+def widen(source: Ref, target: Ref) -> None:
+    """Convert a multiple of 32 rows of FP8, from one `operand` to another."""
+    # A thread takes 8 entries of a row, and its neighbours the next rows: no bank is hit twice.
+    layout = plgpu.Layout.TILED(plgpu.Tiling(((32, 32), (8, 32), (8,))), (-5,), (-2, -3), -1)
+    target[...] = from_cache(plgpu.load(source, layout=layout), target.dtype)
 
 
 def sink_score(sinks: Ref, head: jax.Array) -> jax.Array:

@@ -17,6 +17,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from ..mosaic import (
     LOG2_E,
+    PER_COLUMN,
+    PER_ROW,
     Ref,
     ceil_div,
     full,
@@ -26,27 +28,13 @@ from ..mosaic import (
     operand,
     pad_rows,
     spread,
+    store,
 )
-from .hopper_pages import NO_SCORE, Sequence, copies_per_block, sink_score
+from .hopper_feed import KEYS, STAGES, Feed, Span
+from .hopper_pages import NO_SCORE, Sequence, sink_score
 
 TOKENS = 128  # a block
-KEYS = 128  # a step
-STAGES = 2
-PER_TOKEN = plgpu.Layout.WGMMA.reduce(1)
-PER_KEY = plgpu.Layout.WGMMA.reduce(0)
 SCORES = plgpu.ACC((64, KEYS), jnp.float32)
-
-
-class Span(NamedTuple):
-    """The part of one sequence that a block works on."""
-
-    number: jax.Array
-    keys: Sequence
-    first_token: jax.Array
-    end_token: jax.Array
-    shift: jax.Array  # a token's position, less its flat index
-    first_key: jax.Array  # a multiple of KEYS
-    steps: jax.Array
 
 
 class Softmax(NamedTuple):
@@ -74,16 +62,19 @@ def prefill(
     segments: tuple[jax.Array, jax.Array] | None = None,
     *,
     sinks: jax.Array | None = None,
+    blocks: jax.Array | None = None,
     causal: bool = True,
     scale: float,
     window: int | None,
     interpret: bool,
-) -> jax.Array:
+) -> list[jax.Array]:
     """`paged_attention`, where a sequence of length 0 gives zeros and costs nothing.
 
     `segments` are ids for the flat tokens and for each sequence's keys, padded to TOKENS and KEYS.
+    Training passes whole tiles and the `blocks` that each one visits (see `Mask.plan`), and
+    gets a second result: log2 of each softmax's denominator, [heads, tokens].
     """
-    (tokens, heads, dim), (_, kv_heads, _, page_size, _) = q.shape, cache.shape
+    (tokens, heads, dim), kv_heads = q.shape, cache.shape[1]
     flat_q = pad_rows(q, TOKENS).reshape(-1, heads * dim)
     tiles = len(flat_q) // TOKENS
     gain = scale * LOG2_E
@@ -94,13 +85,16 @@ def prefill(
     works = (offsets[:-1] < tile_starts + TOKENS) & (offsets[1:] > tile_starts) & (kv_lengths > 0)
     first_sequence = jnp.where(works, index, len(index)).min(axis=1)
     ranges = jnp.stack([first_sequence, jnp.where(works, index + 1, 0).max(axis=1)], axis=1)
+    given = {"sinks": sinks, "blocks": blocks}
+    given |= zip(("token_ids", "key_ids"), segments or ())
+    optional = {name: array for name, array in given.items() if array is not None}
 
     def body(
         q: Ref, cache: Ref, table: Ref, lengths: Ref, offsets: Ref, ranges: Ref, *refs: Any
     ) -> None:
-        sink_of, refs = (None, refs) if sinks is None else (refs[0], refs[1:])
-        *segment_refs, out, q_smem, out_smem, k_smem, v_smem, barriers = refs
-        has_q, k_ready, v_ready, k_free, v_free, cleared, turn = barriers
+        extra = dict(zip(optional, refs))
+        out, *log_totals, q_smem, out_smem, (has_q, cleared, turn), feed = refs[len(extra) :]
+        (k_smem, k_ready, k_free, *_), (v_smem, v_ready, v_free, *_) = feed
         head, warpgroup = lax.axis_index("head"), lax.axis_index("warpgroup")
         tile = tiles - 1 - lax.axis_index("tile")  # later tokens have more keys: start them first
         columns = pl.ds(head * dim, dim)
@@ -121,6 +115,9 @@ def prefill(
                 first_key = first & -KEYS
                 steps = ceil_div(jnp.maximum(last - first_key, 0), KEYS)
                 steps = jnp.where((first_token < end_token) & (length > 0), steps, 0)
+                if blocks is not None:
+                    first_key = extra["blocks"][tile, 0] * KEYS
+                    steps = extra["blocks"][tile, 3] - extra["blocks"][tile, 0]
                 keys = Sequence(cache, table.at[s], lax.div(head, heads // kv_heads), first, length)
                 span = Span(s, keys, first_token, end_token, shift, first_key, steps)
                 pl.when(steps > 0)(lambda: action(span, done))
@@ -128,17 +125,13 @@ def prefill(
 
             return lax.fori_loop(ranges[tile, 0], ranges[tile, 1], one, jnp.int32(0))
 
-        def fetch(span: Span, done: jax.Array) -> None:
-            @pl.loop(0, span.steps)
-            def _(step: jax.Array) -> None:
-                stage, start = lax.rem(done + step, STAGES), span.first_key + step * KEYS
-                for part, (smem, ready, free) in enumerate(
-                    [(k_smem, k_ready, k_free), (v_smem, v_ready, v_free)]
-                ):
-                    pl.when(done + step >= STAGES)(
-                        functools.partial(plgpu.barrier_wait, free.at[stage])
-                    )
-                    span.keys.fetch(start, {part: smem.at[stage]}, ready.at[stage])
+        def unmasked_until(span: Span, first_token: jax.Array) -> jax.Array:
+            """The steps from the second up to this one need no mask."""
+            if blocks is not None:
+                first, start, end = (extra["blocks"][tile, i] for i in range(3))
+                return jnp.where(start <= first + 1, end - first, 1)
+            all_see = jnp.maximum(first_token, span.first_token) + span.shift + 1
+            return lax.div(all_see if causal else span.keys.length, KEYS)
 
         def attend(span: Span, done: jax.Array) -> None:
             first_token = tile * TOKENS + warpgroup * 64
@@ -156,9 +149,9 @@ def prefill(
                 seen = key <= position if causal else key < span.keys.length - start
                 if window is not None:
                     seen &= key > position - window
-                if segment_refs:
-                    own = load(segment_refs[0].at[pl.ds(first_token, 64)], PER_TOKEN)
-                    theirs = load(segment_refs[1].at[span.number, pl.ds(start, KEYS)], PER_KEY)
+                if segments:
+                    own = load(extra["token_ids"].at[pl.ds(first_token, 64)], PER_ROW)
+                    theirs = load(extra["key_ids"].at[span.number, pl.ds(start, KEYS)], PER_COLUMN)
                     seen &= spread(own, scores, 0) == spread(theirs, scores, 1)
                 return jnp.where(seen, scores, -jnp.inf)
 
@@ -189,22 +182,19 @@ def prefill(
                 result, after = pl.run_scoped(overlap, plgpu.ACC((64, dim), jnp.float32), SCORES)
                 plgpu.barrier_arrive(v_free.at[stage_of(i - 1)])
                 result *= spread(after.fade, result, 0)
-                return result, after.weights.astype(q.dtype), (after.top, after.total)
+                return result, after.weights.astype(v_smem.dtype), (after.top, after.total)
 
             scores = pl.run_scoped(first_scores, SCORES)
             plgpu.barrier_arrive(k_free.at[stage_of(0)])
-            before: Any = (NO_SCORE, 0) if sink_of is None else (sink_score(sink_of, head), 1)
-            no_keys = tuple(full((64,), value, PER_TOKEN) for value in before)
+            no_keys = full((64,), NO_SCORE, PER_ROW), full((64,), 0, PER_ROW)
             first = _soften(mask(scores, 0), no_keys, gain)
-            carry = full((64, dim), 0), first.weights.astype(q.dtype), (first.top, first.total)
+            carry = full((64, dim), 0), first.weights.astype(v_smem.dtype), (first.top, first.total)
             plain_steps: Any = 1
-            if window is None and not segment_refs:
-                all_see = jnp.maximum(first_token, span.first_token) + span.shift + 1
-                plain_steps = lax.div(all_see if causal else span.keys.length, KEYS)
-                plain_steps = jnp.clip(plain_steps, 1, span.steps)
+            if blocks is not None or (window is None and not segments):
+                plain_steps = jnp.clip(unmasked_until(span, first_token), 1, span.steps)
                 carry = lax.fori_loop(1, plain_steps, functools.partial(step, False), carry)
             carry = lax.fori_loop(plain_steps, span.steps, functools.partial(step, True), carry)
-            result, weights, (_top, total) = carry
+            result, weights, (top, total) = carry
 
             last = stage_of(span.steps - 1)
             plgpu.barrier_wait(v_ready.at[last])
@@ -222,6 +212,13 @@ def prefill(
                 plgpu.ACC.init(result)
             )
             plgpu.barrier_arrive(v_free.at[last])
+            if sinks is not None:
+                new_top = jnp.maximum(top, sink := sink_score(extra["sinks"], head))
+                top, fade = new_top, jnp.exp2(top - new_top)
+                total = total * fade + jnp.exp2(sink - top)
+                result *= spread(fade, result, 0)
+            for ref in log_totals:
+                store(ref.at[head, pl.ds(first_token, 64)], top + jnp.log(total) * LOG2_E)
             result = (result * spread(1 / total, result, 0)).astype(out.dtype)
             token = first_token + iota(result.shape, 0)
             own = (span.first_token <= token) & (token < span.end_token)
@@ -230,12 +227,7 @@ def prefill(
         @pl.when(warpgroup == 2)
         def _produce() -> None:
             plgpu.set_max_registers(40, action="decrease")
-            done = for_each_span(fetch)
-
-            @pl.loop(jnp.maximum(done - STAGES, 0), done)
-            def _(step: jax.Array) -> None:
-                plgpu.barrier_wait(k_free.at[lax.rem(step, STAGES)])
-                plgpu.barrier_wait(v_free.at[lax.rem(step, STAGES)])
+            feed.finish(for_each_span(feed.fetch))
 
         @pl.when(warpgroup < 2)
         def _consume() -> None:
@@ -251,31 +243,21 @@ def prefill(
             pl.when(warpgroup == 0)(lambda: plgpu.barrier_wait(turn.at[0]))
             plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
-    ready = plgpu.Barrier(num_arrivals=copies_per_block(KEYS, page_size), num_barriers=STAGES)
-    free = plgpu.Barrier(num_arrivals=2, num_barriers=STAGES)
     each = plgpu.Barrier(num_barriers=2)
-    out = launch(
+    log_totals = [] if blocks is None else [jax.ShapeDtypeStruct((heads, tokens), jnp.float32)]
+    out, *rest = launch(
         body,
         "prefill_attention",
         interpret=interpret,
-        out_type=jax.ShapeDtypeStruct(flat_q.shape, q.dtype),
+        out_type=[jax.ShapeDtypeStruct(flat_q.shape, q.dtype), *log_totals],
         scratch_types=[
             *[operand((2, 64, dim), q.dtype)] * 2,
-            *[operand((STAGES, KEYS, dim), q.dtype)] * 2,
-            (each, ready, ready, free, free, plgpu.Barrier(num_arrivals=2), each),
+            (each, plgpu.Barrier(num_arrivals=2), each),
+            Feed.types(cache, q.dtype),
         ],
         grid=(tiles, heads),
         grid_names=("tile", "head"),
         num_threads=3,
         thread_name="warpgroup",
-    )(
-        flat_q,
-        cache,
-        page_table,
-        kv_lengths,
-        offsets,
-        ranges,
-        *([] if sinks is None else [sinks]),
-        *(segments or ()),
-    )
-    return out[:tokens].reshape(q.shape)
+    )(flat_q, cache, page_table, kv_lengths, offsets, ranges, *optional.values())
+    return [out[:tokens].reshape(q.shape), *rest]

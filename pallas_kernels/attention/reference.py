@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from ..kv_cache.reference import decode
+from ..kv_cache.reference import from_cache
 
 
 def _attend(
@@ -59,7 +59,9 @@ def paged_attention(
     def add_sequence(out: jax.Array, s: jax.Array) -> tuple[jax.Array, None]:
         kv = jnp.einsum("phcsd->cpshd", cache[page_table[s]]).reshape(2, -1, *cache.shape[1::3])
         keys = kv.shape[1]
-        k, v = jnp.where(jnp.arange(keys)[:, None, None] < kv_lengths[s], decode(kv, q.dtype), 0)
+        k, v = jnp.where(
+            jnp.arange(keys)[:, None, None] < kv_lengths[s], from_cache(kv, q.dtype), 0
+        )
         start, end = query_offsets[s], query_offsets[s + 1]
         sees = _causal(kv_lengths[s] - end + rows, keys, window)
         result = _attend(q, k, v, sees, sinks, scale)

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ..kv_cache.reference import decode
+from ..kv_cache.reference import from_cache
 from ..linear.xla import einsum
 
 QUERY_TILE = 256
@@ -107,7 +107,7 @@ def _attend_pages(
         top, total, acc = state
         columns = first_page + index * block_pages + jnp.arange(block_pages)
         pages = page_table[seq, jnp.minimum(columns, max_pages - 1)]
-        k, v = (decode(cache[pages, :, part], q.dtype) for part in (0, 1))
+        k, v = (from_cache(cache[pages, :, part], q.dtype) for part in (0, 1))
         k, v = (x.swapaxes(1, 2).reshape(-1, kv_heads, block, dim) for x in (k, v))
         keys = columns[:, :1] * page_size + jnp.arange(block)
         # A weight of 0 does not silence the NaN that an unused slot may hold.

@@ -10,7 +10,6 @@ from ..dispatch import (
     Implementation,
     check_same_dtype,
     check_shapes,
-    needs_half_precision,
     needs_multiple,
     select,
 )
@@ -41,7 +40,7 @@ def write_kv(
         implementation,
         kernel=hopper.write_kv,
         portable=_portable_write,
-        lacks=hopper.lacks(cache),
+        lacks=hopper.lacks(cache, k),
     )(cache, k, v, slots.astype(jnp.int32))
 
 
@@ -65,7 +64,7 @@ def rotate_and_write_kv(
         implementation,
         kernel=functools.partial(hopper.rotate_and_write_kv, eps=eps),
         portable=functools.partial(_portable_rotate, eps=eps),
-        lacks=hopper.lacks(cache),
+        lacks=hopper.lacks(cache, *qkv),
     )(cache, qkv, slots.astype(jnp.int32), rotation, norms)
 
 
@@ -84,6 +83,7 @@ def project_and_write_kv(
 
     For few tokens it is one kernel.
     """
+    check_cache_dtype("project_and_write_kv", cache, x=x)
     dim = cache.shape[4]
 
     def in_two_steps(
@@ -102,9 +102,7 @@ def project_and_write_kv(
         implementation,
         kernel=functools.partial(hopper.project_and_write_kv, eps=eps),
         portable=functools.partial(in_two_steps, "xla"),
-        lacks=hopper.lacks(cache)
-        or needs_half_precision(x, cache, *weights)
-        or needs_multiple(64, hidden=x.shape[1]),
+        lacks=hopper.lacks(cache, x, *weights) or needs_multiple(64, hidden=x.shape[1]),
     )(*arrays)
 
 

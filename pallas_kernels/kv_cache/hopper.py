@@ -8,10 +8,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
+from jax.typing import DTypeLike
 
 from ..dispatch import needs_half_precision, needs_multiple
 from ..linear.hopper import Share, Tiles, Total, choose_tiles, project
 from ..mosaic import Ref, launch, load, pad_rows, rows_layout, spread, store, whole
+from .reference import for_cache
 
 MAX_PROJECTED_TOKENS = (
     8  # the epilogue takes tokens one by one; with more, a second launch is faster
@@ -20,8 +22,8 @@ MAX_PROJECTED_TOKENS = (
 type Halves = list[jax.Array]
 
 
-def lacks(cache: jax.Array) -> str | None:
-    return needs_half_precision(cache) or needs_multiple(64, head_dim=cache.shape[4])
+def lacks(cache: jax.Array, *inputs: jax.Array) -> str | None:
+    return needs_half_precision(*inputs) or needs_multiple(64, head_dim=cache.shape[4])
 
 
 def _load_halves(heads: Ref) -> Halves:
@@ -30,12 +32,16 @@ def _load_halves(heads: Ref) -> Halves:
     return [load(heads.at[:, pl.ds(i * half, half)], rows_layout(rows, half)) for i in range(2)]
 
 
-def _store_halves(heads: Ref, halves: Halves) -> None:
+def _store_halves(heads: Ref, halves: Halves, dtype: DTypeLike) -> None:
+    """Values bound for an FP8 cache are rounded to `dtype` first too, as on the XLA path."""
     for i, half in enumerate(halves):
-        store(heads.at[:, pl.ds(i * half.shape[1], half.shape[1])], half.astype(heads.dtype))
+        columns = pl.ds(i * half.shape[1], half.shape[1])
+        store(heads.at[:, columns], for_cache(half.astype(dtype), heads.dtype))
 
 
-def _store_in_slot(cache: Ref, slot: jax.Array, heads: Any, parts: dict[int, Halves]) -> None:
+def _store_in_slot(
+    cache: Ref, slot: jax.Array, heads: Any, parts: dict[int, Halves], dtype: DTypeLike
+) -> None:
     """Store keys (part 0) or values (part 1) of some heads, if the slot is in the cache."""
     pages, page_size = cache.shape[0], cache.shape[3]
 
@@ -43,7 +49,7 @@ def _store_in_slot(cache: Ref, slot: jax.Array, heads: Any, parts: dict[int, Hal
     def _() -> None:
         page, offset = lax.div(slot, page_size), lax.rem(slot, page_size)
         for part, halves in parts.items():
-            _store_halves(cache.at[page, heads, part, offset], halves)
+            _store_halves(cache.at[page, heads, part, offset], halves, dtype)
 
 
 def _rotation(
@@ -75,7 +81,7 @@ def write_kv(
     def body(cache: Ref, k: Ref, v: Ref, slots: Ref) -> None:
         token = lax.axis_index("token")
         parts = {0: _load_halves(k.at[token]), 1: _load_halves(v.at[token])}
-        _store_in_slot(cache, slots[token], slice(None), parts)
+        _store_in_slot(cache, slots[token], slice(None), parts, k.dtype)
 
     cache_ref = jax.new_ref(whole(cache))
     launch(body, "write_kv", interpret=interpret, grid=(len(k),), grid_names=("token",))(
@@ -108,8 +114,8 @@ def rotate_and_write_kv(
             )
             for x, gain in ((q, q_gain), (k, k_gain))
         )
-        _store_halves(q_out.at[token], queries)
-        _store_in_slot(cache, slot, slice(None), {0: keys, 1: values})
+        _store_halves(q_out.at[token], queries, q.dtype)
+        _store_in_slot(cache, slot, slice(None), {0: keys, 1: values}, k.dtype)
 
     cache_ref = jax.new_ref(whole(cache))
     q = launch(
@@ -161,9 +167,11 @@ def project_and_write_kv(
                     )
                     for j in range(2)
                 ]
-                pl.when(is_q)(lambda: _store_halves(q_out.at[token, head], rotate_q(halves)))
-                pl.when(is_k)(lambda: _store_in_slot(cache, slot, head, {0: rotate_k(halves)}))
-                pl.when(is_v)(lambda: _store_in_slot(cache, slot, head, {1: halves}))
+                to_q = functools.partial(_store_halves, dtype=x.dtype)
+                to_cache = functools.partial(_store_in_slot, cache, slot, head, dtype=x.dtype)
+                pl.when(is_q)(lambda: to_q(q_out.at[token, head], rotate_q(halves)))
+                pl.when(is_k)(lambda: to_cache({0: rotate_k(halves)}))
+                pl.when(is_v)(lambda: to_cache({1: halves}))
 
             return finish
 

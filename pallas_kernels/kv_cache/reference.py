@@ -12,7 +12,7 @@ FP8_CACHE = jnp.dtype(jnp.uint8)
 FP8_MAX = 448.0
 
 
-def encode(x: jax.Array, dtype: DTypeLike) -> jax.Array:
+def for_cache(x: jax.Array, dtype: DTypeLike) -> jax.Array:
     """`x` as a cache of `dtype` holds it. FP8 has no infinity: too large a value would be NaN."""
     if dtype != FP8_CACHE:
         return x.astype(dtype)
@@ -20,7 +20,7 @@ def encode(x: jax.Array, dtype: DTypeLike) -> jax.Array:
     return jax.lax.bitcast_convert_type(clipped.astype(jnp.float8_e4m3fn), FP8_CACHE)
 
 
-def decode(x: jax.Array, dtype: DTypeLike) -> jax.Array:
+def from_cache(x: jax.Array, dtype: DTypeLike) -> jax.Array:
     """Entries of a cache as `dtype`, exactly."""
     if x.dtype == FP8_CACHE:
         x = jax.lax.bitcast_convert_type(x, jnp.float8_e4m3fn)
@@ -32,7 +32,7 @@ def decode(x: jax.Array, dtype: DTypeLike) -> jax.Array:
 def write_kv(cache: jax.Array, k: jax.Array, v: jax.Array, slots: jax.Array) -> jax.Array:
     page, offset = jnp.divmod(slots, cache.shape[3])
     page = jnp.where(slots < 0, len(cache), page)
-    rows = encode(jnp.stack([k, v], axis=2), cache.dtype)
+    rows = for_cache(jnp.stack([k, v], axis=2), cache.dtype)
     return cache.at[page, :, :, offset].set(rows, mode="drop")
 
 

@@ -3,12 +3,12 @@
 import jax
 import jax.numpy as jnp
 
-from .reference import encode
+from .reference import for_cache
 
 
 def write_kv(cache: jax.Array, k: jax.Array, v: jax.Array, slots: jax.Array) -> jax.Array:
     """Store each token's key and value in its slot. A negative slot stores nothing."""
     pages, _, _, page_size, _ = cache.shape
     page = jnp.where(slots < 0, pages, slots // page_size)
-    rows = encode(jnp.stack([k, v], axis=2), cache.dtype)
+    rows = for_cache(jnp.stack([k, v], axis=2), cache.dtype)
     return cache.at[page, :, :, slots % page_size].set(rows, mode="drop")

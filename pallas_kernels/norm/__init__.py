@@ -29,5 +29,5 @@ def add_rms_norm(
         implementation,
         kernel=functools.partial(hopper.add_rms_norm, eps=eps, scale=scale),
         portable=functools.partial(reference.add_rms_norm, eps=eps, scale=scale),
-        lacks=needs_multiple(128, width=stream.shape[1]),
+        lacks=needs_multiple(64, width=stream.shape[1]),
     )(stream, branch, weight)

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ..mosaic import Ref, block_layout, launch, load
+from ..mosaic import Ref, block_layout, launch, load, store
 
 
 def add_and_norm(
@@ -19,8 +19,8 @@ def add_and_norm(
     total = (before + scale * branch.astype(jnp.float32)).astype(total_out.dtype)
     wide = total.astype(jnp.float32)
     normed = wide * lax.rsqrt((wide * wide).sum() * (1 / len(branch)) + eps) * gain
-    total_out[token] = total
-    normed_out[token] = normed.astype(normed_out.dtype)
+    store(total_out.at[token], total)
+    store(normed_out.at[token], normed.astype(normed_out.dtype))
 
 
 @functools.partial(jax.jit, static_argnames=("eps", "scale", "interpret"))

@@ -9,16 +9,30 @@ import pytest
 
 from pallas_kernels import flash_attention, paged_attention, write_kv
 from pallas_kernels.attention import hopper_decode, reference
-from pallas_kernels.kv_cache import project_and_write_kv, rotate_and_write_kv
+from pallas_kernels.kv_cache import FP8_CACHE, project_and_write_kv, rotate_and_write_kv
 from pallas_kernels.kv_cache import reference as cache_reference
 
 from .hopper import assert_rows_close, cases, in_float32, normal
 
 QWEN, MIXTRAL, GRANITE = (32, 4, 128), (32, 8, 128), (16, 8, 64)  # heads, KV heads, head size
+GPT_OSS, OLMOE = (64, 8, 64), (16, 16, 128)  # Qwen2-MoE has OLMoE's
+# One device of 8: Qwen3-235B, Mixtral, gpt-oss, OLMoE, Granite.
+SHARDS = [(8, 1, 128), (4, 1, 128), (8, 1, 64), (2, 2, 128), (2, 1, 64)]
 
 
-def check_paged(implementation, heads, page_size, window, tokens, batch, decode=False):
-    """`batch` has (new tokens, all tokens) for each sequence. Unused slots hold NaN."""
+def random_sinks(heads):
+    """One head has none, and the others' take from little of the weight to most."""
+    return (4 + normal(heads, std=3, dtype=jnp.float32)).at[1:2].set(-jnp.inf)
+
+
+def check_paged(
+    implementation, heads, page_size, window, tokens, batch, decode=False,
+    *, sinks=False, fp8=False, dtype=jnp.bfloat16,
+):  # fmt: skip
+    """`batch` has (new tokens, all tokens) for each sequence. Unused slots hold NaN.
+
+    Pages outside the window are not in the cache at all: the interpreter raises if one is read.
+    """
     heads, kv_heads, dim = heads
     counts, lengths = np.array(batch, np.int32).T
     needed = -(-lengths // page_size)
@@ -30,18 +44,21 @@ def check_paged(implementation, heads, page_size, window, tokens, batch, decode=
         row[:count] = [next(order) for _ in range(count)]
         keys = np.arange(length)
         used[row[keys // page_size], 0, 0, keys % page_size] = True
-    q, cache = normal(tokens, heads, dim), normal(pages, kv_heads, 2, page_size, dim)
+    q = normal(tokens, heads, dim, dtype=dtype)
+    cache = normal(pages, kv_heads, 2, page_size, dim, dtype=dtype)
+    dirty, sinks = jnp.where(used, cache, jnp.nan), random_sinks(heads) if sinks else None
+    if fp8:
+        cache, dirty = (cache_reference.for_cache(x, FP8_CACHE) for x in (cache, dirty))
+    first_page = (lengths - counts + 1 - (window or lengths)) // page_size
+    trimmed = np.where(np.arange(table.shape[1]) < first_page[:, None], pages, table)
     offsets = np.cumsum([0, *counts], dtype=np.int32)
     options = {"scale": 2 * dim**-0.5, "window": window}
     run = functools.partial(paged_attention, implementation=implementation, **options)
     got = jax.jit(run)(
-        q,
-        jnp.where(used, cache, jnp.nan),
-        table,
-        lengths,
-        query_offsets=None if decode else offsets,
+        q, dirty, trimmed, lengths, query_offsets=None if decode else offsets, sinks=sinks
     )
-    want = in_float32(reference.paged_attention, q, cache, table, lengths, offsets, **options)
+    arrays = q, cache, table, lengths, offsets, sinks
+    want = in_float32(reference.paged_attention, *arrays, **options)
     assert_rows_close(got, want)
 
 
@@ -63,6 +80,9 @@ RAGGED = [1, 33, 0, 64, 65, 1000, 4099, 511]
         (GRANITE, 32, 4, RAGGED),
         ((9, 3, 64), 256, None, [700]),
         ((64, 4, 128), 64, None, [20_000, 3]),
+        (QWEN, 32, None, RAGGED * 3),  # clusters of 2
+        (OLMOE, 32, None, RAGGED),
+        *[(heads, 32, None, RAGGED) for heads in SHARDS],
     ],
 )
 def test_decode(implementation, heads, page_size, window, lengths):
@@ -95,10 +115,35 @@ MIXED = [(1, 900), (700, 700), (0, 40), (1, 1), (2, 129), (300, 1555), (1, 64), 
         (GRANITE, 32, 4, 40, [(30, 270), (2, 50), (1, 40)]),
         (QWEN, 32, None, 8, [(1, 40), (5, 1030), (0, 0)]),
         (QWEN, 32, None, 40, [(1, 40), (20, 130), (1, 3), (0, 0)]),
+        *[(heads, 32, None, 1100, MIXED) for heads in (OLMOE, *SHARDS)],
     ],
 )
 def test_prefill_mixed_with_decode(implementation, heads, page_size, window, tokens, batch):
     check_paged(implementation, heads, page_size, window, tokens, batch)
+
+
+@cases(
+    "heads,page_size,window,tokens,batch,sinks,fp8,dtype",
+    interpret=[
+        ((8, 1, 64), 32, 128, 2, [(1, 700), (1, 0)], True, False, jnp.bfloat16),
+        ((2, 1, 64), 32, 128, 70, [(60, 420), (1, 300), (2, 3)], True, True, jnp.bfloat16),
+        ((1, 1, 128), 16, None, 40, [(30, 400), (1, 70), (3, 9)], False, True, jnp.float16),
+    ],
+    gpu=[
+        (GPT_OSS, 32, 128, 1100, MIXED, True, False, jnp.bfloat16),
+        (GPT_OSS, 32, None, 1100, MIXED, True, True, jnp.bfloat16),
+        (GPT_OSS, 8, 128, 24, [(1, n) for n in RAGGED * 3], True, True, jnp.bfloat16),
+        (QWEN, 32, None, 1280, MIXED, False, True, jnp.bfloat16),
+        (QWEN, 32, None, 8, [(1, n) for n in RAGGED], False, True, jnp.bfloat16),
+        (MIXTRAL, 256, 200, 1024, MIXED, False, True, jnp.float16),
+        (SHARDS[0], 32, None, 1100, MIXED, False, True, jnp.bfloat16),
+    ],
+)
+def test_sinks_and_an_fp8_cache(
+    implementation, heads, page_size, window, tokens, batch, sinks, fp8, dtype
+):
+    options = {"sinks": sinks, "fp8": fp8, "dtype": dtype}
+    check_paged(implementation, heads, page_size, window, tokens, batch, **options)
 
 
 @cases("dim", interpret=[64], gpu=[128])
@@ -140,10 +185,38 @@ def test_write_kv(implementation, kv_heads, dim):
     np.testing.assert_array_equal(got, cache_reference.write_kv(cache, k, v, SLOTS))
 
 
+@cases("kv_heads,dim", interpret=[(1, 64)], gpu=[(4, 128), (8, 64)])
+def test_an_fp8_cache_gets_the_same_bits_on_each_path(implementation, kv_heads, dim):
+    """Small integers make the products exact, and many of them too large for FP8."""
+
+    def integers(*shape):
+        return jnp.round(normal(*shape, std=6))
+
+    cache = jnp.full((3, kv_heads, 2, 32, dim), 7, FP8_CACHE)
+    rows = normal(5, kv_heads, dim) * 2.0 ** np.linspace(-10, 11, dim).astype(jnp.bfloat16)
+    weights = tuple(integers(kv_heads * dim, 128) for _ in "qkv")
+    rest = SLOTS, tuple(integers(5, dim // 2).astype(jnp.float32) / 8 for _ in range(2)), None
+
+    def write(x, **how):
+        return (
+            write_kv(cache, rows, -rows, SLOTS, **how),
+            rotate_and_write_kv(cache, (rows,) * 3, *rest, eps=0, **how)[0],
+            project_and_write_kv(cache, x, weights, *rest, eps=0, **how)[0],
+        )
+
+    x = integers(5, 128)
+    for got, want in zip(write(x, implementation=implementation), write(x, implementation="xla")):
+        assert cache_reference.from_cache(got, jnp.float32).max() == 448
+        np.testing.assert_array_equal(got, want)
+
+
 @cases(
     "heads,normed",
     interpret=[((4, 2, 128), True), ((3, 1, 64), False)],
-    gpu=[(QWEN, True), (MIXTRAL, False), ((9, 3, 64), True)],
+    gpu=[
+        *[(heads, True) for heads in (QWEN, (9, 3, 64), SHARDS[0])],
+        *[(heads, False) for heads in (MIXTRAL, GPT_OSS, OLMOE, *SHARDS[1:])],
+    ],
 )
 def test_rotate_and_write_kv(implementation, heads, normed):
     heads, kv_heads, dim = heads
@@ -159,7 +232,14 @@ def test_rotate_and_write_kv(implementation, heads, normed):
 @cases(
     "heads,hidden,tokens,normed",
     interpret=[((2, 1, 128), 512, 5, True)],
-    gpu=[(QWEN, 2048, 8, True), (MIXTRAL, 4096, 8, False), (GRANITE, 1024, 6, False)],
+    gpu=[
+        (QWEN, 2048, 8, True),
+        (MIXTRAL, 4096, 8, False),
+        (GRANITE, 1024, 6, False),
+        (GPT_OSS, 2880, 8, False),
+        (OLMOE, 2048, 8, False),
+        (SHARDS[0], 4096, 8, True),
+    ],
 )
 def test_project_and_write_kv(implementation, heads, hidden, tokens, normed):
     heads, kv_heads, dim = heads

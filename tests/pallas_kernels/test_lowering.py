@@ -8,7 +8,11 @@ import pytest
 from jax.experimental.mosaic.gpu import FragmentedArray
 
 import pallas_kernels as kernels
+from pallas_kernels.kv_cache import FP8_CACHE, project_and_write_kv, rotate_and_write_kv
 from pallas_kernels.linear import linear
+from pallas_kernels.norm import add_rms_norm
+
+from .test_hopper_attention import GPT_OSS, OLMOE, QWEN, SHARDS
 
 
 def half(*shape):
@@ -17,6 +21,10 @@ def half(*shape):
 
 def ints(*shape):
     return jax.ShapeDtypeStruct(shape, jnp.int32)
+
+
+def floats(*shape):
+    return jax.ShapeDtypeStruct(shape, jnp.float32)
 
 
 def moe(tokens, k, experts):
@@ -30,6 +38,49 @@ def paged(q, cache, table, lengths, offsets, **options):
 
 def flash(q, k, segments, **options):
     return kernels.flash_attention(q, k, k, segment_ids=segments, causal=True, **options)
+
+
+def serving(heads, hidden, dtype, window=None):
+    """Both cache writes and both attention kernels; with a window, sinks too."""
+    heads, kv_heads, dim = heads
+
+    def step(cache, x, weights, qkv, slots, rotation, indices, sinks, **how):
+        norms = None if window else (x[0, :dim],) * 2
+        cache, q = project_and_write_kv(cache, x, weights, slots, rotation, norms, eps=1e-6, **how)
+        cache, more = rotate_and_write_kv(cache, qkv, slots, rotation, norms, eps=1e-6, **how)
+        return paged(
+            jnp.tile(q + more, (9, 1, 1)), cache, *indices, window=window, sinks=sinks, **how
+        )
+
+    counts = heads, kv_heads, kv_heads
+    return (
+        step,
+        jax.ShapeDtypeStruct((99, kv_heads, 2, 32, dim), dtype),
+        half(8, hidden),
+        tuple(half(n * dim, hidden) for n in counts),
+        tuple(half(8, n, dim) for n in counts),
+        ints(8),
+        (floats(8, dim // 2),) * 2,
+        (ints(8, 64), ints(8), ints(9)),
+        floats(heads) if window else None,
+    )
+
+
+def training(heads, window=None):
+    heads, kv_heads, dim = heads
+
+    def gradient(q, k, sinks, segments, **how):
+        def loss(q, k, sinks):
+            return flash(q, k, segments, window=window, sinks=sinks, **how).sum()
+
+        return jax.grad(loss, (0, 1, 2))(q, k, sinks)
+
+    sinks = floats(heads) if window else None
+    return gradient, half(2, 4000, heads, dim), half(2, 4000, kv_heads, dim), sinks, ints(2, 4000)
+
+
+def biased_route(x, w, bias, **how):
+    return kernels.route(x, w, 4, bias=bias, **how)
 
 
 CASES = {
@@ -46,11 +97,24 @@ CASES = {
         *(half(50, 9, 64), half(9, 3, 2, 256, 64), ints(3, 2), ints(3), ints(4)),
     ),
     "flash": (flash, half(2, 70, 2, 128), half(2, 70, 1, 128), ints(2, 70)),
+    "gpt-oss route": (biased_route, half(8, 2880), half(128, 2880), floats(128)),
+    "gpt-oss norm": (partial(add_rms_norm, eps=1e-5), half(8, 2880), half(8, 2880), half(2880)),
+    "gpt-oss, FP8 cache": serving(GPT_OSS, 2880, FP8_CACHE, 128),
+    "gpt-oss training": training(GPT_OSS, 128),
+}
+SLOW_CASES = {
+    "gpt-oss": serving(GPT_OSS, 2880, jnp.bfloat16, 128),
+    "OLMoE": serving(OLMOE, 2048, jnp.bfloat16),
+    "Qwen3, FP8 cache": serving(QWEN, 2048, FP8_CACHE),
+    "Qwen3-235B training on one device of 8": training(SHARDS[0]),
+    **{f"one device of 8, {heads}": serving(heads, 4096, jnp.bfloat16) for heads in SHARDS},
 }
 
 
 @pytest.mark.lowering
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    "name", [*CASES, *(pytest.param(name, marks=pytest.mark.slow) for name in SLOW_CASES)]
+)
 def test_lowers_and_no_select_loses_its_sign(name, monkeypatch):
     select = FragmentedArray.select
 
@@ -60,7 +124,7 @@ def test_lowers_and_no_select_loses_its_sign(name, monkeypatch):
         return result
 
     monkeypatch.setattr(FragmentedArray, "select", checked_select)
-    operation, *arrays = CASES[name]
+    operation, *arrays = (CASES | SLOW_CASES)[name]
     traced = jax.jit(partial(operation, implementation="mosaic")).trace(*arrays)
     assert "mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()
 

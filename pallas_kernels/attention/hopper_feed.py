@@ -1,0 +1,106 @@
+"""The prefill kernel's third warpgroup, which keeps the other two supplied with keys and values."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
+
+from ..kv_cache.reference import FP8_CACHE
+from ..mosaic import Ref, operand
+from .hopper_pages import Sequence, copies_per_block, widen
+
+KEYS = 128  # a step
+STAGES = 2
+WIDENED_AT_ONCE = 4096  # entries; more do not fit this warpgroup's few registers
+
+
+class Span(NamedTuple):
+    """The part of one sequence that a block works on."""
+
+    number: jax.Array
+    keys: Sequence
+    first_token: jax.Array
+    end_token: jax.Array
+    shift: jax.Array  # a token's position, less its flat index
+    first_key: jax.Array  # a multiple of KEYS
+    steps: jax.Array
+
+
+class Stages(NamedTuple):
+    """The blocks of keys, or of values. FP8 lands in `narrow`, and is widened into a stage."""
+
+    blocks: Ref
+    ready: Ref
+    free: Ref
+    narrow: Ref = None
+    landed: Ref = None
+
+
+class Feed(NamedTuple):
+    keys: Stages
+    values: Stages
+
+    @classmethod
+    def types(cls, cache: jax.Array, dtype: DTypeLike) -> "Feed":
+        """The scratch memory, for queries of `dtype`."""
+        page_size, dim = cache.shape[3:]
+        copies = copies_per_block(KEYS, page_size)
+
+        def stages(dtype: DTypeLike, arrivals: int, *landing: Ref) -> Stages:
+            ready, free = (
+                plgpu.Barrier(num_arrivals=n, num_barriers=STAGES) for n in (arrivals, 2)
+            )
+            return Stages(operand((STAGES, KEYS, dim), dtype), ready, free, *landing)
+
+        if cache.dtype != FP8_CACHE:
+            return cls(stages(dtype, copies), stages(dtype, copies))
+        landing = operand((KEYS, dim), cache.dtype), plgpu.Barrier(num_arrivals=copies)
+        return cls(stages(dtype, 1, *landing), stages(jnp.float16, 1, *landing))
+
+    def fetch(self, span: Span, done: jax.Array) -> None:
+        """Supply the steps of `span`, which follow `done` others."""
+
+        def land(part: int, start: jax.Array) -> None:
+            span.keys.fetch(start, {part: self[part].narrow}, self[part].landed)
+
+        fp8 = self.keys.narrow is not None
+        if fp8:
+            land(0, span.first_key)
+            land(1, span.first_key)
+
+        @pl.loop(0, span.steps)
+        def _(step: jax.Array) -> None:
+            stage, start = lax.rem(done + step, STAGES), span.first_key + step * KEYS
+            for part, (blocks, ready, free, narrow, landed) in enumerate(self):
+                pl.when(done + step >= STAGES)(
+                    functools.partial(plgpu.barrier_wait, free.at[stage])
+                )
+                if fp8:
+                    plgpu.barrier_wait(landed)
+                    _widen_in_pieces(narrow, blocks.at[stage])
+                    plgpu.barrier_arrive(ready.at[stage])
+                    pl.when(step + 1 < span.steps)(functools.partial(land, part, start + KEYS))
+                else:
+                    span.keys.fetch(start, {part: blocks.at[stage]}, ready.at[stage])
+
+    def finish(self, done: jax.Array) -> None:
+        @pl.loop(jnp.maximum(done - STAGES, 0), done)
+        def _(step: jax.Array) -> None:
+            for stages in self:
+                plgpu.barrier_wait(stages.free.at[lax.rem(step, STAGES)])
+
+
+def _widen_in_pieces(source: Ref, target: Ref) -> None:
+    size = WIDENED_AT_ONCE // source.shape[1]
+
+    @pl.loop(0, KEYS // size)
+    def _(piece: jax.Array) -> None:
+        rows = pl.ds(piece * size, size)
+        widen(source.at[rows], target.at[rows])
+
+    plgpu.commit_smem()

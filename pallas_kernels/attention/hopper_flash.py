@@ -1,0 +1,119 @@
+"""`flash_attention` on Hopper: the prefill kernel forward, and two sweeps backward."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from ..mosaic import LOG2_E
+from .hopper_backward import sweep
+from .hopper_blocks import Mask
+from .hopper_feed import KEYS
+from .hopper_prefill import TOKENS, prefill
+
+_jit = functools.partial(jax.jit, static_argnames=("causal", "scale", "window", "interpret"))
+
+
+class Saved(NamedTuple):
+    q: jax.Array
+    k: jax.Array
+    v: jax.Array
+    segment_ids: jax.Array | None
+    sinks: jax.Array | None
+    out: jax.Array
+    log_totals: jax.Array  # [heads, B, T in whole tiles]: log2 of each softmax's denominator
+
+
+def _whole_tiles(x: jax.Array, mode: str = "constant") -> jax.Array:
+    return jnp.pad(x, [(0, 0), (0, -x.shape[1] % TOKENS), *[(0, 0)] * (x.ndim - 2)], mode)
+
+
+def _mask(
+    q: jax.Array, k: jax.Array, ids: jax.Array | None, causal: bool, window: int | None
+) -> Mask:
+    """Tokens that fill up the last tile continue the last segment, so that each sees some key."""
+    ids = None if ids is None else _whole_tiles(ids.astype(jnp.int32), "edge")
+    return Mask(len(q), q.shape[1], k.shape[1], causal, window, ids)
+
+
+def _attend(
+    q: jax.Array, k: jax.Array, v: jax.Array, ids: jax.Array | None, length: int, **options: Any
+) -> list[jax.Array]:
+    """Lay the keys and values out as pages, which costs one pass over them."""
+    (batch, tokens, heads, dim), (_, keys, kv_heads, _) = q.shape, k.shape
+    spare = -keys % KEYS
+    pages = jnp.pad(jnp.stack([k, v], axis=3), [(0, 0), (0, spare), (0, 0), (0, 0), (0, 0)])
+    pages = pages.reshape(-1, KEYS, kv_heads, 2, dim).transpose(0, 2, 3, 1, 4)
+    segments = None
+    if ids is not None:
+        ids = ids.astype(jnp.int32)
+        segments = jnp.pad(ids.ravel(), (0, -ids.size % TOKENS)), jnp.pad(ids, [(0, 0), (0, spare)])
+    out, *rest = prefill(
+        q.reshape(-1, heads, dim),
+        pages,
+        jnp.arange(len(pages), dtype=jnp.int32).reshape(batch, -1),
+        jnp.full(batch, length, jnp.int32),
+        jnp.arange(batch + 1, dtype=jnp.int32) * tokens,
+        segments,
+        **options,
+    )
+    return [out.reshape(q.shape), *rest]
+
+
+@_jit
+def flash_attention(
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    segment_ids: jax.Array | None,
+    sinks: jax.Array | None,
+    **options: Any,
+) -> jax.Array:
+    return _attend(q, k, v, segment_ids, k.shape[1], sinks=sinks, **options)[0]
+
+
+@_jit
+def forward(
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    segment_ids: jax.Array | None,
+    sinks: jax.Array | None,
+    *,
+    causal: bool,
+    window: int | None,
+    **options: Any,
+) -> tuple[jax.Array, Saved]:
+    mask = _mask(q, k, segment_ids, causal, window)
+    padded = _whole_tiles(q), _whole_tiles(k), _whole_tiles(v)
+    out, log_totals = _attend(
+        *padded, mask.ids, (padded[1] if causal else k).shape[1],
+        sinks=sinks, blocks=mask.plan(TOKENS, KEYS).reshape(-1, 4),
+        causal=causal, window=window, **options,
+    )  # fmt: skip
+    out, log_totals = out[:, : q.shape[1]], log_totals.reshape(q.shape[2], len(q), -1)
+    return out, Saved(q, k, v, segment_ids, sinks, out, log_totals)
+
+
+@_jit
+def backward(
+    saved: Saved, d_out: jax.Array, *, causal: bool, window: int | None, **options: Any
+) -> tuple[jax.Array | None, ...]:
+    q, k, v, segment_ids, sinks, out, log_totals = saved
+    # What a softmax's gradient subtracts from each weight's: their mean under the weights.
+    means = (out.astype(jnp.float32) * d_out.astype(jnp.float32)).sum(axis=3)
+    means = _whole_tiles(means).transpose(2, 0, 1)
+    run = functools.partial(
+        sweep,
+        (_whole_tiles(q), _whole_tiles(d_out)),
+        (_whole_tiles(k), _whole_tiles(v)),
+        jnp.stack([log_totals, means], axis=2),
+        _mask(q, k, segment_ids, causal, window),
+        **options,
+    )
+    [dq], (dk, dv) = run(for_keys=False), run(for_keys=True)
+    d_sinks = None
+    if sinks is not None:
+        d_sinks = -(jnp.exp2(sinks[:, None, None] * LOG2_E - log_totals) * means).sum(axis=(1, 2))
+    return dq[:, : q.shape[1]], dk[:, : k.shape[1]], dv[:, : k.shape[1]], None, d_sinks

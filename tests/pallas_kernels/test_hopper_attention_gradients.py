@@ -1,0 +1,98 @@
+"""The Mosaic gradient of flash attention against the float32 reference, and the blocks it skips."""
+
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from pallas_kernels import flash_attention
+from pallas_kernels.attention import reference
+from pallas_kernels.attention.hopper_blocks import Mask
+
+from .hopper import assert_rows_close, cases, in_float32, normal
+from .test_hopper_attention import GPT_OSS, GRANITE, MIXTRAL, OLMOE, QWEN, SHARDS, random_sinks
+
+
+def pack(tokens, *rows):
+    """Segment ids for rows of segments of these lengths, padded with -1."""
+    ids = [np.repeat(np.arange(len(lengths)), lengths) for lengths in rows]
+    return np.stack([np.pad(row, (0, tokens - len(row)), constant_values=-1) for row in ids])
+
+
+def with_gradients(attention):
+    def run(d_out, q, k, v, sinks, segments, **options):
+        def attend(q, k, v, sinks):
+            return attention(q, k, v, segment_ids=segments, sinks=sinks, **options)
+
+        out, pull = jax.vjp(attend, q, k, v, sinks)
+        return out, *pull(d_out)
+
+    return run
+
+
+def assert_gradient_close(got, want):
+    """Like `assert_rows_close`, but a row that cancels to nothing is held to a typical row's norm.
+
+    The weights, their gradients, the output and the result are each rounded to 16 bits.
+    """
+    typical = np.sqrt(np.square(want).sum(axis=-1).mean())
+    floor = np.full((*want.shape[:-1], 1), typical)
+    assert_rows_close(*(np.concatenate([x, floor], axis=-1) for x in (got, want)), 2**-6)
+
+
+PACKED = ([700, 1, 64, 1100, 150], [2048])
+
+
+@cases(
+    "heads,tokens,keys,causal,window,rows,sinks",
+    interpret=[
+        ((2, 1, 64), 380, 380, True, None, ([70, 290],), True),
+        ((1, 1, 128), 270, 270, True, 100, None, False),
+        ((2, 2, 64), 20, 150, False, None, None, False),
+    ],
+    gpu=[
+        (GRANITE, 2048, 2048, True, None, PACKED, False),
+        (QWEN, 1024, 1024, True, None, None, False),
+        (GPT_OSS, 777, 777, True, 128, ([300, 400], [1, 776]), True),
+        (OLMOE, 2050, 2050, True, 600, PACKED, True),
+        (MIXTRAL, 100, 555, False, None, None, False),
+        (SHARDS[0], 2048, 2048, False, None, PACKED, False),
+    ],
+)
+def test_gradients(implementation, heads, tokens, keys, causal, window, rows, sinks):
+    heads, kv_heads, dim = heads
+    batch = len(rows) if rows else 2 if tokens != keys else 1
+    arrays = (
+        *(normal(batch, tokens, heads, dim) for _ in range(2)),
+        *(normal(batch, keys, kv_heads, dim) for _ in "kv"),
+        random_sinks(heads) if sinks else None,
+        pack(tokens, *rows) if rows else None,
+    )
+    options = {"causal": causal, "scale": dim**-0.5, "window": window}
+    got = with_gradients(flash_attention)(*arrays, implementation=implementation, **options)
+    want = in_float32(with_gradients(reference.flash_attention), *arrays, **options)
+    assert_rows_close(got[0], want[0])
+    jax.tree.map(assert_gradient_close, got[1:], want[1:])
+
+
+@pytest.mark.parametrize(("causal", "window"), [(False, None), (True, None), (True, 21)])
+def test_a_plan_visits_all_that_is_seen_and_masks_all_that_is_not(causal, window):
+    ordered = pack(64, [64], [5, 30, 1, 20], [8] * 7, [3, 58])
+    ids = np.concatenate([ordered, ordered + 1, np.random.default_rng(0).integers(-9, 9, (2, 64))])
+    distance = np.arange(64)[:, None] - np.arange(64)
+    sees = (ids[:, :, None] == ids[:, None]) & (distance < (window or 64))
+    sees &= (distance >= 0) | (not causal)
+    mask = Mask(len(ids), 64, 64, causal, window, jnp.asarray(ids))
+    for for_keys in (False, True):
+        plans = np.asarray(jax.jit(mask.plan, static_argnums=(0, 1, 2))(8, 4, for_keys))
+        blocks = (sees.mT if for_keys else sees).reshape(len(ids), 8, 8, 16, 4)
+        some, every = blocks.any(axis=(2, 4)), blocks.all(axis=(2, 4))
+        for row, tile in itertools.product(range(len(ids)), range(8)):
+            first, start, stop, end = plans[row, tile]
+            visited = some[row, tile, first:end]
+            assert first <= start <= stop <= end
+            assert visited.sum() == some[row, tile].sum() and every[row, tile, start:stop].all()
+            if row < 2 * len(ordered):  # and for packed rows, no more than that
+                assert visited.all() and stop - start == every[row, tile].sum()
