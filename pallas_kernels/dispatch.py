@@ -99,17 +99,39 @@ def select[F: Callable[..., Any]](
     if chosen == "xla":
         return portable
 
-    interpret = chosen == "interpret"
-    forward, backward = gradient or Gradient(
+    gradient = gradient or Gradient(
         lambda *arrays, interpret: (kernel(*arrays, interpret=interpret), arrays),
         lambda arrays, cotangent, interpret: jax.vjp(portable, *arrays)[1](cotangent),
     )
-    function = jax.custom_vjp(lambda *arrays: kernel(*arrays, interpret=interpret))
-    function.defvjp(
-        lambda *arrays: forward(*arrays, interpret=interpret),
-        lambda saved, cotangent: backward(saved, cotangent, interpret=interpret),
-    )
-    return function  # type: ignore[return-value]
+    return functools.partial(_call, kernel, gradient, chosen == "interpret")  # type: ignore[return-value]
+
+
+def _call(kernel: Callable[..., Any], gradient: Gradient, interpret: bool, *arrays: Any) -> Any:
+    axes = varying_axes(arrays)
+
+    def typed(function: Callable[..., Any]) -> Callable[..., Any]:
+        """A checked `shard_map` takes whatever a kernel returns to be equal on all devices."""
+        return lambda *arguments: vary(function(*arguments, interpret=interpret), axes)
+
+    function = jax.custom_vjp(typed(kernel))
+    function.defvjp(typed(gradient.forward), typed(gradient.backward))
+    return function(*vary(arrays, axes))
+
+
+def varying_axes(tree: Any) -> frozenset[str]:
+    """The axes of a checked `shard_map` along which any of these arrays differs."""
+    types = map(jax.typeof, jax.tree.leaves(tree))
+    return frozenset(axis for of in types for axis in of.manual_axis_type.varying)
+
+
+def vary[T](tree: T, axes: frozenset[str]) -> T:
+    """Mark each array as differing along `axes`. Its gradient is summed over the new ones."""
+
+    def mark(x: jax.Array) -> jax.Array:
+        missing = tuple(sorted(axes - varying_axes(x)))
+        return jax.lax.pcast(x, missing, to="varying") if missing else x
+
+    return jax.tree.map(mark, tree)
 
 
 @functools.cache

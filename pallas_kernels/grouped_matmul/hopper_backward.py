@@ -243,6 +243,6 @@ def _backward(
     bounds = jnp.minimum(jnp.cumsum(jnp.pad(jnp.maximum(sizes, 0), (1, 0))), len(x))
     a, b = (dy, x) if transpose_rhs else (x, dy)
     dw = sum_outer_products(
-        a, b, bounds[:-1], jnp.diff(bounds), name="grouped_matmul_dw", interpret=interpret
+        a, b, bounds[:-1], jnp.diff(bounds), name="grouped_matmul_d_w", interpret=interpret
     )
     return dx, dw, None

@@ -70,9 +70,9 @@ def _activate_and_save(
 def _differentiate(
     products: list[jax.Array], row: jax.Array, columns: list[jax.Array], staging: Ref, *refs: Ref
 ) -> None:
-    """From `down.T @ dy` to the projections' gradient, `weight * active`, and the weights' gradient.
+    """Turn `down.T @ dy` into the gradients of projections and weights; write `weight * active`.
 
-    The last comes in a part for each 64 columns.
+    The weights' gradient comes in parts, one for each 64 columns.
     """
     projected, row_weights, d_projected, weighted, d_weights = refs
     height, width, layout = staging.shape[0], weighted.shape[1], rows_layout(CHUNK, 64, width=8)
