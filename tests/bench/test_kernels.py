@@ -12,6 +12,10 @@ from mojax.cli import main
 from tests.pallas_kernels.hopper import assert_rows_close
 
 H100_L2_BYTES = 50e6
+FORWARD = [name for name in OPERATIONS if not name.endswith("_grad")]
+BACKWARD = [
+    pytest.param(name, marks=pytest.mark.slow) for name in OPERATIONS if name not in FORWARD
+]
 
 
 def test_command_writes_and_prints_each_case(tmp_path, capsys):
@@ -61,7 +65,7 @@ def test_skew_gives_one_expert_many_times_its_share():
 
 
 @pytest.mark.lowering
-@pytest.mark.parametrize("operation", OPERATIONS)
+@pytest.mark.parametrize("operation", FORWARD + BACKWARD)
 def test_gpu_cases_outgrow_l2_and_lower(operation):
     for case in OPERATIONS[operation](Sizes()):
         assert len(case.ours.turns) * case.bytes_moved > H100_L2_BYTES
@@ -70,7 +74,7 @@ def test_gpu_cases_outgrow_l2_and_lower(operation):
     assert "mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()
 
 
-@pytest.mark.parametrize("operation", OPERATIONS)
+@pytest.mark.parametrize("operation", FORWARD)
 def test_torch_computes_the_same(operation):
     pytest.importorskip("torch")
     from mojax.bench.kernels import torch_peer
@@ -85,6 +89,27 @@ def test_torch_computes_the_same(operation):
     (turn, *_), shared = torch_peer.tensors(operation, inputs)
     got = torch_peer.functions(CPU_SIZES)[operation](turn, *shared)
     assert_rows_close(jax.tree.leaves(got)[0].float().cpu(), jax.tree.leaves(want)[0])
+
+
+@pytest.mark.parametrize("operation", BACKWARD)
+def test_torch_computes_the_same_gradients(operation):
+    pytest.importorskip("torch")
+    from mojax.bench.kernels import torch_peer
+
+    *_, case = OPERATIONS[operation](CPU_SIZES)
+    inputs = (turn, *_), shared = case.ours.inputs()
+    want = case.xla.function(turn, *shared)
+    # In bfloat16, torch's router would settle near ties its own way.
+    inputs = jax.tree.map(lambda x: x.astype("float32") if x.dtype == "bfloat16" else x, inputs)
+    (turn, *_), shared = torch_peer.tensors(operation, inputs)
+    got = torch_peer.functions(CPU_SIZES)[operation](turn, *shared)
+    jax.tree.map(lambda a, b: assert_rows_close(a.cpu().ravel(), b.ravel()), got, want)
+
+
+def test_a_training_step_of_the_layer_is_three_times_the_forward_work():
+    forward, *_ = (case for case in OPERATIONS["fused_moe"](Sizes()) if "8,192" in case.shape)
+    *_, both = OPERATIONS["moe_layer_grad"](Sizes())
+    assert (both.shape, both.flops) == ("Qwen3, 16,384 tok", 2 * 3 * forward.flops)
 
 
 @pytest.mark.parametrize(

@@ -33,8 +33,10 @@ class Sizes:
     softmax_rows: tuple[int, ...] = (4096, 32768, 151936)
     qwen3: Experts = Experts(128, 8, 2048, 768)  # noqa: RUF009
     mixtral: Experts = Experts(8, 2, 4096, 14336)  # noqa: RUF009
+    granite: Experts = Experts(32, 8, 1024, 512)  # noqa: RUF009
     batch: int = 128
     prompt: int = 8192
+    training: int = 16384  # tokens
     heads: tuple[int, int, int] = (32, 4, 128)  # query heads, KV heads, their size
     caches: tuple[tuple[int, int], ...] = ((128, 2048), (8, 32768), (1, 1024))  # sequences, length
     short_laps: int = 4  # of a program whose calls each move under an eighth of the traffic
@@ -51,8 +53,10 @@ CPU_SIZES = Sizes(
     softmax_rows=(1024,),
     qwen3=Experts(16, 4, 128, 64),
     mixtral=Experts(4, 2, 128, 256),
+    granite=Experts(8, 4, 128, 64),
     batch=8,
     prompt=128,
+    training=64,
     heads=(4, 2, 64),
     caches=((4, 256),),
     short_laps=1,
@@ -175,6 +179,51 @@ def grouped_matmul(sizes: Sizes) -> Iterator[Case]:
             yield Case(f"{name}, {label}", moved, 2 * rows * depth * width, ours, xla)
 
 
+def _with_gradients(function: Callable[..., jax.Array], dy: jax.Array, *arrays: jax.Array) -> Any:
+    y, pull_back = jax.vjp(function, *arrays)
+    return y, pull_back(dy)
+
+
+def moe_layer_grad(sizes: Sizes) -> Iterator[Case]:
+    """Router and experts, forward and backward. Only the experts' operations are counted."""
+    tokens = sizes.training
+
+    def call(x: jax.Array, dy: jax.Array, *matrices: jax.Array, k: int, **options: Any) -> Any:
+        def layer(x: jax.Array, router: jax.Array, *experts: jax.Array) -> jax.Array:
+            weights, ids, _ = kernels.route(x, router, k, **options)
+            return kernels.fused_moe(x, experts[0], experts[1], weights, ids, **options)
+
+        return _with_gradients(layer, dy, x, *matrices)
+
+    for name, (count, k, hidden, width) in ("Granite", sizes.granite), ("Qwen3", sizes.qwen3):
+        shapes = (count, hidden), (count, 2, width, hidden), (count, hidden, width)
+        rows, matrices = Normal((tokens, hidden)), (Normal(shape, 0.02) for shape in shapes)
+        ours = Program(functools.partial(call, k=k), [rows] * 2, (rows, *matrices))
+        moved = (9 * count * width + 4 * tokens) * hidden * BYTES
+        flops = 18 * tokens * k * hidden * width
+        yield Case(f"{name}, {tokens:,} tok", moved, flops, ours, _portable(ours))
+
+
+def grouped_matmul_grad(sizes: Sizes) -> Iterator[Case]:
+    """The product with the gate and up matrices, forward and backward."""
+
+    def call(turn: tuple[jax.Array, ...], w: jax.Array, **options: Any) -> Any:
+        group_sizes, x, dy = turn
+        product = functools.partial(kernels.grouped_matmul, group_sizes=group_sizes, **options)
+        return _with_gradients(product, dy, x, w)
+
+    for name, experts in ("Granite", sizes.granite), ("Qwen3", sizes.qwen3):
+        rows, depth, width = sizes.training * experts.chosen, experts.hidden, 2 * experts.width
+        for skewed in False, True:
+            ids = _expert_ids(experts, sizes.training, skewed, 0)
+            counts = np.bincount(ids.ravel(), minlength=experts.total).astype(np.int32)
+            turn = counts, Normal((rows, depth)), Normal((rows, width))
+            ours = Program(call, [turn] * 2, (Normal((experts.total, depth, width), 0.02),))
+            moved = 3 * (rows * (depth + width) + experts.total * depth * width) * BYTES
+            shape = f"{name}, {sizes.training:,} tok{' skewed' * skewed}"
+            yield Case(shape, moved, 6 * rows * depth * width, ours, _portable(ours))
+
+
 def _cudnn(kv: tuple[jax.Array, jax.Array], q: jax.Array, *, causal: bool = False) -> jax.Array:
     return jax.nn.dot_product_attention(q, *kv, is_causal=causal, implementation="cudnn")
 
@@ -216,5 +265,8 @@ def flash_attention(sizes: Sizes) -> Iterator[Case]:
 
 OPERATIONS: dict[str, Callable[[Sizes], Iterator[Case]]] = {
     cases.__name__: cases
-    for cases in (softmax, route, fused_moe, grouped_matmul, paged_attention, flash_attention)
-}
+    for cases in (
+        softmax, route, fused_moe, grouped_matmul, moe_layer_grad, grouped_matmul_grad,
+        paged_attention, flash_attention,
+    )
+}  # fmt: skip

@@ -20,6 +20,12 @@ def functions(sizes: Sizes) -> dict[str, Callable[..., Any]]:
         "route": lambda weight, x: _route(weight, x, sizes.qwen3.chosen),
         "fused_moe": _fused_moe,
         "grouped_matmul": lambda ends, x, w: torch._grouped_mm(x, w, offs=ends),
+        "moe_layer_grad": lambda x, dy, *matrices: _with_gradients(
+            lambda *arrays: _moe_layer(*arrays, k=sizes.qwen3.chosen), dy, x, *matrices
+        ),  # Granite chooses as many
+        "grouped_matmul_grad": lambda turn, w: _with_gradients(
+            lambda x, w: torch._grouped_mm(x, w, offs=turn[0]), turn[2], turn[1], w
+        ),
         "paged_attention": lambda kv, q: _attention(kv, q, causal=False),
         "flash_attention": lambda kv, q: _attention(kv, q, causal=True),
     }
@@ -30,6 +36,8 @@ def tensors(operation: str, inputs: Any) -> Any:
     turns, shared = jax.tree.map(torch.from_dlpack, inputs)
     if operation == "grouped_matmul":
         turns = [group_sizes.cumsum(0, dtype=torch.int32) for group_sizes in turns]
+    if operation == "grouped_matmul_grad":
+        turns = [(group_sizes.cumsum(0, dtype=torch.int32), *rest) for group_sizes, *rest in turns]
     return turns, shared
 
 
@@ -69,6 +77,17 @@ def _fused_moe(ids: Tensor, x: Tensor, gate_up: Tensor, down: Tensor, weights: T
     y = torch._grouped_mm(functional.silu(gate) * up, down.mT, offs=ends)
     y = torch.empty_like(y).index_copy_(0, order, y).unflatten(0, ids.shape)
     return torch.bmm(weights[:, None].to(y.dtype), y)[:, 0]
+
+
+def _moe_layer(x: Tensor, router: Tensor, gate_up: Tensor, down: Tensor, *, k: int) -> Tensor:
+    weights, ids, _ = _route(router, x, k)
+    return _fused_moe(ids, x, gate_up, down, weights)
+
+
+def _with_gradients(function: Callable[..., Tensor], dy: Tensor, *arrays: Tensor) -> Any:
+    leaves = [array.detach().requires_grad_() for array in arrays]
+    y = function(*leaves)
+    return y.detach(), torch.autograd.grad(y, leaves, dy)
 
 
 def _attention(kv: tuple[Tensor, Tensor], q: Tensor, *, causal: bool) -> Tensor:
