@@ -19,8 +19,9 @@ from mojax.cli.options import with_option_groups
 from mojax.cli.profile import profile
 from mojax.cli.serve import serve
 from mojax.cli.terminal import print_error
+from mojax.cli.train import train
 
-COMMANDS = (generate, chat, serve, bench, profile, info)
+COMMANDS = (generate, chat, serve, train, bench, profile, info)
 
 app = typer.Typer(
     help="Run Mixture-of-Experts language models with JAX.",

@@ -1,0 +1,142 @@
+"""What is known of the model before it has weights, and the ways to give it some."""
+
+import contextlib
+import dataclasses
+import json
+import os
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.sharding import NamedSharding
+
+from mojax.engine import backend
+from mojax.loading import find_tokenizer
+from mojax.models import Decoder, checkpoint
+from mojax.models.checkpoint.metadata import CONFIG, GENERATION_CONFIG, stated_dtype
+from mojax.models.mesh import make_mesh
+from mojax.models.sharding import variables_and_specs
+from mojax.training.settings import Settings
+
+Weights = dict[str, Any]  # by path in the model
+Progress = Callable[[str, int, int], None]
+
+WEIGHT_SUFFIXES = {".safetensors", ".bin", ".pt", ".pth", ".gguf", ".h5", ".msgpack"}
+DEFAULT_BALANCE_LOSS = 0.001  # transformers', for a config that states none
+
+
+class Blueprint:
+    """A model's config, tokenizer, dtype and mesh. `shapes` stand in for its weights."""
+
+    def __init__(self, name: str, settings: Settings) -> None:
+        self._name = str(Path(name).parent) if Path(name).name == CONFIG else name
+        self._settings = settings
+        self.folder = checkpoint.resolve(self._name, revision=settings.revision, weights=False)
+        self.config = checkpoint.read_config(self.folder)
+        stated = json.loads((self.folder / CONFIG).read_bytes())
+        if stated.get("quantization_config"):
+            raise ValueError(f"{name} is quantized; training needs bfloat16 or float32 weights")
+        self.balance_loss = float(stated.get("router_aux_loss_coef", DEFAULT_BALANCE_LOSS) or 0)
+        self.dtype = _choose_dtype(settings.dtype, self.folder)
+        self.from_scratch = settings.from_scratch or _lacks_weights(Path(self._name))
+        self.tokenizer = find_tokenizer(settings.tokenizer, self.folder)
+
+        backend.prepare()
+        self._options: dict[str, Any] = {
+            "mesh": make_mesh(settings.data_parallel_size, settings.tensor_parallel_size),
+            "enable_expert_parallel": settings.enable_expert_parallel,
+            "fully_sharded": settings.data_parallel_size > 1,
+            "dtype": self.dtype,
+            "implementation": settings.implementation,
+        }
+        model = nnx.eval_shape(self._random_model)
+        self.layout = model.layout
+        self._structure = jax.tree.structure(model)
+        self.shapes: Weights = {
+            path: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=NamedSharding(self.mesh, spec))
+            for (path, x), spec in zip(_weights(model).items(), variables_and_specs(model)[1])
+        }
+
+    @property
+    def mesh(self) -> Any:
+        return self.layout.mesh
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        """What tells this model from another, as JSON, even after its folder has moved."""
+        return {
+            "name": "random weights"
+            if self.from_scratch
+            else Path(os.path.abspath(self._name)).name,
+            "config": json.loads(json.dumps(dataclasses.asdict(self.config))),
+        }
+
+    @property
+    def eos_id(self) -> int | None:
+        """The token that ends a text."""
+        if self.tokenizer and self.tokenizer.eos_token_id is not None:
+            return self.tokenizer.eos_token_id
+        return next(iter(checkpoint.eos_token_ids(self.folder)), None)
+
+    def model(self, weights: Weights) -> Decoder:
+        """The model that holds these arrays."""
+        return self._structure.unflatten(weights[path] for path in self.shapes)
+
+    def first_weights(self, progress: Progress) -> Weights:
+        """The checkpoint's weights, or random ones."""
+        if self.from_scratch:
+            return _weights(self._random_model())
+        return _weights(
+            checkpoint.load(
+                self._name,
+                revision=self._settings.revision,
+                progress=lambda done, total: progress("load", done, total),
+                download_progress=lambda done, total: progress("download", done, total),
+                **self._options,
+            )
+        )
+
+    @contextlib.contextmanager
+    def source(self) -> Iterator[str]:
+        """A folder with the model's config and the tokenizer that was used."""
+        if self._settings.tokenizer is None:
+            yield str(self.folder)
+            return
+        tokenizer = checkpoint.resolve(self._settings.tokenizer, weights=False)
+        files = {path.name: path for path in tokenizer.iterdir()}
+        files |= {name: self.folder / name for name in (CONFIG, GENERATION_CONFIG)}
+        with tempfile.TemporaryDirectory() as folder:
+            for name, path in files.items():
+                if path.exists():
+                    os.symlink(path.resolve(), Path(folder, name))
+            yield folder
+
+    def _random_model(self) -> Decoder:
+        return Decoder(self.config, rngs=nnx.Rngs(self._settings.seed), **self._options)
+
+
+def _weights(model: Decoder) -> Weights:
+    return {
+        jax.tree_util.keystr(path, simple=True, separator=".").removesuffix(".value"): leaf
+        for path, leaf in jax.tree.leaves_with_path(model)
+    }
+
+
+def _choose_dtype(dtype: str, folder: Path) -> jnp.dtype:
+    """float16 would need loss scaling, so such a checkpoint trains in bfloat16."""
+    if dtype == "auto":
+        dtype = "float32" if stated_dtype(folder).endswith("float32") else "bfloat16"
+    if dtype not in ("bfloat16", "float32"):
+        raise ValueError(f"--dtype must be bfloat16, float32 or auto for training, got {dtype!r}")
+    return jnp.dtype(dtype)
+
+
+def _lacks_weights(folder: Path) -> bool:
+    """Whether this is a local folder with no trace of weights, not even of ones we cannot read."""
+    return folder.is_dir() and not any(
+        WEIGHT_SUFFIXES.intersection(path.suffixes) for path in folder.iterdir()
+    )

@@ -1,0 +1,171 @@
+"""A run's folder: its Orbax checkpoints and its metrics, which survive a kill at any moment."""
+
+import contextlib
+import fcntl
+import json
+import math
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Self
+
+import jax
+import orbax.checkpoint as ocp
+
+from mojax.training.memory import size
+
+FORMAT_VERSION = 1
+CHECKPOINTS, METRICS, MODEL, LOCK = "checkpoints", "metrics.jsonl", "model", ".mojax-train"
+SAVING_GB = 8  # of arrays on their way to the disk, when the host has little room to spare
+
+Record = dict[str, Any]
+
+
+class RunFolder:
+    """Holds the folder for one process. `saved` is the record of the last checkpoint, if any.
+
+    Orbax writes a checkpoint under another name and renames it when it is whole. Its record has
+    the length of the metrics at that step, so that a resumed run can drop those that came later.
+    """
+
+    def __init__(self, path: Path, *, keep: int, in_background: bool) -> None:
+        self.path = path
+        self._keep = keep
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(_locked(path))
+            arrays = ocp.PyTreeCheckpointHandler(
+                save_device_host_concurrent_gb=None if in_background else SAVING_GB,
+                use_compression=False,  # trained weights do not shrink
+                enable_pinned_host_transfer=False,  # JAX would never give that memory back
+            )
+            options = ocp.CheckpointManagerOptions(
+                max_to_keep=keep,
+                enable_async_checkpointing=in_background,
+                cleanup_tmp_directories=True,
+            )
+            self._manager = ocp.CheckpointManager(
+                (path / CHECKPOINTS).resolve(),
+                options=options,
+                item_handlers={"arrays": arrays, "record": ocp.JsonCheckpointHandler()},
+            )
+            stack.callback(self._manager.close)
+            self.saved = self._read_record()
+            self._metrics = stack.enter_context((path / METRICS).open("ab"))
+            self._stack = stack.pop_all()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._stack.close()
+
+    def check_room(self, checkpoint_bytes: int, checkpoints: int, model_bytes: int) -> None:
+        """Refuse a run whose remaining checkpoints and final model the disk cannot take."""
+        present = len(self._manager.all_steps())
+        count = max(min(checkpoints, self._keep + 1 - present), bool(checkpoints))
+        needed, free = count * checkpoint_bytes + model_bytes, shutil.disk_usage(self.path).free
+        if needed > free:
+            raise ValueError(
+                f"{self.path} has {size(free)} free, but the run needs {size(needed)}: the model's "
+                f"{size(model_bytes)}, and {count} x {size(checkpoint_bytes)} of checkpoints; "
+                "try a smaller --keep-checkpoints, or --save-every 0"
+            )
+
+    def rewind_metrics(self) -> None:
+        """Drop the metrics of steps that the last checkpoint does not hold."""
+        length = self.saved["metrics_bytes"] if self.saved else 0
+        self._metrics.truncate(min(length, self._metrics.seek(0, os.SEEK_END)))
+
+    def log(self, metrics: Record) -> None:
+        """Append a line. JSON has no NaN, so a value that is not finite becomes null."""
+        finite = {key: value if math.isfinite(value) else None for key, value in metrics.items()}
+        self._metrics.write(json.dumps(finite).encode() + b"\n")
+        self._metrics.flush()
+
+    def save(self, step: int, arrays: Any, record: Record) -> None:
+        """Begin a checkpoint. The arrays may be donated as soon as this returns."""
+        os.fsync(self._metrics.fileno())
+        record = {
+            "format_version": FORMAT_VERSION,
+            "step": step,
+            "metrics_bytes": self._metrics.seek(0, os.SEEK_END),
+            **record,
+        }
+        items = {"arrays": ocp.args.PyTreeSave(_named(arrays)), "record": ocp.args.JsonSave(record)}
+        with self._failing("write", step):
+            self._manager.save(step, args=ocp.args.Composite(**items), force=True)
+        self.saved = record
+
+    def wait(self) -> None:
+        """Return once the last checkpoint is on the disk."""
+        if self.saved:
+            with self._failing("write", self.saved["step"]):
+                self._manager.wait_until_finished()
+
+    def restore(self, shapes: Any) -> Any:
+        """The last checkpoint's arrays, each sharded as its shape says."""
+        assert self.saved is not None
+        named, step = _named(shapes), self.saved["step"]
+        # Not strict, as the zero rows that pad a vocabulary depend on the mesh.
+        wanted = {
+            name: ocp.ArrayRestoreArgs(
+                sharding=x.sharding, global_shape=x.shape, dtype=x.dtype, strict=False
+            )
+            for name, x in named.items()
+        }
+        items = ocp.args.Composite(arrays=ocp.args.PyTreeRestore(named, restore_args=wanted))
+        with self._failing("read", step):
+            arrays = self._manager.restore(step, args=items)["arrays"]
+        return jax.tree.structure(shapes).unflatten(arrays[name] for name in named)
+
+    def _read_record(self) -> Record | None:
+        if (step := self._manager.latest_step()) is None:
+            return None
+        with self._failing("read", step):
+            items = ocp.args.Composite(record=ocp.args.JsonRestore())
+            record = dict(self._manager.restore(step, args=items)["record"])
+        if (version := record.get("format_version")) != FORMAT_VERSION:
+            raise ValueError(
+                f"the checkpoints in {self.path} have format version {version}, "
+                f"but this mojax reads version {FORMAT_VERSION}"
+            )
+        return record
+
+    @contextlib.contextmanager
+    def _failing(self, action: str, step: int) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # Orbax and TensorStore raise all kinds.
+            advice = "; remove it to resume from the one before" if action == "read" else ""
+            raise OSError(
+                f"cannot {action} the checkpoint {self.path / CHECKPOINTS / str(step)} "
+                f"({error!s:.300}){advice}"
+            ) from error
+
+
+def _named(tree: Any) -> dict[str, Any]:
+    return {
+        jax.tree_util.keystr(path, simple=True, separator="."): leaf
+        for path, leaf in jax.tree.leaves_with_path(tree)
+    }
+
+
+@contextlib.contextmanager
+def _locked(path: Path) -> Iterator[None]:
+    """The lock's file also marks the folder as a run's, whose files may be replaced."""
+    if path.exists() and not path.is_dir():
+        raise NotADirectoryError(f"--out must be a folder, but {path} is a file")
+    if not (path / LOCK).exists():
+        for name in (CHECKPOINTS, METRICS, MODEL):
+            if (path / name).exists():
+                raise FileExistsError(
+                    f"{path / name} exists and is not from mojax train; choose another --out"
+                )
+    path.mkdir(parents=True, exist_ok=True)
+    with (path / LOCK).open("a") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise BlockingIOError(f"another process is training in {path}") from None
+        yield

@@ -1,0 +1,96 @@
+"""Whether a run fits the devices and the host, before any weight is loaded."""
+
+import math
+import os
+from typing import Any
+
+import jax
+import numpy as np
+import psutil
+
+from mojax.engine.backend import POOL_VARIABLE
+from mojax.training.blueprint import Blueprint
+from mojax.training.settings import Settings
+from mojax.training.state import HOST_MEMORY, MasterState
+
+PINNED_VARIABLE = "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB"
+JAX_PINNED_GIB = 64
+
+Needs = dict[str, int]  # bytes for each device, by purpose
+
+
+class DoesNotFit(ValueError):
+    pass
+
+
+def check_fits(
+    blueprint: Blueprint,
+    settings: Settings,
+    state: MasterState,
+    compiled: jax.stages.Compiled | None = None,
+) -> None:
+    """Refuse a run that lacks memory. Without the `compiled` step, only the certain part counts."""
+    pinned = [x for x in jax.tree.leaves(state) if x.sharding.memory_kind == HOST_MEMORY]
+    host = {"optimizer state": share_bytes(pinned)}
+    device = {
+        "weights": share_bytes(blueprint.shapes),
+        "optimizer state": share_bytes(state) - share_bytes(pinned),
+    }
+    if analysis := compiled and compiled.memory_analysis():
+        device["gradients and activations"] = analysis.temp_size_in_bytes
+        host["the update's buffers"] = analysis.host_temp_size_in_bytes
+    else:
+        dtype = np.float32 if settings.accumulate > 1 else None
+        device["gradients"] = share_bytes(blueprint.shapes, dtype)
+
+    devices = list(blueprint.mesh.devices.flat)
+    remedies = _remedies(settings, compiled is not None)
+    available = psutil.virtual_memory().available
+    if devices[0].platform == "cpu":
+        both = {name: device.get(name, 0) + host.get(name, 0) for name in device | host}
+        remedies = [
+            remedy for remedy in remedies if "offload" not in remedy and "par" not in remedy
+        ]
+        _check(both, len(devices), available, "of this machine's memory", remedies)
+        return
+    stats = [each.memory_stats() or {} for each in devices]
+    if free := [s["bytes_limit"] - s.get("bytes_in_use", 0) for s in stats if "bytes_limit" in s]:
+        place = f"on each {devices[0].device_kind} (in JAX's pool, which {POOL_VARIABLE} sets)"
+        _check(device, 1, min(free), place, remedies)
+    limit = int(float(os.environ.get(PINNED_VARIABLE) or JAX_PINNED_GIB) * 2**30)
+    _check(host, len(devices), available, "of the host's memory", [])
+    _check(host, len(devices), limit, "of pinned host memory", [f"a larger {PINNED_VARIABLE}"])
+
+
+def share_bytes(shapes: Any, dtype: Any = None) -> int:
+    """The bytes that one device has of these arrays."""
+    return sum(
+        math.prod(x.sharding.shard_shape(x.shape)) * np.dtype(dtype or x.dtype).itemsize
+        for x in jax.tree.leaves(shapes)
+    )
+
+
+def size(count: int) -> str:
+    return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"
+
+
+def _remedies(settings: Settings, for_activations: bool) -> list[str]:
+    rows = settings.batch_size // settings.accumulate // settings.data_parallel_size
+    remedies = {
+        "--remat": for_activations and settings.remat is False,
+        "a larger --accumulate": for_activations and rows > 1,
+        "a smaller --seq-len": for_activations,
+        "--offload-optimizer": not settings.offload_optimizer,
+        "a larger --data-parallel-size": True,
+    }
+    return [remedy for remedy, helps in remedies.items() if helps]
+
+
+def _check(needs: Needs, copies: int, free: int, place: str, remedies: list[str]) -> None:
+    if (total := copies * sum(needs.values())) > free:
+        parts = ", ".join(f"{name} {size(copies * n)}" for name, n in needs.items() if n)
+        advice = f"; try {' or '.join(remedies)}" if remedies else ""
+        raise DoesNotFit(
+            f"training needs at least {size(total)} {place}: {parts}. "
+            f"Only {size(free)} is free{advice}"
+        )

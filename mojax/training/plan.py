@@ -1,0 +1,95 @@
+"""A run's data and its full settings, and the check that a checkpoint belongs to them."""
+
+import dataclasses
+import math
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from mojax.training import settings as defaults
+from mojax.training.blueprint import Blueprint
+from mojax.training.documents import Document, Reader
+from mojax.training.packing import Rows, cut, hold_out
+from mojax.training.settings import FIXED, Settings, flag
+
+
+@dataclass(frozen=True)
+class Plan:
+    """`settings` has a value for all but `remat`. `record` goes into each checkpoint."""
+
+    settings: Settings
+    rows: Rows
+    held_out: Rows
+    num_cut: int  # documents longer than a row
+    record: dict[str, Any]
+
+
+def settle(settings: Settings, blueprint: Blueprint, saved: dict[str, Any] | None) -> Settings:
+    """Fill in the defaults that follow the model; refuse what differs from the `saved` run."""
+    longest = blueprint.config.max_length
+    rate = defaults.FROM_SCRATCH_RATE if blueprint.from_scratch else defaults.FINE_TUNING_RATE
+    settings = dataclasses.replace(settings, dtype=blueprint.dtype.name).with_defaults(
+        seq_len=min(defaults.DEFAULT_SEQ_LEN, longest),
+        learning_rate=rate,
+        balance_loss=blueprint.balance_loss,
+        warmup_steps=saved and saved["settings"]["warmup_steps"],
+    )
+    if (settings.seq_len or 0) > longest:
+        raise ValueError(f"--seq-len is {settings.seq_len}, but the model's limit is {longest}")
+    if saved:
+        then, now = saved["settings"], vars(settings)
+        _refuse_changes(
+            [f"{flag(key)} {then[key]} (now {now[key]})" for key in FIXED if then[key] != now[key]]
+            + [f"another model ({saved['model']['name']})"] * (saved["model"] != blueprint.identity)
+        )
+    return settings
+
+
+def make_plan(
+    settings: Settings,
+    blueprint: Blueprint,
+    data: Path,
+    eval_data: Path | None,
+    saved: dict[str, Any] | None,
+) -> Plan:
+    """Read and pack the data, for settings that `settle` has returned."""
+    length = settings.seq_len
+    assert length is not None
+    started = datetime.fromisoformat(saved["started"]) if saved else datetime.now()
+    reader = Reader(blueprint.tokenizer, blueprint.config.vocab_size, blueprint.eos_id, started)
+
+    def read(path: Path) -> tuple[list[Document], int]:
+        pieces, num_cut = cut(reader.read(path), length)
+        if not pieces:
+            raise ValueError(f"{path} has nothing to learn from")
+        return pieces, num_cut
+
+    held = read(eval_data)[0] if eval_data else None
+    pieces, num_cut = read(data)
+    if held is None:
+        pieces, held = hold_out(pieces, settings.held_out, settings.seed)
+    rows = Rows(pieces, length)
+    steps = settings.steps or math.ceil((settings.epochs or 1) * len(rows) / settings.batch_size)
+    settings = dataclasses.replace(settings, steps=steps, epochs=None).with_defaults(
+        warmup_steps=int(defaults.WARMUP_SHARE * steps)
+    )
+    record = {
+        "started": started.isoformat(),
+        "settings": vars(settings),
+        "model": blueprint.identity,
+        "data": rows.digest(),
+    }
+    if saved:
+        _refuse_changes(["other data or another tokenizer"] * (saved["data"] != record["data"]))
+        if saved["step"] > steps:
+            raise ValueError(f"the run in --out is at step {saved['step']}, beyond {steps} steps")
+    return Plan(settings, rows, Rows(held, length), num_cut, record)
+
+
+def _refuse_changes(changes: list[str]) -> None:
+    if changes:
+        raise ValueError(
+            f"--out holds a run with {', '.join(changes)}; "
+            "repeat its command to resume it, or choose another --out"
+        )

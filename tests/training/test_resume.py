@@ -1,0 +1,125 @@
+"""A stopped run goes on to the same losses and the same weights."""
+
+import json
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from types import SimpleNamespace as Bag
+
+import pytest
+
+from mojax.training.folder import RunFolder
+from mojax.training.settings import flag
+from tests.cli.tiny import write_model
+from tests.training.helpers import metrics, run
+
+SETTINGS = {"steps": 12, "seq_len": 16, "batch_size": 2, "eval_every": 4, "save_every": 3}
+
+
+@pytest.fixture(scope="module")
+def whole(tmp_path_factory):
+    """A run that nothing stopped."""
+    folder = tmp_path_factory.mktemp("whole")
+    data, out = folder / "data.txt", folder / "out"
+    data.write_text("".join(f"{n} times {n} is {n * n}.\n" for n in range(12)))
+    model = write_model(folder / "model")
+    return Bag(model=model, data=data, out=out, lines=run(model, data, out, **SETTINGS))
+
+
+@pytest.fixture
+def copy(whole, tmp_path):
+    return shutil.copytree(whole.out, tmp_path / "out")
+
+
+def assert_same_run(out, other):
+    assert metrics(out) == metrics(other)
+    [a, b] = ((x / "model" / "model.safetensors").read_bytes() for x in (out, other))
+    assert a == b
+
+
+def steps_saved(out):
+    return sorted(path.name for path in (out / "checkpoints").iterdir())
+
+
+def test_a_kill_in_a_checkpoint_and_a_signal_lose_nothing(whole, copy):
+    # What a kill leaves: a checkpoint that was not renamed yet, and half a line.
+    assert steps_saved(copy) == ["12", "9"]
+    (copy / "checkpoints" / "12").rename(copy / "checkpoints" / "12.orbax-checkpoint-tmp")
+    shutil.rmtree(copy / "model")
+    with (copy / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 1')
+
+    def terminate(line):
+        if line["step"] == 10:
+            signal.raise_signal(signal.SIGTERM)
+
+    with pytest.raises(SystemExit, match="143"):
+        run(whole.model, whole.data, copy, terminate, **SETTINGS)
+    assert steps_saved(copy) == ["11", "9"] and not (copy / "model").exists()
+    run(whole.model, whole.data, copy, **SETTINGS)
+    assert_same_run(copy, whole.out)
+
+
+def test_a_finished_run_only_writes_its_model_again(whole, copy):
+    (copy / "model" / "model.safetensors").unlink()
+    run(whole.model, whole.data, copy, pytest.fail, **SETTINGS)
+    assert_same_run(copy, whole.out)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("offload", [[], ["--offload-optimizer"]], ids=["plain", "offloaded"])
+def test_a_killed_process_resumes(whole, tmp_path, offload):
+    """Killed as soon as it begins to write a checkpoint."""
+    out, settings = tmp_path / "out", SETTINGS | {"save_every": 1}
+    command = [sys.executable, "-m", "mojax", "train", whole.model, "--data", whole.data]
+    command += ["--out", out, *offload, *(f"{flag(key)}={x}" for key, x in settings.items())]
+    for step in (3, 8) if offload else (5,):
+        with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
+            while process.poll() is None and not list(out.glob(f"checkpoints/{step}*")):
+                time.sleep(0.001)
+            process.kill()
+        assert process.returncode == -signal.SIGKILL
+    lines = run(whole.model, whole.data, out, **SETTINGS, offload_optimizer=bool(offload))
+    assert lines == [pytest.approx(line, rel=1e-3 if offload else 0) for line in whole.lines]
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"learning_rate": 0.1, "seed": 1}, r"--seed 0 \(now 1\), --learning-rate 0.0006 \(now"),
+        ({"steps": 5}, "at step 12, beyond 5 steps"),
+        ({"text": "something else entirely"}, "other data"),
+        ({"config": {"num_experts": 4}}, "another model"),
+    ],
+)
+def test_another_run_is_not_taken_for_this_one(whole, copy, tmp_path, changes, message):
+    changes, model, data = dict(changes), write_model(tmp_path / "model"), tmp_path / "data.txt"
+    data.write_text(changes.pop("text", whole.data.read_text()))
+    config = json.loads((model / "config.json").read_text()) | changes.pop("config", {})
+    (model / "config.json").write_text(json.dumps(config))
+    with pytest.raises(ValueError, match=message):
+        run(model, data, copy, **SETTINGS | changes)
+    assert_same_run(copy, whole.out)
+
+
+def test_a_checkpoint_that_cannot_be_read_is_named(whole, copy):
+    shutil.rmtree(copy / "checkpoints" / "12" / "arrays")
+    with pytest.raises(OSError, match=r"checkpoints/12 .* remove it to resume from the one before"):
+        run(whole.model, whole.data, copy, **SETTINGS)
+    record = copy / "checkpoints" / "12" / "record" / "metadata"
+    record.write_text(json.dumps(json.loads(record.read_text()) | {"format_version": 2}))
+    with pytest.raises(ValueError, match="format version 2, but this mojax reads version 1"):
+        run(whole.model, whole.data, copy, **SETTINGS)
+
+
+def test_a_folder_in_other_use_is_left_alone(whole, copy, tmp_path):
+    (tmp_path / "model").mkdir()
+    with pytest.raises(FileExistsError, match="is not from mojax train"):
+        run(whole.model, whole.data, tmp_path, **SETTINGS)
+    with (
+        RunFolder(copy, keep=2, in_background=False),
+        pytest.raises(OSError, match="another process is training"),
+    ):
+        run(whole.model, whole.data, copy, **SETTINGS)
