@@ -17,6 +17,8 @@ type Ref = Any  # Pallas has no public type for a reference with transforms
 
 LOG2_E = math.log2(math.e)
 WARPGROUP = 128  # threads
+# Vectors with an entry for each row, and for each column, of a product of the tensor cores.
+PER_ROW, PER_COLUMN = (plgpu.Layout.WGMMA.reduce(axis) for axis in (1, 0))
 
 
 def launch(body: Callable[..., None], name: str, *, interpret: bool, **options: Any) -> Any:
@@ -59,8 +61,13 @@ def multiprocessors(interpret: bool) -> int:
 
 
 def operand(shape: tuple[int, ...], dtype: DTypeLike) -> Any:
-    """Shared memory laid out for the tensor cores. Slices start at multiples of (8, 64)."""
-    transforms = plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128)  # type: ignore[abstract]
+    """Shared memory laid out for the tensor cores. Slices start at multiples of (8, 128 bytes).
+
+    Rows of bytes may also be an odd multiple of 64 long.
+    """
+    columns = math.gcd(shape[-1], 128) if jnp.dtype(dtype).itemsize == 1 else 64
+    swizzle = plgpu.SwizzleTransform(128 if jnp.dtype(dtype).itemsize > 1 else columns)
+    transforms = plgpu.TilingTransform((8, columns)), swizzle  # type: ignore[abstract]
     return plgpu.SMEM(shape, dtype, transforms=transforms)
 
 
@@ -136,7 +143,9 @@ def rows_layout(rows: int, columns: int, width: int = 4) -> Any:
 
 
 def block_layout(size: int) -> Any:
-    """A long vector, of a multiple of 128 entries, dealt out to all threads."""
+    """A long vector, of a multiple of 64 entries, dealt out to all threads."""
+    if size % WARPGROUP:  # two pairs of warps hold a copy each
+        return _tiled([(64,), (32,), (1,)], [(-3, 2)], [(-2, 32)])
     return plgpu.Layout.WG_STRIDED((size,), vec_size=math.gcd(size // WARPGROUP, 8))
 
 

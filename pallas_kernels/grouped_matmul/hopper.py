@@ -13,44 +13,32 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
 
 from ..mosaic import (
+    PER_COLUMN,
+    PER_ROW,
     WARPGROUP,
     Ref,
+    block_layout,
     ceil_div,
     launch,
     load,
     multiprocessors,
     operand,
     pad_rows,
+    spread,
     store_transposed,
 )
+from ..quantized import Weight
+from ..quantized.hopper_fp8 import SCALE_WINDOW, Rounded, flat_scales
+from ..quantized.weight import format_of
+from .hopper_products import Tile, product_type
 from .hopper_tiles import Tiles, choose_tiles
+from .hopper_work import Groups, Work, find_work, plan
 
-
-class Work(NamedTuple):
-    """One tile of the output."""
-
-    group: jax.Array
-    column_tile: jax.Array
-    row: jax.Array  # the first; a multiple of 8, so it may lie before the group
-    height: jax.Array  # an index into `Tiles.heights`
-
-
-class Groups(NamedTuple):
-    """Where the groups lie. `read(*refs of arrays)` gives their first rows and their sizes."""
-
-    number: int  # a multiple of 128
-    arrays: tuple[jax.Array, ...]
-    read: Callable[..., list[jax.Array]]
-
-    @classmethod
-    def listed(cls, table: jax.Array) -> "Groups":
-        """From `table` [2, number]: first rows, then sizes."""
-        count = table.shape[1]
-        return cls(
-            count, (table,), lambda ref: [load(ref.at[i], _lane_layout(count)) for i in range(2)]
-        )
+# A consumer's registers, by the number of consumers; the producer keeps 40.
+REGISTERS = {2: 232, 3: 152}
 
 
 class Epilogue(NamedTuple):
@@ -64,42 +52,6 @@ class Epilogue(NamedTuple):
     arrays: tuple[jax.Array, ...]
     out_types: tuple[jax.ShapeDtypeStruct, ...]
     finish: Callable[..., None]
-
-
-def _lane_layout(groups: int) -> Any:
-    return plgpu.Layout.WG_STRIDED((groups,), vec_size=1)
-
-
-def _plan(starts: jax.Array, sizes: jax.Array, table: Ref, ends: Ref, rows: int) -> None:
-    """Fill `table`, and the second half of `ends` with the running total of the row tiles."""
-    groups, layout = len(sizes), _lane_layout(len(sizes))
-    table[pl.ds(0, groups)], table[pl.ds(groups, groups)] = starts, sizes
-    ends[pl.ds(0, groups)] = sizes * 0
-    ends[pl.ds(groups, groups)] = jnp.where(sizes > 0, ceil_div(sizes + (starts & 7), rows), 0)
-    total = load(ends.at[pl.ds(groups, groups)], layout)
-    for shift in (1 << bit for bit in range(0, (groups - 1).bit_length(), 2)):
-        for back in range(shift, min(4 * shift, groups), shift):
-            total += load(ends.at[pl.ds(groups - back, groups)], layout)
-        ends[pl.ds(groups, groups)] = total
-
-
-def _find_work(item: jax.Array, table: Ref, ends: Ref, column_tiles: int, tiles: Tiles) -> Work:
-    """Tiles are numbered by group, then column, then row: neighbours read the same weights."""
-    groups = table.shape[0] // 2
-    group = jnp.int32(0)
-    for bit in reversed(range((groups - 1).bit_length())):
-        probe = jnp.minimum(group + (1 << bit), groups)
-        group = jnp.where(ends[groups + probe - 1] * column_tiles <= item, probe, group)
-    before = ends[groups + group - 1]
-    row_tiles, within = ends[groups + group] - before, item - before * column_tiles
-    start = table[group]
-    span = table[groups + group] + (start & 7)
-    index, height = jnp.int32(0), jnp.int32(tiles.heights[0])
-    for taller in tiles.heights[1:]:
-        short = height * row_tiles < span
-        index, height = jnp.where(short, index + 1, index), jnp.where(short, taller, height)
-    row = pl.multiple_of((start & -8) + lax.rem(within, row_tiles) * height, 8)
-    return Work(group, lax.div(within, row_tiles), row, index)
 
 
 def _store_rows(staging: Ref, out: Ref, row: jax.Array, first: jax.Array, end: jax.Array) -> None:
@@ -120,9 +72,43 @@ def _store_rows(staging: Ref, out: Ref, row: jax.Array, first: jax.Array, end: j
             pl.when(count & size != 0)(functools.partial(copy, size))
 
 
+def swiglu(gate: jax.Array, up: jax.Array) -> jax.Array:
+    half_gate = 0.5 * gate  # silu by tanh: one special-function instruction
+    return (half_gate * jnp.tanh(half_gate) + half_gate) * up
+
+
+def _scales_and_bias(
+    x: Any, w: Any, bias: Ref | None, tile: Tile, row: jax.Array, slabs: int, buffer: Ref | None
+) -> Callable[[list[jax.Array]], list[jax.Array]]:
+    """Load what a tile's sums still need, so that it arrives while they are made."""
+
+    def per_slab(vectors: Ref) -> list[jax.Array]:
+        own = (vectors.at[tile.group, pl.ds(tile.column(slab), 64)] for slab in range(slabs))
+        return [load(vector, PER_ROW) for vector in own]
+
+    scales = per_slab(w.scales) if format_of(w) == "fp8" else []
+    offsets = [] if bias is None else per_slab(bias)
+    # In the layout of the sums, the rows' scales would take too many registers meanwhile.
+    if buffer is not None:
+        window = load(x.scales.at[pl.ds(row, SCALE_WINDOW)], block_layout(SCALE_WINDOW))
+
+    def adjust(sums: list[jax.Array]) -> list[jax.Array]:
+        if buffer is not None:
+            buffer[tile.warpgroup] = window
+            of_rows = load(buffer.at[tile.warpgroup, pl.ds(0, tile.height)], PER_COLUMN)
+            sums = [y * spread(of_rows, y, 1) for y in sums]
+        if scales:
+            sums = [y * spread(scale, y, 0) for y, scale in zip(sums, scales)]
+        if offsets:
+            sums = [y + spread(b.astype(y.dtype), y, 0) for y, b in zip(sums, offsets)]
+        return sums
+
+    return adjust
+
+
 def multiply_groups(
-    x: jax.Array,
-    w: jax.Array,
+    x: jax.Array | Rounded,
+    w: Weight,
     groups: Groups,
     tiles: Tiles,
     *,
@@ -132,6 +118,9 @@ def multiply_groups(
     transposed: bool = True,
     shared_rows: bool = False,
     epilogue: Epilogue | None = None,
+    bias: jax.Array | None = None,
+    activation: Callable[[jax.Array, jax.Array], jax.Array] = swiglu,
+    dtype: DTypeLike | None = None,
     interpret: bool,
 ) -> Any:
     """Multiply each group of rows of `x` [M, K] by its matrix in `w` [G, N, K] (or [G, K, N]).
@@ -139,14 +128,19 @@ def multiply_groups(
     Groups from G on give zeros, and rows in no group are undefined.
 
     `spaced`: groups start at multiples of 8 and are `tiles.rows` apart, so tiles are stored whole.
-    `gated`: the matrices' first half is a gate, and the result is `silu(gate) * up`, [M, N / 2].
+    `gated`: the matrices' first half is a gate, and the result is `activation`, [M, N / 2].
     `shared_rows`: every group is all of `x`, and the result is [G * M, N].
+
+    Quantized weights and a `bias` [G, N] need `spaced`. FP8 weights take `Rounded` rows, with the
+    result's `dtype`; or, if the tiles have one consumer, 16-bit rows that it rounds.
     """
     t, steps = tiles, x.shape[1] // tiles.depth
     width = w.shape[1 if transposed else 2] // (2 if gated else 1)
     slab_rows = 64 * t.consumers
     column_tiles = width // (slab_rows * (1 if gated else t.slabs))
-    blocks = multiprocessors(interpret)
+    blocks, rounded = multiprocessors(interpret), isinstance(x, Rounded)
+    product = product_type(x, w)(t, transposed, interpret)
+    groups_with_weights, x_dtype = len(w), jax.tree.leaves(x)[0].dtype
 
     def first_column(work: Work, slab: int) -> jax.Array:
         if gated:
@@ -154,10 +148,11 @@ def multiply_groups(
         return (work.column_tile * t.slabs + slab) * slab_rows
 
     def steps_of(work: Work) -> Any:
-        return steps if spaced else jnp.where(work.group < len(w), steps, 0)
+        return steps if spaced else jnp.where(work.group < groups_with_weights, steps, 0)
 
-    def body(x: Ref, w: Ref, *refs: Ref) -> None:
-        *arrays, x_smem, w_smem, staging, table, ends, planned, ready, free = refs
+    def body(x: Ref, w: Ref, bias: Ref | None, *refs: Ref) -> None:
+        *arrays, smem, staging, row_scales, table, ends, planned, ready, free = refs
+        x_values = x.values if rounded else x
         group_refs, out = arrays[: len(groups.arrays)], arrays[-1]
         block, warpgroup = lax.axis_index("block"), lax.axis_index("warpgroup")
 
@@ -165,7 +160,7 @@ def multiply_groups(
             return ends[2 * groups.number - 1] * column_tiles
 
         def find(item: jax.Array) -> Work:
-            return _find_work(item, table, ends, column_tiles, t)
+            return find_work(item, table, ends, column_tiles, t)
 
         def for_own_work(action: Callable[[Work, jax.Array], None]) -> jax.Array:
             """Call `action(work, stages used so far)` on this block's tiles; return the total."""
@@ -183,59 +178,42 @@ def multiply_groups(
                 stage, depth = lax.rem(used + step, t.stages), pl.ds(step * t.depth, t.depth)
                 pl.when(used + step >= t.stages)(lambda: plgpu.barrier_wait(free.at[stage]))
                 for slab in range(t.slabs):
-                    index = pl.ds(first_column(work, slab), slab_rows), depth
-                    source = w.at[work.group, *(index if transposed else index[::-1])]
-                    plgpu.copy_gmem_to_smem(source, w_smem.at[stage, slab], ready.at[stage])
+                    column, slot = first_column(work, slab), (stage, slab)
+                    product.fetch(w, work.group, column, depth, smem, slot, ready.at[stage])
 
                 def fetch_rows(height: int) -> None:
-                    source = x.at[pl.ds(0 if shared_rows else work.row, height), depth]
-                    rows = x_smem.at[stage, pl.ds(0, height)]
+                    source = x_values.at[pl.ds(0 if shared_rows else work.row, height), depth]
+                    rows = smem[0].at[stage, pl.ds(0, height)]
                     plgpu.copy_gmem_to_smem(source, rows, ready.at[stage])
 
                 lax.switch(work.height, [functools.partial(fetch_rows, h) for h in t.heights])
 
-        def multiply(height: int, work: Work, used: jax.Array, *accumulators: Ref) -> list[Any]:
-            own = pl.ds(warpgroup * 64, 64)
+        def make_tile(height: int, work: Work, used: jax.Array) -> None:
+            def column(slab: int) -> jax.Array:
+                return first_column(work, slab) + warpgroup * 64
+
+            def acquire(step: Any) -> jax.Array:
+                stage = lax.rem(used + step, t.stages)
+                plgpu.barrier_wait(ready.at[stage])
+                return stage
 
             def release(step: Any) -> None:
                 plgpu.barrier_arrive(free.at[lax.rem(used + step, t.stages)])
 
-            @pl.loop(0, steps_of(work))
-            def _(step: jax.Array) -> None:
-                stage = lax.rem(used + step, t.stages)
-                plgpu.barrier_wait(ready.at[stage])
-                rows = x_smem.at[stage, pl.ds(0, height)].transpose((1, 0))
-                for slab, acc in enumerate(accumulators):
-                    weights = w_smem.at[stage, slab]
-                    weights = (
-                        weights.at[own] if transposed else weights.at[:, own].transpose((1, 0))
-                    )
-                    plgpu.wgmma(acc, weights, rows)
-                if t.consumers == 1:  # memory is the limit: hand the stage back at once
-                    plgpu.wgmma_wait(0)
-                    release(step)
-                else:
-                    plgpu.wgmma_wait(t.slabs)
-                    pl.when(step > 0)(lambda: release(step - 1))
-
-            results = [acc[...] for acc in accumulators]
-            if t.consumers > 1:
-                pl.when(steps_of(work) > 0)(lambda: release(steps - 1))
-            return results
-
-        def make_tile(height: int, work: Work, used: jax.Array) -> None:
-            accumulators = [plgpu.ACC((64, height), jnp.float32)] * t.slabs
-            results = pl.run_scoped(functools.partial(multiply, height, work, used), *accumulators)
+            tile = Tile(
+                work.group, column, warpgroup, height, lambda: steps_of(work), acquire, release
+            )
+            adjust = _scales_and_bias(x, w, bias, tile, work.row, t.slabs, row_scales)
+            results = adjust(product.multiply(w, smem, tile))
             own = staging.at[warpgroup, pl.ds(0, height)]
             if epilogue:
-                firsts = [first_column(work, slab) + warpgroup * 64 for slab in range(t.slabs)]
+                firsts = [column(slab) for slab in range(t.slabs)]
                 epilogue.finish(results, work.row, firsts, own, *arrays[len(group_refs) :])
                 return
             if gated:
-                half_gate = 0.5 * results[0]  # silu by tanh: one special-function instruction
-                results = [(half_gate * jnp.tanh(half_gate) + half_gate) * results[1]]
+                results = [activation(*results)]
             for slab, result in enumerate(results):
-                columns = pl.ds(first_column(work, slab) + warpgroup * 64, 64)
+                columns = pl.ds(column(slab), 64)
                 plgpu.wait_smem_to_gmem(0, wait_read_only=True)
                 store_transposed(own, result.astype(out.dtype), swizzled=spaced)
                 plgpu.commit_smem()
@@ -248,7 +226,7 @@ def multiply_groups(
         @pl.when(warpgroup == t.consumers)
         def _produce() -> None:
             starts, sizes = groups.read(*group_refs)
-            _plan(starts, sizes, table, ends, t.rows)
+            plan(starts, sizes, table, ends, t.rows)
             plgpu.barrier_arrive(planned)
             if t.consumers > 1:
                 plgpu.set_max_registers(40, action="decrease")
@@ -261,33 +239,33 @@ def multiply_groups(
         @pl.when(warpgroup < t.consumers)
         def _consume() -> None:
             if t.consumers > 1:
-                plgpu.set_max_registers(232, action="increase")
+                plgpu.set_max_registers(REGISTERS[t.consumers], action="increase")
             plgpu.barrier_wait(planned)
             branches = [functools.partial(make_tile, height) for height in t.heights]
             for_own_work(lambda work, used: lax.switch(work.height, branches, work, used))
             plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
-    slab_shape = (slab_rows, t.depth) if transposed else (t.depth, slab_rows)
-    out = jax.ShapeDtypeStruct((len(x) * (len(w) if shared_rows else 1), width), x.dtype)
+    out_rows = x.shape[0] * (len(w) if shared_rows else 1)
+    out = jax.ShapeDtypeStruct((out_rows, width), dtype or x_dtype)
     return launch(
         body,
         name,
         interpret=interpret,
         out_type=epilogue.out_types if epilogue else out,
         scratch_types=[
-            operand((t.stages, t.rows, t.depth), x.dtype),
-            operand((t.stages, t.slabs, *slab_shape), x.dtype),
-            (operand if spaced else plgpu.SMEM)((t.consumers, t.rows, 64), x.dtype),
+            product.scratch(x_dtype),
+            (operand if spaced else plgpu.SMEM)((t.consumers, t.rows, 64), out.dtype),
+            plgpu.SMEM((t.consumers, SCALE_WINDOW), jnp.float32) if rounded else None,
             *[plgpu.SMEM((2 * groups.number,), jnp.int32)] * 2,
             plgpu.Barrier(),
-            plgpu.Barrier(num_arrivals=t.slabs + 1, num_barriers=t.stages),
+            plgpu.Barrier(num_arrivals=t.slabs * product.copies + 1, num_barriers=t.stages),
             plgpu.Barrier(num_arrivals=t.consumers, num_barriers=t.stages),
         ],
         grid=(blocks,),
         grid_names=("block",),
         num_threads=t.consumers + 1,
         thread_name="warpgroup",
-    )(x, w, *groups.arrays, *(epilogue.arrays if epilogue else ()))
+    )(x, flat_scales(w), bias, *groups.arrays, *(epilogue.arrays if epilogue else ()))
 
 
 @functools.partial(jax.jit, static_argnames=("transpose_rhs", "interpret", "tiles"))

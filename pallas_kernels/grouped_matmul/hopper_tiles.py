@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 SHARED_MEMORY = 227 * 1024
+MXFP4_BYTES = 17 / 32  # a weight, with its share of a scale
 
 
 class Tiles(NamedTuple):
@@ -30,15 +31,74 @@ HEIGHTS = {
 }
 
 
-def choose_tiles(rows_per_group: float, width: int, depth: int, *, gated: bool) -> Tiles:
+# Up to this height, reading the weights is the limit, and the kernel rounds rows to FP8 itself.
+FEW_ROWS = 32
+
+
+def choose_tiles(
+    rows_per_group: float, width: int, depth: int, *, gated: bool, format: str | None = None
+) -> Tiles:
     """Tiles for groups of about `rows_per_group` rows, and matrices of `width` by `depth`."""
     likely_most = rows_per_group + 3 * math.sqrt(rows_per_group)
     heights = next(heights for most, heights in HEIGHTS.items() if likely_most <= most)
+    if format == "mxfp4":
+        return _mxfp4_tiles(heights, width, depth, gated)
     slabs = 2 if gated or width % 128 == 0 else 1
-    if heights[-1] <= 32:  # reading the weights is the limit
-        consumers, step = 1, math.gcd(depth, 128)
-    else:
-        consumers, step = 2 if width % (128 if gated else 128 * slabs) == 0 else 1, 64
-    staging = consumers * heights[-1] * 64 * 2
-    stage = (consumers * slabs * 64 + heights[-1]) * step * 2
-    return Tiles(heights, consumers, slabs, step, min(6, (SHARED_MEMORY - staging - 4096) // stage))
+    consumers = 2 if width % (128 if gated else 128 * slabs) == 0 else 1
+    if format is None:
+        if heights[-1] <= FEW_ROWS:
+            return _staged(heights, 1, slabs, math.gcd(depth, 128), 2, 2)
+        return _staged(heights, consumers, slabs, 64, 2, 2)
+    if heights[-1] <= FEW_ROWS:
+        # Long rows make few tiles, and one token's experts would leave multiprocessors idle.
+        narrow = heights == (8,) and not gated and depth > width
+        slabs, step = (1, 512) if narrow else (slabs, 256)
+        return _staged(heights, 1, slabs, math.gcd(depth, step), 1, 2)
+    if format == "fp8_block" and heights[-1] > 128:  # a step's own sums need registers too
+        heights = HEIGHTS[128]
+    return _staged(heights, consumers, slabs, math.gcd(depth, 128), 1, 1)
+
+
+def _mxfp4_tiles(heights: tuple[int, ...], width: int, depth: int, gated: bool) -> Tiles:
+    """Unpacking takes more than one warpgroup to keep up with memory."""
+    consumers = next(count for count in (3, 2, 1) if width % (64 * count) == 0)
+    slabs = 2 if gated else 1
+    if gated and heights[-1] > 80:  # the unpacked weights need registers too
+        heights = 64, 80
+    size = (consumers * slabs * 64 * MXFP4_BYTES + heights[-1] * 2) * 64
+    step = max(64 * n for n in range(1, 6) if depth % (64 * n) == 0 and n * size <= 54 * 1024)
+    return _staged(heights, consumers, slabs, step, MXFP4_BYTES, 2)
+
+
+def dense_tiles(rows: int, width: int, depth: int, format: str, blocks: int) -> Tiles:
+    """For one FP8 matrix: the tiles with which the busiest of the `blocks` fetches least."""
+    options = [
+        _staged((height,), consumers, slabs, math.gcd(depth, 128), 1, 1)
+        for height in ((192, 128) if format == "fp8" else (128,))
+        for consumers, slabs in ((2, 2), (2, 1), (1, 1))
+        if width % (64 * consumers * slabs) == 0
+    ]
+
+    def cost(t: Tiles) -> int:
+        columns = 64 * t.consumers * t.slabs
+        return math.ceil(math.ceil(rows / t.rows) * width // columns / blocks) * (t.rows + columns)
+
+    return min(options, key=cost)
+
+
+def _staged(
+    heights: tuple[int, ...],
+    consumers: int,
+    slabs: int,
+    step: int,
+    weight_bytes: float,
+    row_bytes: int,
+) -> Tiles:
+    """With as many stages as fit, up to 6."""
+    rows = heights[-1]
+    stage = int(consumers * slabs * 64 * weight_bytes + rows * row_bytes) * step
+    staging = consumers * rows * 64 * 2
+    rounded = rows * step if (weight_bytes, row_bytes) == (1, 2) else 0
+    scales = 0 if weight_bytes == 2 else consumers * 1024
+    room = SHARED_MEMORY - staging - rounded - scales - 4096
+    return Tiles(heights, consumers, slabs, step, min(6, room // stage))

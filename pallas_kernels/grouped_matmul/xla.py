@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
+from ..dispatch import vary, varying_axes
 from ..linear.xla import einsum, factors, times_vector
 from ..quantized import Quantized, Weight, dequantize
 
@@ -34,19 +35,10 @@ def grouped_matmul(
     Quantized weights are [G, ..., K], and are decoded one group at a time.
     """
     dtype = x.dtype if out_dtype is None else out_dtype
-    leaves, tree = jax.tree.flatten((x, w, group_sizes.astype(jnp.int32)))
-    x, w, sizes = tree.unflatten(_vary_alike(*leaves))
+    # Inside a checked `shard_map`, loops and custom derivatives need equal varying axes.
+    arrays = x, w, group_sizes.astype(jnp.int32)
+    x, w, sizes = vary(arrays, varying_axes(arrays))
     return _product(x, w, sizes, transpose_rhs, dtype)
-
-
-def _vary_alike(*arrays: Array) -> list[Array]:
-    """Inside a checked `shard_map`, loops and custom derivatives need equal varying axes."""
-    varying = [jax.typeof(a).manual_axis_type.varying for a in arrays]
-    axes = frozenset().union(*varying)
-    return [
-        lax.pcast(a, tuple(sorted(axes - own)), to="varying") if own != axes else a
-        for a, own in zip(arrays, varying, strict=True)
-    ]
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(3, 4))

@@ -6,8 +6,10 @@ import jax
 
 from ..dispatch import Implementation, check_shapes, needs_half_precision, needs_multiple, select
 from ..quantized import Quantized, Weight
-from ..quantized.activations import round_for
+from ..quantized.activations import round_for, takes_fp8
+from ..quantized.weight import FP8_BLOCK, format_of
 from . import hopper, xla
+from .hopper_tiles import MAX_TOKENS
 
 
 def linear(
@@ -21,22 +23,28 @@ def linear(
         if isinstance(w, Quantized):
             w.check("linear")
         check_shapes("linear", x=(x, "tokens in"), weight=(w, "out in"))
+    many = len(x) > MAX_TOKENS and not any(map(takes_fp8, weights))
     return select(
         "linear",
         implementation,
         kernel=hopper.linear,
         portable=_portable,
         lacks=lacks(x, weights),
-        slower="cuBLAS is faster for many tokens" if len(x) > hopper.MAX_TOKENS else None,
+        slower="cuBLAS is faster for many tokens" if many else None,
     )(x, tuple(weights))
 
 
 def lacks(x: jax.Array, weights: Sequence[Weight]) -> str | None:
     """Why the kernel cannot take these arguments, if it cannot."""
-    if any(isinstance(w, Quantized) for w in weights):
-        return "the weights are quantized"
+    formats = {format_of(w) for w in weights}
+    if len(formats) > 1 or "mxfp4" in formats:
+        return "the kernel takes weights that are all of 16 bits or all of one FP8 format"
     sizes = {f"width {i}": w.shape[0] for i, w in enumerate(weights)}
-    return needs_half_precision(x, *weights) or needs_multiple(64, depth=x.shape[1], **sizes)
+    return (
+        needs_half_precision(x, *(w for w in weights if not isinstance(w, Quantized)))
+        or needs_multiple(FP8_BLOCK if "fp8_block" in formats else 64, depth=x.shape[1])
+        or needs_multiple(64, **sizes)
+    )
 
 
 @jax.jit

@@ -7,7 +7,6 @@ reads. The blocks then share out the tokens, and each finishes its own.
 
 import functools
 import itertools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -17,36 +16,35 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from ..grouped_matmul.hopper import Groups, multiply_groups
+from ..grouped_matmul.hopper_tiles import dense_tiles
 from ..mosaic import (
+    WARPGROUP,
     Exchange,
     Ref,
+    block_layout,
+    iota,
     launch,
     load,
+    multiprocessors,
     operand,
     pad_rows,
     rows_layout,
     store,
     store_transposed,
 )
-
-MAX_TOKENS = 32  # beyond this, cuBLAS is as fast
-
-
-class Tiles(NamedTuple):
-    rows: int  # of the weights; a multiple of 64
-    tokens: int
-    splits: int  # blocks that share the input width
-    depth: int  # input columns a stage
-    stages: int
-
-
-def choose_tiles(tokens: int, depth: int, rows: int = 64, slice_size: int = 64 * 512) -> Tiles:
-    """Slices of about `slice_size` weights, in flight whole where a cluster of 8 allows it."""
-    wanted = 1 << max(0, (rows * depth // slice_size).bit_length() - 1)
-    splits = math.gcd(depth // 64, 8, wanted)
-    step = math.gcd(depth // splits, 256 if rows == 64 else 128)
-    stages = min(depth // splits // step, 3)
-    return Tiles(rows, math.gcd(tokens, 64), splits, step, stages)
+from ..quantized import Weight
+from ..quantized.activations import takes_fp8
+from ..quantized.hopper_fp8 import Rounded, flat_scales, round_rows
+from . import hopper_fp8
+from .hopper_tiles import (
+    MAX_ROUNDED_COLUMNS,
+    MAX_SPLIT_FP8_TOKENS,
+    MAX_TOKENS,
+    Tiles,
+    choose_tiles,
+    rounded_tiles,
+)
 
 
 class Share(NamedTuple):
@@ -60,6 +58,14 @@ class Share(NamedTuple):
 
 # total(index, layout) loads a part of the block's finished products, which are [tokens, rows].
 type Total = Callable[[Any, Any], jax.Array]
+
+
+def _scratch(x: Any, t: Tiles) -> list[Any]:
+    return [
+        operand((t.stages, t.rows, t.depth), x.dtype),
+        operand((t.stages, t.tokens, t.depth), x.dtype),
+        plgpu.Barrier(num_arrivals=2, num_barriers=t.stages),
+    ]
 
 
 def _multiply(ws: Sequence[Ref], x: Ref, share: Share, t: Tiles, *scratch: Ref) -> jax.Array:
@@ -98,8 +104,8 @@ def _multiply(ws: Sequence[Ref], x: Ref, share: Share, t: Tiles, *scratch: Ref) 
 
 def project(
     name: str,
-    x: jax.Array,
-    weights: Sequence[jax.Array],
+    x: jax.Array | Rounded,
+    weights: Sequence[Weight],
     t: Tiles,
     epilogue: Callable[..., Callable[[Total], None]],
     operands: Sequence[Any],
@@ -109,10 +115,12 @@ def project(
     """Multiply `x` by each of `weights` [out, in], and hand the products to an epilogue.
 
     `epilogue(share, *operands, *outputs)` runs first, so that what it loads arrives while the
-    weights do. The function that it returns is called with the products.
+    weights do. The function that it returns is called with the products. FP8 weights, which
+    must share a format, take `Rounded` rows or round 16-bit ones.
     """
     bounds = [0, *itertools.accumulate(-(-len(w) // t.rows) for w in weights)]
-    token_tiles, own_tokens = len(x) // t.tokens, t.tokens // t.splits
+    token_tiles, own_tokens = x.shape[0] // t.tokens, t.tokens // t.splits
+    fp8 = takes_fp8(weights[0])
 
     def body(x: Ref, *refs: Ref) -> None:
         ws, (*others, buffer, barrier, w_smem, x_smem, ready) = (
@@ -132,8 +140,13 @@ def project(
             return functools.reduce(jnp.add, [load(part, layout) for part in parts])
 
         finish = epilogue(share, *others)
-        rows = x.at[pl.ds(token_tile * t.tokens, t.tokens)]
-        store_transposed(partials.mine, _multiply(ws, rows, share, t, w_smem, x_smem, ready))
+        tokens, scratch = pl.ds(token_tile * t.tokens, t.tokens), (w_smem, x_smem, ready)
+        store_transposed(
+            partials.mine,
+            hopper_fp8.multiply(ws, x, tokens, matrix, within, t, *scratch)
+            if fp8
+            else _multiply(ws, x.at[tokens], share, t, *scratch),
+        )
         partials.sync()
         finish(total)
         partials.sync()
@@ -145,25 +158,43 @@ def project(
         name,
         interpret=interpret,
         out_type=[*out_type, *extra],
-        scratch_types=[
-            *exchange,
-            operand((t.stages, t.rows, t.depth), x.dtype),
-            operand((t.stages, t.tokens, t.depth), x.dtype),
-            plgpu.Barrier(num_arrivals=2, num_barriers=t.stages),
-        ],
+        scratch_types=[*exchange, *(hopper_fp8.scratch if fp8 else _scratch)(x, t)],
         grid=(bounds[-1], token_tiles),
         grid_names=("tile", "token_tile"),
         cluster=(t.splits,),
         cluster_names=("split",),
-    )(x, *weights, *operands)[: len(out_type)]
+    )(x, *map(flat_scales, weights), *operands)[: len(out_type)]
+
+
+def _as_one_group(x: Rounded, w: Any, dtype: Any, tiles: Any, interpret: bool) -> jax.Array:
+    """Many FP8 rows, by the grouped matmul. A copy drops what its last tile has too many."""
+    tokens, depth = x.shape
+
+    def read() -> list[jax.Array]:
+        group = iota((WARPGROUP,), 0, block_layout(WARPGROUP))
+        return [group * 0, (group == 0).astype(jnp.int32) * tokens]
+
+    tiles = tiles or dense_tiles(tokens, len(w), depth, w.format, multiprocessors(interpret))
+    return multiply_groups(
+        x, w[None], Groups(WARPGROUP, (), read), tiles,
+        name="linear_fp8", spaced=True, dtype=dtype, interpret=interpret,
+    )  # fmt: skip
 
 
 @functools.partial(jax.jit, static_argnames=("interpret", "tiles"))
 def linear(
-    x: jax.Array, weights: tuple[jax.Array, ...], *, interpret: bool, tiles: Tiles | None = None
+    x: jax.Array, weights: tuple[Weight, ...], *, interpret: bool, tiles: Any = None
 ) -> tuple[jax.Array, ...]:
-    padded = pad_rows(x, 8)
-    t = tiles or choose_tiles(*padded.shape)
+    fp8, depth, widths = takes_fp8(weights[0]), x.shape[1], [len(w) for w in weights]
+    rows: Any = pad_rows(x, 64 if fp8 and len(x) > MAX_TOKENS else 8)
+    tokens = len(rows)
+    t = tiles or choose_tiles(tokens, depth, fp8=fp8)
+    if fp8 and (tokens > MAX_TOKENS or depth // t.splits > MAX_ROUNDED_COLUMNS):
+        rows = round_rows(rows, interpret)
+        if tokens > MAX_SPLIT_FP8_TOKENS:
+            outs = [_as_one_group(rows, w, x.dtype, tiles, interpret) for w in weights]
+            return tuple(out[: len(x)] for out in outs)
+        t = tiles or rounded_tiles(tokens, depth, widths, multiprocessors(interpret))
 
     def epilogue(share: Share, *outs: Ref) -> Callable[[Total], None]:
         def finish(total: Total) -> None:
@@ -175,6 +206,6 @@ def linear(
 
         return finish
 
-    out_type = [jax.ShapeDtypeStruct((len(padded), len(w)), x.dtype) for w in weights]
-    outs = project("linear", padded, weights, t, epilogue, (), out_type, interpret)
+    out_type = [jax.ShapeDtypeStruct((tokens, width), x.dtype) for width in widths]
+    outs = project("linear", rows, weights, t, epilogue, (), out_type, interpret)
     return tuple(out[: len(x)] for out in outs)

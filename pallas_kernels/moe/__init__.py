@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from ..dispatch import (
+    Gradient,
     Implementation,
     check_same_dtype,
     check_shapes,
@@ -16,7 +17,8 @@ from ..dispatch import (
 )
 from ..norm.reference import add_rms_norm
 from ..quantized import Quantized, Weight
-from . import hopper, xla
+from ..quantized.weight import FP8_BLOCK, format_of
+from . import hopper, hopper_backward, xla
 from .activation import ClampedSwiglu
 
 type Biases = tuple[jax.Array | None, jax.Array | None]
@@ -51,7 +53,8 @@ def fused_moe(
         implementation,
         kernel=functools.partial(hopper.fused_moe, activation=activation, fill=fill),
         portable=functools.partial(_portable, activation=activation),
-        lacks=_lacks(x, gate_up, down, biases, activation),
+        lacks=_lacks(x, gate_up, down),
+        gradient=_gradient(gate_up, down, biases, activation, fill=fill),
     )(*arrays)
 
 
@@ -87,21 +90,27 @@ def moe_add_rms_norm(
             hopper.fused_moe, activation=activation, fill=fill, eps=eps, scale=scale
         ),
         portable=portable,
-        lacks=_lacks(x, gate_up, down, biases, activation),
+        lacks=_lacks(x, gate_up, down),
+        gradient=_gradient(gate_up, down, biases, activation, fill=fill, eps=eps, scale=scale),
     )(*arrays, stream, norm_weight)
 
 
-def _lacks(
-    x: jax.Array, gate_up: Weight, down: Weight, biases: Biases, activation: Any
-) -> str | None:
+def _lacks(x: jax.Array, gate_up: Weight, down: Weight) -> str | None:
     _, hidden, width = down.shape
-    if activation or jax.tree.leaves(biases) or Quantized in (type(gate_up), type(down)):
-        return "the experts are quantized, biased or clamped"
-    return (
-        needs_half_precision(x)
-        or needs_multiple(128, hidden=hidden)
-        or needs_multiple(64, width=width)
-    )
+    formats = format_of(gate_up), format_of(down)
+    if "mxfp4" in formats and x.dtype != jnp.bfloat16:
+        return f"the kernel unpacks mxfp4 to bfloat16, not {x.dtype}"
+    unit = FP8_BLOCK if "fp8_block" in formats else 64
+    return needs_half_precision(x) or needs_multiple(unit, hidden=hidden, width=width)
+
+
+def _gradient(
+    gate_up: Weight, down: Weight, biases: Biases, activation: ClampedSwiglu | None, **options: Any
+) -> Gradient | None:
+    """The backward kernels, if they take these experts."""
+    if format_of(gate_up) or format_of(down) or jax.tree.leaves(biases) or activation:
+        return None
+    return None if down.shape[1] % 128 else hopper_backward.gradient(**options)
 
 
 def _checked(

@@ -11,12 +11,28 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from ..grouped_matmul.hopper import Groups, multiply_groups
-from ..grouped_matmul.hopper_tiles import Tiles, choose_tiles
-from ..mosaic import WARPGROUP, Ref, block_layout, iota, launch, load, pad_rows, round_up, spread
+from ..grouped_matmul.hopper import Groups, multiply_groups, swiglu
+from ..grouped_matmul.hopper_tiles import FEW_ROWS, Tiles, choose_tiles
+from ..mosaic import (
+    PER_COLUMN,
+    PER_ROW,
+    WARPGROUP,
+    Ref,
+    block_layout,
+    iota,
+    launch,
+    load,
+    pad_rows,
+    round_up,
+    spread,
+    store,
+)
 from ..norm.hopper import add_and_norm
+from ..quantized import Weight
+from ..quantized.activations import takes_fp8
+from ..quantized.hopper_fp8 import round_rows
+from ..quantized.weight import format_of
 from .activation import ClampedSwiglu
 from .hopper_permute import scatter
 
@@ -26,17 +42,27 @@ HANDFUL = 8
 def _chosen_groups(ids: jax.Array, num_tokens: jax.Array, experts: int) -> Groups:
     """A group of `HANDFUL` rows for each expert that a live token chose."""
     count, k = round_up(experts, WARPGROUP), ids.shape[1]
-    per_choice, per_expert = (plgpu.Layout.WGMMA.reduce(axis) for axis in (0, 1))
 
     def read(ids: Ref, num_tokens: Ref) -> list[jax.Array]:
-        live = iota(ids.shape, 0, per_choice) < num_tokens[0] * k
-        choices = load(ids, per_choice)
+        live = iota(ids.shape, 0, PER_COLUMN) < num_tokens[0] * k
+        choices = load(ids, PER_COLUMN)
         choices = jnp.where(live & (choices < experts), choices, -1)
         expert = iota((count, *ids.shape), 0)
         chosen = (expert == spread(choices, expert, 1)).astype(jnp.int32).max(axis=1)
-        return [iota((count,), 0, per_expert) * HANDFUL, chosen * HANDFUL]
+        return [iota((count,), 0, PER_ROW) * HANDFUL, chosen * HANDFUL]
 
     return Groups(count, (pad_rows(ids, HANDFUL, -1).reshape(-1), num_tokens), read)
+
+
+def _clamped(activation: ClampedSwiglu, gate: jax.Array, up: jax.Array) -> jax.Array:
+    limit, alpha = activation
+    gate, up = jnp.minimum(gate, limit), jnp.maximum(jnp.minimum(up, limit), -limit)
+    return swiglu(alpha * gate, (up + 1) * (1 / alpha))
+
+
+def _rounded_before(w: Weight, tiles: Tiles) -> bool:
+    """Whether the rows must be FP8 already. The matmul rounds a few itself, to save a launch."""
+    return takes_fp8(w) and tiles.rows > FEW_ROWS
 
 
 @functools.partial(
@@ -44,8 +70,8 @@ def _chosen_groups(ids: jax.Array, num_tokens: jax.Array, experts: int) -> Group
 )
 def fused_moe(
     x: jax.Array,
-    gate_up: jax.Array,
-    down: jax.Array,
+    gate_up: Weight,
+    down: Weight,
     weights: jax.Array,
     expert_ids: jax.Array,
     num_tokens: jax.Array,
@@ -59,29 +85,35 @@ def fused_moe(
     tiles: tuple[Tiles, Tiles] | None = None,
 ) -> jax.Array | tuple[jax.Array, jax.Array]:
     """With a residual stream and a norm's weight, the last kernel goes on to `add_rms_norm`."""
-    (experts, hidden, width), (tokens, k) = down.shape, expert_ids.shape
-    unsorted = tokens <= HANDFUL
+    experts, hidden, width = down.shape
+    unsorted = len(x) <= HANDFUL
     rows_per_expert = 0 if unsorted else fill * expert_ids.size / experts
     up_tiles, down_tiles = tiles or (
-        choose_tiles(rows_per_expert, width, hidden, gated=True),
-        choose_tiles(rows_per_expert, hidden, width, gated=False),
+        choose_tiles(rows_per_expert, width, hidden, gated=True, format=format_of(gate_up)),
+        choose_tiles(rows_per_expert, hidden, width, gated=False, format=format_of(down)),
     )
     if unsorted:
         rows, index = pad_rows(x, HANDFUL), expert_ids
         groups = _chosen_groups(expert_ids, num_tokens, experts)
     else:
-        gap = max(up_tiles.rows, down_tiles.rows)
-        rows, index, table = scatter(x, expert_ids, num_tokens, experts, gap, interpret)
+        gap, to_fp8 = max(up_tiles.rows, down_tiles.rows), _rounded_before(gate_up, up_tiles)
+        rows, index, table = scatter(x, expert_ids, num_tokens, experts, gap, interpret, to_fp8)
         groups = Groups.listed(table)
 
-    multiply: Callable[..., jax.Array] = functools.partial(
-        multiply_groups, spaced=True, interpret=interpret
+    multiply: Callable[..., Any] = functools.partial(
+        multiply_groups, spaced=True, dtype=x.dtype, interpret=interpret
     )
-    gate_up = gate_up.reshape(experts, 2 * width, hidden)
+    # The gate's rows, then up's.
+    gate_up, bias = jax.tree.map(
+        lambda leaf: leaf.reshape(experts, -1, *leaf.shape[3:]), (gate_up, biases[0])
+    )
     rows = multiply(
-        rows, gate_up, groups, up_tiles, name="experts_gate_up", gated=True, shared_rows=unsorted
-    )
-    rows = multiply(rows, down, groups, down_tiles, name="experts_down")
+        rows, gate_up, groups, up_tiles, name="experts_gate_up", gated=True, shared_rows=unsorted,
+        bias=bias, activation=functools.partial(_clamped, activation) if activation else swiglu,
+    )  # fmt: skip
+    if _rounded_before(down, down_tiles):
+        rows = round_rows(rows, interpret)
+    rows = multiply(rows, down, groups, down_tiles, name="experts_down", bias=biases[1])
     return combine(
         rows, index, num_tokens, weights, *stream_and_gain,
         handful_experts=experts if unsorted else 0, eps=eps, scale=scale, interpret=interpret,
@@ -118,7 +150,7 @@ def combine(
         if stream_and_gain:
             add_and_norm(total, token, rest, eps=eps, scale=scale)
         else:
-            rest[0][token] = total
+            store(rest[0].at[token], total)
 
     out = jax.ShapeDtypeStruct((tokens, hidden), rows.dtype)
     return launch(

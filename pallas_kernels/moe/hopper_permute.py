@@ -5,6 +5,7 @@ of 8, leaves `gap` free rows after each expert, and takes only a count to comput
 """
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -24,6 +25,7 @@ from ..mosaic import (
     store,
     warp_layout,
 )
+from ..quantized.hopper_fp8 import Rounded, round_row
 
 # Up to here each block counts through all choices itself; that work grows with their square.
 MAX_COUNTED_CHOICES = 4096
@@ -34,9 +36,17 @@ def _first_row(expert: jax.Array, lower: jax.Array, gap: int) -> jax.Array:
     return (lower & -8) + expert * (gap + 8)
 
 
+def _rows_type(x: jax.Array, size: int, to_fp8: bool) -> Any:
+    shape = size, x.shape[1]
+    return Rounded.types(*shape) if to_fp8 else jax.ShapeDtypeStruct(shape, x.dtype)
+
+
 def _copy_row(row: jax.Array, rows: Ref, places: list[jax.Array]) -> None:
+    pairs = list(zip(rows, round_row(row))) if isinstance(rows, Rounded) else [(rows, row)]
+
     def copy(place: jax.Array) -> None:
-        rows[place] = row
+        for ref, value in pairs:
+            store(ref.at[place], value)
 
     for place in places:
         pl.when(place >= 0)(functools.partial(copy, place))
@@ -46,7 +56,7 @@ def _count_and_scatter(
     x: jax.Array,
     ids: jax.Array,
     num_tokens: jax.Array,
-    rows: jax.ShapeDtypeStruct,
+    rows: Any,
     experts: int,
     gap: int,
     interpret: bool,
@@ -118,18 +128,26 @@ def _plan(ids: jax.Array, num_tokens: jax.Array, experts: int, gap: int) -> list
 
 
 def scatter(
-    x: jax.Array, ids: jax.Array, num_tokens: jax.Array, experts: int, gap: int, interpret: bool
-) -> list[jax.Array]:
+    x: jax.Array,
+    ids: jax.Array,
+    num_tokens: jax.Array,
+    experts: int,
+    gap: int,
+    interpret: bool,
+    to_fp8: bool = False,
+) -> list[Any]:
     """Return the experts' rows, each choice's row [T, k] or -1, and the table of groups."""
     size = round_up(ids.size, 8) + experts * (gap + 8)
-    rows = jax.ShapeDtypeStruct((size, x.shape[1]), x.dtype)
     if ids.size <= MAX_COUNTED_CHOICES:
+        rows = _rows_type(x, size, to_fp8)
         return _count_and_scatter(x, ids, num_tokens, rows, experts, gap, interpret)
     places, table = _plan(ids, num_tokens, experts, gap)
-    return [copy_to_rows(x, places, size, interpret), places, table]
+    return [copy_to_rows(x, places, size, interpret, to_fp8), places, table]
 
 
-def copy_to_rows(x: jax.Array, places: jax.Array, size: int, interpret: bool) -> jax.Array:
+def copy_to_rows(
+    x: jax.Array, places: jax.Array, size: int, interpret: bool, to_fp8: bool = False
+) -> Any:
     """`size` rows, with each token at its `places` [T, k]. The other rows are undefined."""
     tokens, k = places.shape
 
@@ -142,7 +160,7 @@ def copy_to_rows(x: jax.Array, places: jax.Array, size: int, interpret: bool) ->
         body,
         "experts_scatter",
         interpret=interpret,
-        out_type=jax.ShapeDtypeStruct((size, x.shape[1]), x.dtype),
+        out_type=[_rows_type(x, size, to_fp8)],
         grid=(tokens,),
         grid_names=("token",),
-    )(x, places)
+    )(x, places)[0]

@@ -1,0 +1,188 @@
+"""How the grouped matmul fetches and multiplies one tile, for each format of the weights."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from ..mosaic import PER_COLUMN, Ref, full, load, operand, spread
+from ..quantized import Weight, hopper_mxfp4, mxfp4
+from ..quantized.hopper_fp8 import Rounded, products, round_tile
+from ..quantized.weight import FP8, FP8_BLOCK, format_of
+from .hopper_tiles import Tiles
+
+
+class Tile(NamedTuple):
+    """What one warpgroup multiplies: `height` rows by its 64 rows of each slab of the weights."""
+
+    group: jax.Array
+    column: Callable[[int], jax.Array]  # the first, for a slab
+    warpgroup: jax.Array
+    height: int
+    steps: Callable[[], Any]
+    acquire: Callable[[Any], jax.Array]  # waits for a step's operands, and returns their stage
+    release: Callable[[Any], None]
+
+
+@dataclass(frozen=True)
+class Product:
+    """Weights and rows of one type, summed by the tensor cores alone."""
+
+    t: Tiles
+    transposed: bool
+    interpret: bool
+
+    copies = 1  # for each slab and step
+
+    def scratch(self, dtype: Any) -> Any:
+        """The stages of the rows, which are of `dtype`, and then whatever holds the weights."""
+        t = self.t
+        slab = (64 * t.consumers, t.depth) if self.transposed else (t.depth, 64 * t.consumers)
+        return operand((t.stages, t.rows, t.depth), dtype), operand(
+            (t.stages, t.slabs, *slab), dtype
+        )
+
+    def fetch(
+        self, w: Any, group: Any, column: Any, depth: Any, smem: Any, slot: Any, ready: Ref
+    ) -> None:
+        """Start to copy the slab from `column` on into `slot`, which is a stage and a slab."""
+        index = pl.ds(column, 64 * self.t.consumers), depth
+        matrices = w.values if format_of(w) else w
+        source = matrices.at[group, *(index if self.transposed else index[::-1])]
+        plgpu.copy_gmem_to_smem(source, smem[1].at[slot], ready)
+
+    def multiply(self, w: Any, smem: Any, tile: Tile) -> list[jax.Array]:
+        """A float32 [64, height] for each slab, short of scales that hold for a whole row."""
+        accumulators = [plgpu.ACC((64, tile.height), jnp.float32)] * self.t.slabs
+        return pl.run_scoped(functools.partial(self._accumulate, smem, tile), *accumulators)
+
+    def _accumulate(self, smem: Any, tile: Tile, *accumulators: Ref) -> list[jax.Array]:
+        t, (x_smem, w_smem), own = self.t, smem, pl.ds(tile.warpgroup * 64, 64)
+
+        @pl.loop(0, tile.steps())
+        def _(step: jax.Array) -> None:
+            stage = tile.acquire(step)
+            rows = x_smem.at[stage, pl.ds(0, tile.height)].transpose((1, 0))
+            for slab, acc in enumerate(accumulators):
+                weights = w_smem.at[stage, slab]
+                weights = (
+                    weights.at[own] if self.transposed else weights.at[:, own].transpose((1, 0))
+                )
+                plgpu.wgmma(acc, weights, rows)
+            if t.consumers == 1:  # memory is the limit: hand the stage back at once
+                plgpu.wgmma_wait(0)
+                tile.release(step)
+            else:
+                plgpu.wgmma_wait(t.slabs)
+                pl.when(step > 0)(lambda: tile.release(step - 1))
+
+        results = [acc[...] for acc in accumulators]
+        if t.consumers > 1:
+            pl.when(tile.steps() > 0)(lambda: tile.release(tile.steps() - 1))
+        return results
+
+
+class Rescaled(Product):
+    """FP8 whose scales change along the input, so that each step's sums are scaled, then added.
+
+    That is so for weights in blocks, and for 16-bit rows, which are rounded here step by step.
+    """
+
+    def scratch(self, dtype: Any) -> Any:
+        t, (x_smem, _), (_, w_smem) = self.t, super().scratch(dtype), super().scratch(FP8)
+        if dtype == FP8:
+            return x_smem, w_smem, None
+        assert t.consumers == 1
+        rounded = Rounded(operand((t.rows, t.depth), FP8), plgpu.SMEM((t.rows,), jnp.float32))
+        return x_smem, w_smem, rounded
+
+    def multiply(self, w: Any, smem: Any, tile: Tile) -> list[jax.Array]:
+        t, (x_smem, w_smem, rounded) = self.t, smem
+        own, live = pl.ds(tile.warpgroup * 64, 64), pl.ds(0, tile.height)
+        blocks = w.format == "fp8_block"
+        size = FP8_BLOCK if blocks else t.depth
+        pieces = [(slab, i) for slab in range(t.slabs) for i in range(t.depth // size)]
+        # A tall tile has registers for one piece's sums at a time.
+        batches = [pieces] if tile.height <= 32 else [[piece] for piece in pieces]
+        block_rows = [lax.div(tile.column(slab), FP8_BLOCK) for slab in range(t.slabs)]
+
+        def add_step(step: jax.Array, totals: list[jax.Array]) -> list[jax.Array]:
+            scales = {
+                (slab, i): w.scales[tile.group, block_rows[slab], step * (t.depth // size) + i]
+                if blocks
+                else 1.0
+                for slab, i in pieces
+            }
+            stage, totals = tile.acquire(step), list(totals)
+            rows, row_scales = x_smem.at[stage, live], 1.0
+            if rounded:
+                round_tile(rows, Rounded(rounded.values.at[live], rounded.scales.at[live]))
+                plgpu.commit_smem()
+                rows = rounded.values.at[live]
+                row_scales = spread(load(rounded.scales.at[live], PER_COLUMN), totals[0], 1)
+            for batch in batches:
+                parts = [(slab, pl.ds(i * size, size)) for slab, i in batch]
+                sums = products([(w_smem.at[stage, s, own, d], rows.at[:, d]) for s, d in parts])
+                if batch is batches[-1]:
+                    tile.release(step)
+                for (slab, i), part in zip(batch, sums, strict=True):
+                    totals[slab] += part * (scales[slab, i] * row_scales)
+            return totals
+
+        return lax.fori_loop(0, tile.steps(), add_step, [full((64, tile.height), 0)] * t.slabs)
+
+
+class Unpacked(Product):
+    """MXFP4, which each warpgroup turns into bfloat16 in its registers."""
+
+    copies = 2
+
+    def scratch(self, dtype: Any) -> Any:
+        t = self.t
+        tiles = t.stages, t.slabs, t.consumers, t.depth // mxfp4.BLOCK
+        words, exponents = plgpu.SMEM((*tiles, 256), jnp.uint32), plgpu.SMEM((*tiles, 64), "uint8")
+        return super().scratch(dtype)[0], words, exponents
+
+    def fetch(
+        self, w: Any, group: Any, column: Any, depth: Any, smem: Any, slot: Any, ready: Ref
+    ) -> None:
+        rows = pl.ds(lax.div(column, 64), self.t.consumers)
+        blocks = pl.ds(lax.div(depth.start, mxfp4.BLOCK), depth.size // mxfp4.BLOCK)
+        for source, stages in zip((w.values, w.scales), smem[1:], strict=True):
+            plgpu.copy_gmem_to_smem(source.at[group, rows, blocks], stages.at[slot], ready)
+
+    def _accumulate(self, smem: Any, tile: Tile, *accumulators: Ref) -> list[jax.Array]:
+        x_smem, *packed = smem
+
+        @pl.loop(0, tile.steps())
+        def _(step: jax.Array) -> None:
+            stage = tile.acquire(step)
+            for first in range(0, self.t.depth, 64):
+                rows = x_smem.at[stage, pl.ds(0, tile.height), pl.ds(first, 64)]
+                blocks = pl.ds(first // mxfp4.BLOCK, 64 // mxfp4.BLOCK)
+                for slab, acc in enumerate(accumulators):
+                    words, exponents = (r.at[stage, slab, tile.warpgroup, blocks] for r in packed)
+                    weights = hopper_mxfp4.unpack(words, exponents, self.interpret)
+                    plgpu.wgmma(acc, weights, rows.transpose((1, 0)))
+                    plgpu.wgmma_wait(1)  # frees the registers of the operand before
+            plgpu.wgmma_wait(0)
+            tile.release(step)
+
+        return [acc[...] * hopper_mxfp4.REMAINDER for acc in accumulators]
+
+
+def product_type(x: jax.Array | Rounded, w: Weight) -> type[Product]:
+    match format_of(w):
+        case "mxfp4":
+            return Unpacked
+        case "fp8_block":
+            return Rescaled
+        case "fp8" if not isinstance(x, Rounded):
+            return Rescaled
+    return Product

@@ -1,0 +1,74 @@
+"""How the grouped matmul's blocks find their tiles from the groups' sizes."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from ..mosaic import Ref, ceil_div, load
+from .hopper_tiles import Tiles
+
+
+class Work(NamedTuple):
+    """One tile of the output."""
+
+    group: jax.Array
+    column_tile: jax.Array
+    row: jax.Array  # the first; a multiple of 8, so it may lie before the group
+    height: jax.Array  # an index into `Tiles.heights`
+
+
+class Groups(NamedTuple):
+    """Where the groups lie. `read(*refs of arrays)` gives their first rows and their sizes."""
+
+    number: int  # a multiple of 128
+    arrays: tuple[jax.Array, ...]
+    read: Callable[..., list[jax.Array]]
+
+    @classmethod
+    def listed(cls, table: jax.Array) -> "Groups":
+        """From `table` [2, number]: first rows, then sizes."""
+        count = table.shape[1]
+        return cls(
+            count, (table,), lambda ref: [load(ref.at[i], _lane_layout(count)) for i in range(2)]
+        )
+
+
+def _lane_layout(groups: int) -> Any:
+    return plgpu.Layout.WG_STRIDED((groups,), vec_size=1)
+
+
+def plan(starts: jax.Array, sizes: jax.Array, table: Ref, ends: Ref, rows: int) -> None:
+    """Fill `table`, and the second half of `ends` with the running total of the row tiles."""
+    groups, layout = len(sizes), _lane_layout(len(sizes))
+    table[pl.ds(0, groups)], table[pl.ds(groups, groups)] = starts, sizes
+    ends[pl.ds(0, groups)] = sizes * 0
+    ends[pl.ds(groups, groups)] = jnp.where(sizes > 0, ceil_div(sizes + (starts & 7), rows), 0)
+    total = load(ends.at[pl.ds(groups, groups)], layout)
+    for shift in (1 << bit for bit in range(0, (groups - 1).bit_length(), 2)):
+        for back in range(shift, min(4 * shift, groups), shift):
+            total += load(ends.at[pl.ds(groups - back, groups)], layout)
+        ends[pl.ds(groups, groups)] = total
+
+
+def find_work(item: jax.Array, table: Ref, ends: Ref, column_tiles: int, tiles: Tiles) -> Work:
+    """Tiles are numbered by group, then column, then row: neighbours read the same weights."""
+    groups = table.shape[0] // 2
+    group = jnp.int32(0)
+    for bit in reversed(range((groups - 1).bit_length())):
+        probe = jnp.minimum(group + (1 << bit), groups)
+        group = jnp.where(ends[groups + probe - 1] * column_tiles <= item, probe, group)
+    before = ends[groups + group - 1]
+    row_tiles, within = ends[groups + group] - before, item - before * column_tiles
+    start = table[group]
+    span = table[groups + group] + (start & 7)
+    index, height = jnp.int32(0), jnp.int32(tiles.heights[0])
+    for taller in tiles.heights[1:]:
+        short = height * row_tiles < span
+        index, height = jnp.where(short, index + 1, index), jnp.where(short, taller, height)
+    row = pl.multiple_of((start & -8) + lax.rem(within, row_tiles) * height, 8)
+    return Work(group, lax.div(within, row_tiles), row, index)

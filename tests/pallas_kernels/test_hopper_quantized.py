@@ -1,0 +1,182 @@
+"""The Mosaic kernels for FP8, MXFP4 and gpt-oss's experts, against dequantized references."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from pallas_kernels import ClampedSwiglu, Quantized, dequantize, fused_moe, quantize
+from pallas_kernels.linear import hopper as linear_hopper
+from pallas_kernels.linear import linear
+from pallas_kernels.linear import reference as linear_reference
+from pallas_kernels.moe import hopper_permute, moe_add_rms_norm
+from pallas_kernels.moe import reference as moe_reference
+from pallas_kernels.quantized.activations import round_for
+
+from .hopper import assert_rows_close, cases, in_float32, normal
+from .test_hopper_experts import MIXTRAL, QWEN, routings
+
+GPT_OSS = 32, 4, 2880, 2880
+FP8_FORMATS = "fp8", "fp8_block"
+
+
+def weight(format, *shape):
+    """Neighbouring rows and blocks get scales that differ by up to 4 times."""
+    w = normal(*shape, std=shape[-1] ** -0.5)
+    if format is None:
+        return w
+    w = quantize(w, format)
+    steps = np.random.default_rng(0).integers(3, size=w.scales.shape, dtype=np.uint8)
+    scales = np.asarray(w.scales)
+    scales = scales + steps - 1 if format == "mxfp4" else np.ldexp(scales / 2, steps)
+    return Quantized(w.values, jnp.asarray(scales), format)
+
+
+def activations(tokens, width):
+    """Rows of different sizes, the first of zeros."""
+    sizes = np.resize([1, 0.3, 3], (tokens, 1))
+    sizes[0] = 0
+    return jnp.asarray((np.asarray(normal(tokens, width)) * sizes).astype(jnp.bfloat16))
+
+
+def check_linear(implementation, format, tokens, depth, widths):
+    x, weights = activations(tokens, depth), [weight(format, width, depth) for width in widths]
+    got = linear(x, weights, implementation=implementation)
+    expect = jax.jit(lambda x, w: linear_reference.linear(round_for(w, x), dequantize(w)))
+    for y, w in zip(got, weights, strict=True):
+        assert_rows_close(y, expect(x, w))
+
+
+@cases(
+    "format,tokens,depth,widths",
+    interpret=[
+        ("fp8", 3, 1024, (128, 64)),
+        ("fp8_block", 11, 512, (192,)),
+        ("fp8", 70, 320, (64,)),
+    ],
+    gpu=[
+        *((f, n, 2048, (4096, 512, 512)) for f in FP8_FORMATS for n in (8, 32, 200, 8192)),
+        ("fp8", 32, 4096, (4096,)),
+        ("fp8", 2001, 2880, (576,)),
+        ("fp8", 24, 576, (192,)),
+        ("fp8_block", 2, 14336, (576,)),
+    ],
+)
+def test_linear(implementation, format, tokens, depth, widths):
+    check_linear(implementation, format, tokens, depth, widths)
+
+
+@cases("format", interpret=["fp8"], gpu=[])
+def test_linear_of_many_tokens(implementation, format, monkeypatch):
+    monkeypatch.setattr(linear_hopper, "MAX_SPLIT_FP8_TOKENS", 0)
+    check_linear(implementation, format, 300, 1152, (256,))
+
+
+def check_moe(implementation, format, sizes, tokens, gpt_oss=False):
+    experts, k, hidden, width = sizes
+    x, weights = activations(tokens, hidden), jnp.abs(normal(tokens, k, dtype=jnp.float32))
+    matrices = weight(format, experts, 2, width, hidden), weight(format, experts, hidden, width)
+    biases = (normal(experts, 2, width), normal(experts, hidden)) if gpt_oss else (None, None)
+    activation = ClampedSwiglu(limit=3.0) if gpt_oss else None
+    run = jax.jit(partial(fused_moe, activation=activation), static_argnames="implementation")
+    plain = [jax.jit(dequantize, static_argnums=1)(w, jnp.bfloat16) for w in matrices]
+    live = tokens - 1  # the last row is padding, full of NaN
+    for ids in routings(tokens, experts, k)[2 if implementation == "interpret" else 1 : 3]:
+        arrays = x.at[live].set(jnp.nan), *matrices, weights, ids
+        got = run(*arrays, num_tokens=live, biases=biases, implementation=implementation)
+        ids[live] = -1
+        want = in_float32(
+            moe_reference.fused_moe, x, *plain, weights, ids, biases, activation=activation
+        )
+        if format not in FP8_FORMATS:
+            assert_rows_close(got, want)
+            continue
+        # Rounding the rows to FP8 costs about 2**-5 in each of the three projections.
+        assert_rows_close(got, want, 2**-3)
+        # The XLA path rounds alike. On a GPU the sums differ enough to tip some hidden entries.
+        same = run(*arrays, num_tokens=live, biases=biases, implementation="xla")
+        assert_rows_close(got, same, 2**-7 if implementation == "interpret" else 2**-4)
+
+
+@cases(
+    "format,sizes,tokens",
+    interpret=[
+        ("fp8", (3, 2, 128, 320), 5),
+        ("fp8", (2, 2, 256, 128), 50),
+        ("fp8_block", (2, 2, 256, 384), 10),
+    ],
+    gpu=[
+        *((f, QWEN, n) for f in FP8_FORMATS for n in (8, 256, 512, 8192)),
+        *(("fp8", MIXTRAL, n) for n in (8, 32, 700)),
+        ("fp8", (8, 2, 576, 192), 9),
+    ],
+)
+def test_fp8_experts(implementation, format, sizes, tokens):
+    check_moe(implementation, format, sizes, tokens)
+
+
+@pytest.mark.slow
+@cases("format", interpret=["fp8_block"], gpu=[])
+def test_fp8_experts_planned_by_xla(implementation, format, monkeypatch):
+    monkeypatch.setattr(hopper_permute, "MAX_COUNTED_CHOICES", 0)
+    check_moe(implementation, format, (2, 2, 256, 256), 150)
+
+
+@cases(
+    "format,sizes,tokens",
+    interpret=[("mxfp4", (2, 2, 192, 192), 3), (None, (2, 2, 192, 64), 10)],
+    gpu=[
+        *(("mxfp4", GPT_OSS, n) for n in (8, 32, 256, 4096)),
+        *((f, GPT_OSS, n) for f in (None, "fp8") for n in (8, 700)),
+        ("mxfp4", (32, 4, 2880, 384), 128),
+        ("mxfp4", (8, 4, 2880, 1472), 500),
+    ],
+)
+def test_gpt_oss_experts(implementation, format, sizes, tokens):
+    check_moe(implementation, format, sizes, tokens, gpt_oss=True)
+
+
+def half(*shape):
+    return jax.ShapeDtypeStruct(shape, jnp.bfloat16)
+
+
+def stored(format, *shape):
+    return jax.eval_shape(partial(quantize, format=format), half(*shape))
+
+
+def lowered(operation, *arrays, **options):
+    traced = jax.jit(partial(operation, implementation="mosaic", **options)).trace(*arrays)
+    return traced.lower(lowering_platforms=("cuda",)).as_text().count("custom_call @mosaic_gpu")
+
+
+@pytest.mark.lowering
+@pytest.mark.parametrize(
+    ("format", "sizes", "tokens", "launches"),
+    [
+        ("fp8", MIXTRAL, 8, 3),
+        ("fp8_block", QWEN, 32, 4),
+        ("mxfp4", GPT_OSS, 8, 3),
+        pytest.param("fp8", QWEN, 8192, 5, marks=pytest.mark.slow),
+        pytest.param("fp8_block", MIXTRAL, 8192, 5, marks=pytest.mark.slow),
+        pytest.param("mxfp4", GPT_OSS, 8192, 4, marks=pytest.mark.slow),
+    ],
+)
+def test_experts_lower_at_published_shapes(format, sizes, tokens, launches):
+    experts, k, hidden, width = sizes
+    matrices = stored(format, experts, 2, width, hidden), stored(format, experts, hidden, width)
+    routing = half(tokens, k), jax.ShapeDtypeStruct((tokens, k), jnp.int32)
+    x, options = half(tokens, hidden), {"eps": 1e-6, "scale": 1.0}
+    if sizes == GPT_OSS:
+        biases = jnp.zeros((experts, 2, width)), jnp.zeros((experts, hidden))
+        options |= {"biases": biases, "activation": ClampedSwiglu()}
+    assert lowered(moe_add_rms_norm, x, *matrices, *routing, x, half(hidden), **options) == launches
+
+
+@pytest.mark.lowering
+@pytest.mark.parametrize(
+    ("format", "tokens", "launches"), [("fp8", 32, 1), ("fp8_block", 128, 2), ("fp8", 8192, 2)]
+)
+def test_linear_lowers_at_published_shapes(format, tokens, launches):
+    assert lowered(linear, half(tokens, 4096), [stored(format, 2048, 4096)]) == launches
