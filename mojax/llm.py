@@ -2,13 +2,16 @@
 
 import os
 import random
-from collections.abc import Generator, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
 
+import jax
+
 from mojax import loading
-from mojax.engine import backend
+from mojax.engine import backend, hosts
 from mojax.engine.answer import Answer
 from mojax.engine.loop import Engine
 from mojax.engine.options import EngineOptions, check_integer
@@ -16,6 +19,7 @@ from mojax.engine.outputs import RequestOutput
 from mojax.engine.params import SamplingParams
 from mojax.engine.request import Request
 from mojax.engine.runner import Progress
+from mojax.engine.weights import are_deleted
 from mojax.models import Decoder, checkpoint
 from mojax.progress import answers_bar
 from mojax.prompts import (
@@ -59,6 +63,10 @@ class LLM:
         gpu_memory_utilization: float = backend.DEFAULT_MEMORY_SHARE,
         kv_cache_tokens: int | None = None,
         block_size: int | None = None,
+        tensor_parallel_size: int | None = None,
+        data_parallel_size: int | None = None,
+        enable_expert_parallel: bool | None = None,
+        enable_return_routed_experts: bool = False,
         load_format: Literal["auto", "dummy"] = "auto",
         implementation: Implementation = "auto",
         progress: Progress | None = None,
@@ -71,18 +79,22 @@ class LLM:
             block_size=block_size,
             gpu_memory_utilization=gpu_memory_utilization,
             enable_prefix_caching=enable_prefix_caching,
+            enable_return_routed_experts=enable_return_routed_experts,
+        )
+        parallelism = loading.Parallelism(
+            tensor_parallel_size, data_parallel_size, enable_expert_parallel
         )
         if seed is not None:
             check_integer("seed", seed, 0)
         if progress is not None and not callable(progress):
             raise ValueError(f"progress must be a function or None, not {progress!r}")
-        self._seeds = random.Random(None if seed is None else int(seed))
         backend.prepare(gpu_memory_utilization)
 
         # The small files come first, so that a fault in them does not wait for the weights.
         folder: loading.Folder | None
         if isinstance(model, Decoder):
             loading.check_agrees(model, dtype, implementation, revision, load_format)
+            parallelism.check_agrees(model)
             folder, config = model.source, model.config
         elif isinstance(model, str | os.PathLike):
             folder = checkpoint.resolve(model, revision=revision, weights=False)
@@ -93,8 +105,12 @@ class LLM:
         self._tokenizer = None if skip_tokenizer_init else loading.find_tokenizer(tokenizer, folder)
         self._eos_ids = loading.find_eos_ids(self._tokenizer, folder, config.vocab_size)
 
+        # Where `wake_up` finds the weights that `sleep` let go of.
+        self._recall: Callable[[], Decoder | None] = lambda: None
+        self._load: Callable[[], Decoder] | None = None
         if not isinstance(model, Decoder):
-            model = checkpoint.load(
+            self._load = partial(
+                checkpoint.load,
                 model,
                 dtype=dtype,
                 revision=revision,
@@ -102,13 +118,24 @@ class LLM:
                 load_format=load_format,
                 progress=partial(progress, "load") if progress else None,
                 download_progress=partial(progress, "download") if progress else None,
+                **parallelism.load_options(config),
             )
-        self._open: tuple[Decoder, Engine] | None = model, options.start(model, progress)
+            model = self._load()
+        self._model: Decoder | None = model
+        self._config, self._layout = config, model.layout
+        self._open: Engine | None = options.start(model, progress)
+        if seed is None:
+            seed = hosts.least(random.SystemRandom().getrandbits(31), model.layout)
+        self._seeds = random.Random(int(seed))
 
     @property
     def model(self) -> Decoder:
         """The model, whose arrays the engine reads."""
-        return self._parts()[0]
+        runner = self._engine.runner
+        if (model := self._model or self._recall()) is None:
+            runner.check_ready()
+        assert model is not None
+        return model
 
     def generate(
         self,
@@ -160,13 +187,44 @@ class LLM:
         else:
             read = read_prompt(prompt, self._tokenizer)
         self._check(read, params)
-        return self._pieces(*self._requests(read, params))
+        [request] = self._requests(read, params)
+        self._check_start([request])
+        return self._pieces(request)
 
     def warmup(self) -> None:
         """Compile every bucket now instead of at its first use. Afterwards nothing compiles."""
         self._engine.warmup()
 
-    def stats(self) -> dict[str, int]:
+    def update_weights(self, model: Decoder) -> None:
+        """Generate from this model's arrays from now on, with no copy and no compilation.
+
+        Its structure must be the first model's. Cached prefixes are dropped.
+        """
+        if not isinstance(model, Decoder):
+            raise ValueError(f"model must be a Decoder, not {type(model)}")
+        self._engine.update_weights(model)
+        self._model, self._load = model, None
+
+    def sleep(self) -> None:
+        """Let go of the cache and the weights, to leave room for a training step."""
+        self._engine.sleep()
+        if self._model is not None:
+            self._recall, self._model = weakref.ref(self._model), None
+
+    def wake_up(self) -> None:
+        """Bring the cache back, and the weights unless `update_weights` has brought new ones.
+
+        Those are the model's present arrays if it still exists, or else the checkpoint's.
+        """
+        engine = self._engine
+        if self._model is None:
+            model = self._recall() or (self._load and self._load())
+            if model and not are_deleted(jax.tree.leaves(model)):
+                engine.update_weights(model)
+                self._model = model
+        engine.wake_up()
+
+    def stats(self) -> dict[str, Any]:
         """The engine's limits, its present load, and its totals since it started."""
         return self._engine.stats()
 
@@ -176,25 +234,26 @@ class LLM:
 
     def close(self) -> None:
         """Free the cache and let go of the model."""
-        parts, self._open = self._open, None
-        if parts:
-            parts[1].close()
+        engine, self._open, self._model = self._open, None, None
+        if engine:
+            engine.close()
 
     @property
     def _engine(self) -> Engine:
-        return self._parts()[1]
-
-    def _parts(self) -> tuple[Decoder, Engine]:
         if self._open is None:
             raise ValueError("this LLM has been closed")
         return self._open
 
     def _check(self, prompt: Prompt, params: SamplingParams) -> None:
-        vocab_size = self.model.config.vocab_size
+        vocab_size = self._config.vocab_size
         check_prompt(prompt, vocab_size, self._engine.runner.limits.max_model_len)
         params.check_vocabulary(vocab_size)
         if params.stop:
             need_tokenizer(self._tokenizer, f"stop={params.stop!r}")
+
+    def _check_start(self, requests: list[Request]) -> None:
+        self._engine.runner.check_ready()
+        hosts.check_requests(requests, self._layout)
 
     def _requests(self, prompt: Prompt, params: SamplingParams) -> list[Request]:
         """A request for each of a prompt's `n` answers. The first also scores the prompt."""
@@ -223,6 +282,7 @@ class LLM:
         requests = [request for group in groups for request in group]
         # Long answers first: one that starts late, or is preempted, runs on alone at the end.
         requests.sort(key=lambda request: -request.answer.max_tokens)
+        self._check_start(requests)
         try:
             for request in requests:
                 engine.add(request)

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
@@ -9,7 +10,9 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from mojax.engine import backend
-from mojax.models import Decoder, checkpoint
+from mojax.engine.options import check_flag, check_integer
+from mojax.models import Config, Decoder, checkpoint
+from mojax.models.mesh import check_layout, make_mesh
 from mojax.text import Tokenizer
 from pallas_kernels import Implementation
 
@@ -23,6 +26,8 @@ def load(
     enable_expert_parallel: bool = False,
     fully_sharded: bool = False,
     dtype: Any = "auto",
+    quantization: str | None = None,
+    cpu_offload_gb: float = 0,
     revision: str | None = None,
     implementation: Implementation = "auto",
     load_format: Literal["auto", "dummy"] = "auto",
@@ -31,6 +36,8 @@ def load(
     """Load a model from the Hugging Face Hub or a folder.
 
     On a `mesh`, each tensor goes straight to its shards, in the layout that `Decoder` describes.
+    `quantization="fp8"` quantizes while loading; a quantized checkpoint needs no argument.
+    `cpu_offload_gb` of each device's expert weights, in whole layers, stay in pinned host memory.
     With `load_format="dummy"` only config.json is read, and the weights are random.
     `progress` is called with the bytes loaded and the total.
     """
@@ -41,11 +48,54 @@ def load(
         enable_expert_parallel=enable_expert_parallel,
         fully_sharded=fully_sharded,
         dtype=dtype,
+        quantization=quantization,
+        cpu_offload_gb=cpu_offload_gb,
         revision=revision,
         implementation=implementation,
         load_format=load_format,
         progress=progress,
     )
+
+
+@dataclass(frozen=True)
+class Parallelism:
+    """`LLM`'s arguments of the same names. None is a loaded model's own, or else one device."""
+
+    tensor_parallel_size: int | None
+    data_parallel_size: int | None
+    enable_expert_parallel: bool | None
+
+    def __post_init__(self) -> None:
+        for name in ("tensor_parallel_size", "data_parallel_size"):
+            if (size := getattr(self, name)) is not None:
+                check_integer(name, size, 1)
+        if self.enable_expert_parallel is not None:
+            check_flag("enable_expert_parallel", self.enable_expert_parallel)
+
+    def load_options(self, config: Config) -> dict[str, Any]:
+        """What to pass to `load`. A layout that does not divide the model is refused."""
+        data, tensor = int(self.data_parallel_size or 1), int(self.tensor_parallel_size or 1)
+        check_layout(config, data, tensor, spread := bool(self.enable_expert_parallel))
+        mesh = make_mesh(data, tensor) if data * tensor > 1 else None
+        return {"mesh": mesh, "enable_expert_parallel": spread}
+
+    def check_agrees(self, model: Decoder) -> None:
+        """Refuse a layout other than that of a model already in memory."""
+        layout = model.layout
+        is_alone = not (layout.data or layout.tensor)  # its one device owns whole experts anyway
+        own = {
+            "tensor_parallel_size": layout.size(layout.tensor),
+            "data_parallel_size": layout.size(layout.data),
+            "enable_expert_parallel": self.enable_expert_parallel
+            if is_alone
+            else bool(layout.experts),
+        }
+        for name, value in own.items():
+            if (given := getattr(self, name)) not in (None, value):
+                raise ValueError(
+                    f"{name}={given} cannot be applied to a loaded model (this one has {value}): "
+                    "pass mesh= and enable_expert_parallel= to mojax.load"
+                )
 
 
 def check_agrees(

@@ -49,6 +49,15 @@ class EngineOptions(OptionGroup):
     ] = None
     kv_cache_tokens: Annotated[int | None, Option(help="The size of the KV cache.")] = None
     block_size: Annotated[int | None, Option(help="Tokens in a page of the KV cache.")] = None
+    tensor_parallel_size: Annotated[int | None, Option(help="Devices that share each layer.")] = (
+        None
+    )
+    data_parallel_size: Annotated[
+        int | None, Option(help="Replicas, each with requests of its own.")
+    ] = None
+    enable_expert_parallel: Annotated[
+        bool | None, Option(help="Give each device whole experts.")
+    ] = None
     load_format: Annotated[
         Literal["auto", "dummy"] | None, Option(help="dummy: random weights from the config.")
     ] = None

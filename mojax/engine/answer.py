@@ -2,6 +2,8 @@
 
 from collections.abc import Collection, Sequence
 
+import numpy as np
+
 from mojax.engine.outputs import CompletionOutput, FinishReason, Logprob, TokenLogprobs
 from mojax.engine.params import SamplingParams
 from mojax.engine.plan import Scores
@@ -28,6 +30,7 @@ class Answer:
         self.prompt_logprobs: list[TokenLogprobs | None] = [None]
         self.token_ids: list[int] = []
         self.pieces: list[str] = []
+        self.routes: list[tuple[int, np.ndarray]] = []  # a position, and the experts from there on
         self.finish_reason: FinishReason | None = None
         self.stop_reason: str | int | None = None
         self._tokenizer = tokenizer if params.detokenize else None
@@ -66,7 +69,18 @@ class Answer:
             cumulative_logprob=total,
             finish_reason=self.finish_reason,
             stop_reason=self.stop_reason,
+            routed_experts=self._routed_experts(),
         )
+
+    def _routed_experts(self) -> np.ndarray | None:
+        if not self.routes:
+            return None
+        length = len(self.prompt_ids) + len(self.token_ids) - 1
+        experts = np.full((length, *self.routes[0][1].shape[1:]), -1, np.int32)
+        # After a preemption a position comes twice. The first time is what the answer came from.
+        for start, ids in reversed(self.routes):
+            experts[start : start + len(ids)] = ids[: max(length - start, 0)]
+        return experts
 
     def _new_text(self) -> TextStream | None:
         if self._tokenizer is None:

@@ -9,7 +9,7 @@ CPU_LADDER = (1, 8, 64, 256, 1024)
 
 @dataclass(frozen=True, kw_only=True)
 class Limits:
-    """The defaults suit a GPU."""
+    """The sizes are each replica's. The defaults suit a GPU."""
 
     num_pages: int
     max_model_len: int
@@ -17,6 +17,8 @@ class Limits:
     max_num_seqs: int = 256
     max_num_batched_tokens: int = 8192
     ladder: tuple[int, ...] = GPU_LADDER
+    replicas: int = 1
+    returns_experts: bool = False
 
     @cached_property
     def buckets(self) -> tuple[int, ...]:

@@ -12,14 +12,24 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from mojax.engine.experts import ExpertLog
 from mojax.engine.outputs import FinishReason
 from mojax.engine.params import needs_install
-from mojax.engine.plan import SCORED_ROWS, make_plan, unpack_scores
+from mojax.engine.plan import (
+    SCORED_ROWS,
+    Plan,
+    Scores,
+    make_plan,
+    scores_size,
+    unpack_inputs,
+    unpack_scores,
+)
 from mojax.engine.request import Chunk, Request
 from mojax.engine.scheduler import Batch, Scheduler
 
 if TYPE_CHECKING:
     from mojax.engine.runner import Runner
+    from mojax.models import Decoder
 
 logger = logging.getLogger("mojax")
 
@@ -41,12 +51,11 @@ class Totals:
     cached_tokens: int = 0
     generated_tokens: int = 0
     preemptions: int = 0
-    experts_touched: int = 0
 
 
 class _Launched(NamedTuple):
-    chunks: list[Chunk]
-    rows: int
+    work: list[list[Chunk]]  # by replica
+    plan: Plan
     result: Any
     prompt_scores: list[tuple[Request, int, Any]]  # a request, how many rows, their result
 
@@ -54,15 +63,18 @@ class _Launched(NamedTuple):
 class Engine:
     """Add requests, and step until they finish. Any thread may call any method.
 
+    Each replica has a scheduler of its own, and all take their steps together.
+
     An exception, and above all Ctrl-C, can cut a method short at any line. The next call then
     trusts only the tokens that each request has been given, and rebuilds the rest from those.
     """
 
     def __init__(self, runner: Runner, *, prefix_caching: bool) -> None:
         self.runner = runner
-        self.scheduler = Scheduler(runner.limits, prefix_caching=prefix_caching)
         self._prefix_caching = prefix_caching
+        self.schedulers = self._new_schedulers()
         self._totals = Totals()
+        self._experts = ExpertLog(runner.experts, runner.limits)
         self._requests: dict[Request, None] = {}  # in order of arrival
         self._aborted: deque[Request] = deque()
         self._in_flight: _Launched | None = None
@@ -74,7 +86,7 @@ class Engine:
         with self._lock:
             self._begin()
             self._requests[request] = None
-            self.scheduler.add(request)
+            self._assign(request)
             self._cut_short = False
 
     def abort(self, request: Request) -> None:
@@ -92,9 +104,10 @@ class Engine:
             previous, self._in_flight = self._in_flight, None
             # Tokens that are ready do not wait for the next step's compilation.
             if not (previous and self._decoding_is_uncompiled()):
-                batch = self.scheduler.schedule()
-                self._totals.preemptions += len(batch.preempted)
-                self._in_flight = self._launch(batch) if batch.chunks else None
+                batches = [scheduler.schedule() for scheduler in self.schedulers]
+                self._totals.preemptions += sum(len(batch.preempted) for batch in batches)
+                if any(batch.chunks for batch in batches):
+                    self._in_flight = self._launch(batches)
             deltas = self._commit(previous) if previous else []
             self._cut_short = False
             return deltas
@@ -110,7 +123,34 @@ class Engine:
             self.runner.warmup()
             self._cut_short = False
 
-    def stats(self) -> dict[str, int]:
+    def update_weights(self, model: Decoder) -> None:
+        """Take a model's arrays. All that the old ones computed is dropped, or computed again."""
+        with self._lock:
+            self._begin()
+            try:
+                self.runner.load(model)
+            except ValueError:
+                self._cut_short = False
+                raise
+            self._rebuild()
+            self._cut_short = False
+
+    def sleep(self) -> None:
+        """Let go of the cache and the weights. Open requests keep their tokens."""
+        with self._lock:
+            self._begin()
+            self.runner.sleep()
+            self._rebuild()
+            self._cut_short = False
+
+    def wake_up(self) -> None:
+        """Allocate the cache again."""
+        with self._lock:
+            self._begin()
+            self.runner.wake_up()
+            self._cut_short = False
+
+    def stats(self) -> dict[str, Any]:
         """The limits, the present load, and the totals."""
         with self._lock:
             if not self._is_nested():
@@ -123,18 +163,19 @@ class Engine:
                 "max_num_seqs": limits.max_num_seqs,
                 "max_num_batched_tokens": limits.max_num_batched_tokens,
                 "max_model_len": limits.max_model_len,
-                "total_pages": limits.num_pages,
-                "free_pages": self.scheduler.pool.num_free,
-                "running": len(self.scheduler.running),
-                "waiting": len(self.scheduler.waiting),
+                "total_pages": limits.num_pages * limits.replicas,
+                "free_pages": sum(scheduler.pool.num_free for scheduler in self.schedulers),
+                "running": sum(len(scheduler.running) for scheduler in self.schedulers),
+                "waiting": sum(len(scheduler.waiting) for scheduler in self.schedulers),
                 "compilations": self.runner.compilations,
                 **asdict(self._totals),
+                **self._experts.stats(),
             }
 
     def close(self) -> None:
-        """Free the cache."""
+        """Free the cache and let go of the weights."""
         with self._lock:
-            self.runner.free()
+            self.runner.sleep()
 
     def _begin(self) -> None:
         """Catch up on interruptions and aborts. The caller clears `_cut_short` when it is done."""
@@ -157,52 +198,78 @@ class Engine:
         """
         if not self._cut_short:
             return False
-        entries = {call.__code__ for call in (Engine.add, Engine.step, Engine.warmup, Engine.stats)}
+        names = "add", "step", "warmup", "update_weights", "sleep", "wake_up", "stats"
+        entries = {getattr(Engine, name).__code__ for name in names}
         stack = traceback.walk_stack(sys._getframe())
         return sum(f.f_code in entries and f.f_locals["self"] is self for f, _ in stack) > 1
 
     def _rebuild(self) -> None:
         self._in_flight = None
         self.runner.recover()
-        self.scheduler = Scheduler(self.runner.limits, prefix_caching=self._prefix_caching)
+        self.schedulers = self._new_schedulers()
         for request in list(self._requests):
             request.answer.repair()
             request.restart()
             if request.answer.finish_reason is None:
-                self.scheduler.add(request)
+                self._assign(request)
             else:
                 del self._requests[request]
 
+    def _new_schedulers(self) -> list[Scheduler]:
+        limits, caching = self.runner.limits, self._prefix_caching
+        return [Scheduler(limits, prefix_caching=caching) for _ in range(limits.replicas)]
+
+    def _assign(self, request: Request) -> None:
+        if len(self.schedulers) > 1:
+            costs = [scheduler.cost(request) for scheduler in self.schedulers]
+            request.replica = costs.index(min(costs))
+        self.schedulers[request.replica].add(request)
+
     def _retire(self, request: Request) -> None:
         if request in self._requests:
-            self.scheduler.remove(request)
+            self.schedulers[request.replica].remove(request)
             del self._requests[request]
 
     def _decoding_is_uncompiled(self) -> bool:
         """Whether all requests are running, and a step of one token each has yet to be compiled."""
-        bucket = self.runner.limits.bucket_for(len(self.scheduler.running))
-        return not (self.scheduler.waiting or self.runner.is_compiled(bucket))
+        running = max(len(scheduler.running) for scheduler in self.schedulers)
+        is_ready = self.runner.is_compiled(self.runner.limits.bucket_for(running))
+        return not (is_ready or any(scheduler.waiting for scheduler in self.schedulers))
 
-    def _launch(self, batch: Batch) -> _Launched:
-        starts = {chunk.request: chunk.start for chunk in batch.chunks} if batch.admitted else {}
+    def _launch(self, batches: list[Batch]) -> _Launched:
+        for batch in batches:
+            if batch.admitted:
+                self._start(batch)
+        work = [batch.chunks for batch in batches]
+        plan = make_plan(work, [s.page_table for s in self.schedulers], self.runner.limits)
+        result, hidden = self.runner.run(plan)
+        self._totals.steps += 1
+        prompt_scores = [
+            launched
+            for replica, chunks in enumerate(work)
+            for launched in self._score_prompts(chunks, hidden, replica * plan.bucket)
+        ]
+        return _Launched(work, plan, result, prompt_scores)
+
+    def _start(self, batch: Batch) -> None:
+        """Set up the requests that a batch admits."""
+        starts = {chunk.request: chunk.start for chunk in batch.chunks}
         for request in batch.admitted:
             answer = request.answer
             if needs_install(answer.params):
-                self.runner.install(request.slot, request.token_ids, answer.params, answer.stop_ids)
+                slot = request.replica * self.runner.limits.max_num_seqs + request.slot
+                self.runner.install(slot, request.token_ids, answer.params, answer.stop_ids)
+            self._experts.recall(request, starts[request])
             if request.num_cached is None:
                 request.num_cached = starts[request]
                 self._totals.prompt_tokens += request.prompt_length
                 self._totals.cached_tokens += request.num_cached
-        limits = self.runner.limits
-        plan = make_plan(batch.chunks, self.scheduler.page_table, limits)
-        result, hidden = self.runner.run(plan)
-        self._totals.steps += 1
-        prompt_scores = self._score_prompts(batch.chunks, hidden)
-        return _Launched(batch.chunks, limits.rows(plan.bucket), result, prompt_scores)
 
-    def _score_prompts(self, chunks: list[Chunk], hidden: Any) -> list[tuple[Request, int, Any]]:
+    def _score_prompts(
+        self, chunks: list[Chunk], hidden: Any, row: int
+    ) -> list[tuple[Request, int, Any]]:
         """Launch the scoring of the prompt tokens that follow this step's, where it is wanted."""
-        launched, row = [], 0
+        launched = []
         for request, start, stop, _ in chunks:
             if start < request.prompt_length and (first := request.first_unscored) is not None:
                 end = min(stop, request.prompt_length - 1)
@@ -214,14 +281,25 @@ class Engine:
         return launched
 
     def _commit(self, step: _Launched) -> list[Delta]:
-        packed = np.asarray(step.result)
-        scores = unpack_scores(packed, step.rows)
-        self._totals.experts_touched += int(packed[-1])
+        limits, bucket = self.runner.limits, step.plan.bucket
+        results = np.asarray(step.result).reshape(limits.replicas, -1)
+        routing = results[:, scores_size(limits.rows(bucket)) :]
+        self._experts.count(routing)
+        if limits.returns_experts:
+            plans = step.plan.packed.reshape(limits.replicas, -1)
+            for chunks, plan, words in zip(step.work, plans, routing):
+                self._experts.record(chunks, unpack_inputs(plan, limits, bucket).cache_slots, words)
         for request, rows, result in step.prompt_scores:
             prompt_scores = unpack_scores(np.asarray(result), SCORED_ROWS)
             request.answer.append_prompt_scores(prompt_scores, rows)
         deltas = []
-        for row, (chunk, token) in enumerate(zip(step.chunks, scores.token.tolist())):
+        for chunks, result in zip(step.work, results):
+            deltas += self._append(chunks, unpack_scores(result, limits.rows(bucket)))
+        return deltas
+
+    def _append(self, chunks: list[Chunk], scores: Scores) -> list[Delta]:
+        deltas = []
+        for row, (chunk, token) in enumerate(zip(chunks, scores.token.tolist())):
             request, answer = chunk.request, chunk.request.answer
             if answer.finish_reason is not None:
                 continue  # it ended while this step was in flight
@@ -230,7 +308,7 @@ class Engine:
                 answer.finish_reason = "error"
                 deltas.append(Delta(request, "", "error"))
             else:
-                self.scheduler.commit(chunk, token)
+                self.schedulers[request.replica].commit(chunk, token)
                 if chunk.samples:
                     text = answer.append(token, scores, row)
                     self._totals.generated_tokens += 1

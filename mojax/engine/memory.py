@@ -3,14 +3,14 @@
 import contextlib
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from mojax.engine import backend, sampling
+from mojax.engine import backend, hosts, sampling
 from mojax.engine.limits import Limits
 from mojax.engine.plan import SCORED_ROWS
 from mojax.models import Decoder
@@ -29,6 +29,8 @@ def working_bytes(model: Decoder, limits: Limits) -> int:
     config, tokens = model.config, limits.max_num_batched_tokens
     hidden, itemsize = config.hidden_size, jnp.dtype(model.dtype).itemsize
     experts = config.experts_per_token * (2 * hidden + config.expert_size)
+    if model.layout.experts:  # every replica's tokens may come to one device
+        experts = limits.replicas * (experts + 4 * hidden)
     heads = (config.num_heads + config.num_kv_heads) * config.head_dim
     layer = tokens * itemsize * (max(experts, 3 * config.mlp_size, 3 * heads) + 8 * hidden)
     logits = _LOGITS_COPIES * max(limits.max_num_seqs, SCORED_ROWS) * config.vocab_size * 4
@@ -39,7 +41,7 @@ def working_bytes(model: Decoder, limits: Limits) -> int:
 @contextlib.contextmanager
 def set_aside(size: int, device: jax.Device) -> Iterator[None]:
     """Hold one block of a GPU's pool meanwhile, so that a step later finds it in one piece."""
-    block = jnp.zeros(size // 4, jnp.int32).block_until_ready() if _pool(device) else None
+    block = _zeros(size, device) if _pool(device) else None
     try:
         yield
     finally:
@@ -55,7 +57,7 @@ def leave_gap(device: jax.Device) -> list[jax.Array]:
     """
     if not _pool(device):
         return []
-    before, gap, after = (jnp.zeros(_GAP_BYTES, jnp.uint8).block_until_ready() for _ in range(3))
+    before, gap, after = (_zeros(_GAP_BYTES, device) for _ in range(3))
     gap.delete()
     return [before, after]
 
@@ -72,10 +74,11 @@ def fit_cache(
 ) -> Limits:
     """Set `num_pages`, and cut `max_model_len` down to it, but not below `min_tokens`."""
     page = jax.tree.leaves(jax.eval_shape(lambda: model.init_pages(1, limits.page_size)))
-    page_bytes = _bytes(page)
-    indexable = _MAX_ELEMENTS // max(array.size for array in page)
+    parts = model.layout.size(model.layout.data + model.layout.kv)
+    page_bytes = _bytes(page) // parts
+    indexable = _MAX_ELEMENTS // (max(array.size for array in page) // parts)
     room, budget = _room(model, limits, device, memory_share)
-    fitting = min(max(room, 0) // page_bytes, indexable)
+    fitting = hosts.least(min(max(room, 0) // page_bytes, indexable), model.layout)
     least = limits.pages_for(min_tokens or 2)
 
     if kv_cache_tokens is not None:
@@ -141,6 +144,19 @@ def _room(model: Decoder, limits: Limits, device: jax.Device, share: float) -> t
         f"with max_num_batched_tokens={limits.max_num_batched_tokens} "
         f"and max_num_seqs={limits.max_num_seqs}"
     )
+
+
+def fullest(devices: Iterable[jax.Device]) -> jax.Device:
+    """The device with the least free memory."""
+
+    def free(device: jax.Device) -> int:
+        return pool["bytes_limit"] - pool["bytes_in_use"] if (pool := _pool(device)) else 0
+
+    return min(devices, key=free)
+
+
+def _zeros(size: int, device: jax.Device) -> jax.Array:
+    return jnp.zeros(size // 4, jnp.int32, device=device).block_until_ready()
 
 
 def _pool(device: jax.Device) -> dict[str, int] | None:

@@ -6,7 +6,7 @@ from numbers import Integral, Real
 
 import jax
 
-from mojax.engine import backend, memory
+from mojax.engine import backend, hosts, memory
 from mojax.engine.limits import CPU_LADDER, Limits
 from mojax.engine.loop import Engine
 from mojax.engine.runner import Progress, Runner
@@ -29,6 +29,7 @@ class EngineOptions:
     block_size: int | None = None
     gpu_memory_utilization: float = backend.DEFAULT_MEMORY_SHARE
     enable_prefix_caching: bool = True
+    enable_return_routed_experts: bool = False
 
     def __post_init__(self) -> None:
         minimums = {
@@ -46,8 +47,8 @@ class EngineOptions:
         share = self.gpu_memory_utilization
         if isinstance(share, bool) or not isinstance(share, Real) or not 0 < share <= 1:
             raise ValueError(f"gpu_memory_utilization must be above 0 and at most 1, not {share!r}")
-        if (caching := self.enable_prefix_caching) not in (True, False):
-            raise ValueError(f"enable_prefix_caching must be True or False, not {caching!r}")
+        for name in ("enable_prefix_caching", "enable_return_routed_experts"):
+            check_flag(name, getattr(self, name))
 
     def check_model(self, config: Config) -> None:
         """Refuse a length that the model was not made for."""
@@ -71,6 +72,8 @@ class EngineOptions:
             max_num_seqs=int(min(sequences, tokens)),
             max_num_batched_tokens=int(tokens),
             ladder=CPU_LADDER if on_cpu else Limits.ladder,
+            replicas=model.layout.size(model.layout.data),
+            returns_experts=bool(self.enable_return_routed_experts),
         )
         return memory.fit_cache(
             model,
@@ -83,12 +86,18 @@ class EngineOptions:
         )
 
     def start(self, model: Decoder, progress: Progress | None) -> Engine:
-        """Allocate an engine on the model's device."""
-        arrays = [leaf for leaf in jax.tree.leaves(model) if isinstance(leaf, jax.Array)]
-        devices = {device for array in arrays for device in array.devices()}
-        if len(devices) != 1:
-            raise ValueError(f"the engine runs on one device, but the model is on {len(devices)}")
-        [device] = devices
+        """Allocate an engine on the model's devices."""
+        hosts.check_same("options", (self, model.config, model.dtype), model.layout)
+        if mesh := model.layout.mesh:
+            device = memory.fullest(mesh.local_devices)
+        else:
+            arrays = [leaf for leaf in jax.tree.leaves(model) if isinstance(leaf, jax.Array)]
+            device, *others = {device for array in arrays for device in array.sharding.device_set}
+            if others:
+                raise ValueError(
+                    f"the model's arrays are on {1 + len(others)} devices, but it has no mesh: "
+                    "pass one to mojax.load or Decoder"
+                )
         runner = self.allocate(model, device, progress)
         logger.info("Running on %s with %s", device.device_kind, runner.limits)
         return Engine(runner, prefix_caching=self.enable_prefix_caching)
@@ -99,6 +108,8 @@ class EngineOptions:
         """Allocate the cache; a smaller one if free memory lies in gaps too small to use."""
         limits = self.limits(model, device)
         least = limits.pages_for(self.kv_cache_tokens or self.max_model_len or 2)
+        if hosts.are_several(model.layout):  # no host may shrink its cache alone
+            least = limits.num_pages
         for _ in range(_ALLOCATION_ATTEMPTS):
             try:
                 return Runner(model, limits, device, progress)
@@ -113,6 +124,12 @@ class EngineOptions:
             f"there is no room for a cache of {tokens:,} tokens: {memory.describe_pool(device)}. "
             "Lower kv_cache_tokens or max_model_len"
         )
+
+
+def check_flag(name: str, value: object) -> None:
+    """Refuse all but True and False."""
+    if value not in (True, False):
+        raise ValueError(f"{name} must be True or False, not {value!r}")
 
 
 def check_integer(name: str, value: object, least: int) -> None:

@@ -1,7 +1,9 @@
 """What `LLM.generate` returns."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
+
+import numpy as np
 
 FinishReason = Literal["stop", "length", "error", "abort"]
 
@@ -24,6 +26,7 @@ class CompletionOutput:
 
     `stop_reason` is the stop string or stop token that ended it, or None after an end-of-sequence
     token. `finish_reason` is "error" if the model's logits were NaN, or every token was banned.
+    `routed_experts` is [tokens, sparse layers, k], for the prompt and all but the answer's last.
     """
 
     index: int
@@ -33,6 +36,7 @@ class CompletionOutput:
     cumulative_logprob: float | None
     finish_reason: FinishReason | None
     stop_reason: str | int | None
+    routed_experts: np.ndarray | None = field(default=None, compare=False)
 
 
 @dataclass

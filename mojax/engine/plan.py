@@ -42,7 +42,7 @@ class Scores(NamedTuple):
 
 
 class Plan(NamedTuple):
-    """A step's bucket and its packed `Inputs`."""
+    """A step's bucket, and the packed `Inputs` of each replica, end to end."""
 
     bucket: int
     packed: np.ndarray
@@ -73,13 +73,18 @@ def _split(packed: Any, shapes: tuple[tuple[int, ...], ...]) -> list[Any]:
 
 
 def input_size(limits: Limits, bucket: int) -> int:
-    """The length of a bucket's packed inputs."""
+    """The length of a replica's packed inputs."""
     return sum(map(math.prod, _input_shapes(limits, bucket)))
 
 
 def unpack_inputs(packed: Any, limits: Limits, bucket: int) -> Inputs:
     """The parts of a step's packed inputs."""
     return Inputs(*_split(packed, _input_shapes(limits, bucket)))
+
+
+def scores_size(rows: int) -> int:
+    """How many words of a packed result are its `Scores`."""
+    return rows * (3 + 2 * MAX_LOGPROBS)
 
 
 def unpack_scores(packed: np.ndarray, rows: int) -> Scores:
@@ -89,8 +94,21 @@ def unpack_scores(packed: np.ndarray, rows: int) -> Scores:
     return Scores(token, logprob.view(np.float32), rank, top_ids, top_logprobs.view(np.float32))
 
 
-def make_plan(chunks: list[Chunk], page_table: np.ndarray, limits: Limits) -> Plan:
-    """Lay chunks out as one row of tokens. `page_table` has a row for each slot."""
+def make_plan(work: list[list[Chunk]], page_tables: list[np.ndarray], limits: Limits) -> Plan:
+    """Lay out each replica's chunks, all in the bucket that the busiest needs."""
+    bucket = limits.bucket_for(max(sum(c.stop - c.start for c in chunks) for chunks in work))
+    # A new array each step: the transfer of the last one may still be under way.
+    packed = np.zeros((len(work), input_size(limits, bucket)), np.int32)
+    for words, chunks, page_table in zip(packed, work, page_tables, strict=True):
+        inputs = unpack_inputs(words, limits, bucket)
+        inputs.cache_slots[:] = inputs.sampler_slots[:] = -1
+        if chunks:
+            _fill(inputs, chunks, page_table, limits)
+    return Plan(bucket, packed.ravel())
+
+
+def _fill(inputs: Inputs, chunks: list[Chunk], page_table: np.ndarray, limits: Limits) -> None:
+    """Write chunks as one row of tokens. `page_table` has a row for each slot."""
     requests, start_list, stop_list, samples = zip(*chunks)
     tokens: list[int] = []
     for request, start, stop, _ in chunks:
@@ -104,20 +122,13 @@ def make_plan(chunks: list[Chunk], page_table: np.ndarray, limits: Limits) -> Pl
     pages = page_table[slots.repeat(counts), page_indices]
 
     used, rows, width = len(tokens), len(chunks), limits.pages_for(max(stop_list))
-    bucket = limits.bucket_for(used)
-    # A new array each step: the transfer of the last one may still be under way.
-    packed = np.zeros(input_size(limits, bucket), np.int32)
-    inputs = unpack_inputs(packed, limits, bucket)
     inputs.tokens[:used] = tokens
     inputs.positions[:used] = positions
     inputs.cache_slots[:used] = pages * limits.page_size + offsets
-    inputs.cache_slots[used:] = -1
     inputs.query_offsets[1 : rows + 1] = ends
     inputs.query_offsets[rows + 1 :] = used
     inputs.kv_lengths[:rows] = stops
     inputs.last_rows[:rows] = ends - 1
     inputs.sampler_slots[:rows] = np.where(samples, slots, -1)
-    inputs.sampler_slots[rows:] = -1
     inputs.options[:rows] = [request.options for request in requests]
     inputs.page_table[:rows, :width] = page_table[slots, :width]
-    return Plan(bucket, packed)

@@ -19,6 +19,7 @@ class Request:
         self.max_length = self.prompt_length + answer.max_tokens
         self.options = pack_options(answer.params, seed=seed, prompt_length=self.prompt_length)
         self.num_cached: int | None = None  # the prefix hit at its first admission
+        self.replica = 0
         self.restart()
 
     def restart(self) -> None:

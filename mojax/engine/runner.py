@@ -1,5 +1,6 @@
 """Owns the device's state and the compiled programs, and launches them without waiting."""
 
+import contextlib
 import logging
 import os
 import traceback
@@ -11,11 +12,13 @@ import jax
 import numpy as np
 
 from mojax.engine import memory, sampling
+from mojax.engine.experts import Experts
 from mojax.engine.limits import Limits
 from mojax.engine.params import SamplingParams
 from mojax.engine.plan import SCORED_ROWS, Plan
 from mojax.engine.step import Programs
 from mojax.engine.store import Store
+from mojax.engine.weights import DELETED, are_deleted
 from mojax.models import Decoder
 from pallas_kernels import dispatch
 
@@ -37,15 +40,26 @@ GPU_COMPILER_OPTIONS: dict[str, Any] = {
     "xla_disable_hlo_passes": "cublas-pad-for-gemms",
 }
 
+_COMMAND_BUFFER = "xla_gpu_enable_command_buffer"
+MULTI_GPU_COMPILER_OPTIONS = GPU_COMPILER_OPTIONS | {
+    # By default each collective ends a CUDA graph.
+    _COMMAND_BUFFER: GPU_COMPILER_OPTIONS[_COMMAND_BUFFER] + ",COLLECTIVES",
+    # Lets one half of a batch travel to its experts while the other is computed.
+    "xla_gpu_enable_latency_hiding_scheduler": True,
+}
+
 Progress = Callable[[str, int, int], None]
 _Key = tuple[str, *tuple[int, ...]]  # a method of `Programs`, and its arguments
 
 
 class Runner:
-    """The cache and the sampler's state pass from step to step, donated."""
+    """The cache and the sampler's state pass from step to step, donated.
 
-    _pages: Any
-    _state: sampling.SamplerState
+    `device` is the model's, or one of this host's on its mesh.
+    """
+
+    _pages: Any = None
+    _state: Any = None
 
     def __init__(
         self, model: Decoder, limits: Limits, device: jax.Device, progress: Progress | None = None
@@ -54,9 +68,21 @@ class Runner:
         self._device = device
         self._progress = progress or (lambda stage, done, total: None)
         self._programs = Programs(model, limits, device)
-        options = GPU_COMPILER_OPTIONS if device.platform == "gpu" else None
-        self._store = Store(model, limits, device, options)
-        self._weights = jax.device_put(self._programs.weights, device)
+        layout = model.layout
+        self._devices = layout.mesh.local_devices if layout.mesh else [device]
+        options = (
+            MULTI_GPU_COMPILER_OPTIONS if layout.data or layout.tensor else GPU_COMPILER_OPTIONS
+        )
+        self._store = Store(model, limits, device, options if device.platform == "gpu" else None)
+        self.experts = Experts(
+            layers=sum(layer.moe is not None for layer in model.layers),
+            count=model.config.num_experts,
+            devices_per_replica=layout.size(layout.tensor),
+            are_spread=bool(layout.experts),
+        )
+        self._inputs = self._programs.structure.sharding(layout.batch)
+        self._weights: list | None = self._programs.structure.weights_of(model)
+        self._is_asleep = False
         self._working_bytes = memory.working_bytes(model, limits)
         self._compiled: dict[_Key, jax.stages.Compiled] = {}
         self._allocate()
@@ -80,24 +106,63 @@ class Runner:
         # The slowest to compile go first.
         steps = [("step", bucket) for bucket in reversed(buckets)]
         self._compile([*steps, ("score",), *(("take_rows", bucket) for bucket in buckets)])
-        self.install(self.limits.max_num_seqs, [0], SamplingParams(), [])  # no slot: writes nothing
+        if not self._is_asleep:
+            no_slot = self.limits.replicas * self.limits.max_num_seqs  # so it writes nothing
+            self.install(no_slot, [0], SamplingParams(), [])
+
+    def load(self, model: Decoder) -> None:
+        """Read another model's arrays from now on."""
+        self._weights = self._programs.structure.weights_of(model)
+
+    def sleep(self) -> None:
+        """Let go of the state and the weights."""
+        self._is_asleep, self._weights = True, None
+        self.free()
+
+    def wake_up(self) -> None:
+        """Allocate the state, unless it is there."""
+        if self._is_asleep:
+            try:
+                self._allocate()
+            except (jax.errors.JaxRuntimeError, ValueError) as error:
+                if not memory.is_exhausted(error):
+                    raise
+                raise ValueError(
+                    f"there is no room for the cache: {memory.describe_pool(self._device)}. "
+                    "Free the gradients or other arrays first"
+                ) from None
+            self._is_asleep = False
+
+    def check_ready(self) -> None:
+        """Say what to do if a step could not run."""
+        if self._is_asleep:
+            raise ValueError("the engine is asleep: call wake_up() first")
+        if self._weights is None or are_deleted(self._weights):
+            raise ValueError(DELETED)
 
     def install(
         self, slot: int, token_ids: Sequence[int], params: SamplingParams, stop_ids: Collection[int]
     ) -> None:
-        """Set a slot's penalties, biases and forbidden tokens."""
+        """Set a slot's penalties, biases and forbidden tokens. The replicas' slots are in a row."""
+        if self._is_asleep:
+            self.check_ready()
         self._state = sampling.install(self._state, slot, token_ids, params, stop_ids)
 
     def run(self, plan: Plan) -> tuple[jax.Array, jax.Array]:
         """Launch a step. Returns its packed result, on its way to the host, and hidden states."""
-        step = self.executable(plan.bucket)
+        step, where = self.executable(plan.bucket), self._inputs
+        packed: Any = plan.packed
+        if where and not where.is_fully_addressable:
+            packed = jax.make_array_from_callback(packed.shape, where, packed.__getitem__)
         try:
             self._pages, self._state, result, hidden = step(
-                self._weights, self._pages, self._state, plan.packed
+                self._weights, self._pages, self._state, packed
             )
         except BaseException as error:
             # A notebook keeps the traceback, whose frames could keep a lost cache in memory.
             traceback.clear_frames(error.__traceback__)
+            if isinstance(error, Exception):
+                self.check_ready()
             raise
         result.copy_to_host_async()
         return result, hidden
@@ -107,15 +172,17 @@ class Runner:
         padded = np.zeros(SCORED_ROWS, np.int32)
         padded[: len(tokens)] = tokens
         rows = np.arange(first_row, first_row + SCORED_ROWS, dtype=np.int32)
-        taken = self._get("take_rows", len(hidden))(hidden, rows)
+        taken = self._get("take_rows", len(hidden) // self.limits.replicas)(hidden, rows)
         result = self._get("score")(self._weights, taken, padded)
         result.copy_to_host_async()
         return result
 
     def recover(self) -> None:
         """Replace the state if a step failed, or took it by donation and was interrupted."""
+        if self._is_asleep:
+            return self.free()
         arrays = jax.tree.leaves((self._pages, self._state))
-        if not any(array.is_deleted() for array in arrays):
+        if not are_deleted(arrays):
             try:
                 jax.block_until_ready(arrays)
                 return
@@ -128,12 +195,17 @@ class Runner:
         """Give the state's memory back."""
         for array in jax.tree.leaves((self._pages, self._state)):
             array.delete()
+        self._gaps = []
 
     def _allocate(self) -> None:
-        with jax.default_device(self._device), memory.set_aside(self._working_bytes, self._device):
-            self._gap = memory.leave_gap(self._device)
-            state = jax.block_until_ready(self._programs.new_state(self._weights))
-        self._pages, self._state = jax.device_put(state, self._device)
+        programs = self._programs
+        with jax.default_device(self._device), contextlib.ExitStack() as stack:
+            for device in self._devices:
+                stack.enter_context(memory.set_aside(self._working_bytes, device))
+            self._gaps = [memory.leave_gap(device) for device in self._devices]
+            state = jax.block_until_ready(programs.new_state(programs.structure.shapes))
+        places = jax.tree.map(lambda shape: shape.sharding, (programs.pages, programs.state))
+        self._pages, self._state = jax.device_put(state, places)
 
     def _get(self, *key: Any) -> jax.stages.Compiled:
         if key not in self._compiled:

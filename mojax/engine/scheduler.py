@@ -23,13 +23,14 @@ class Batch(NamedTuple):
 
 
 class Scheduler:
-    """First come, first served. It may run one step ahead of `commit`."""
+    """One replica's requests, first come, first served. It may run one step ahead of `commit`."""
 
     def __init__(self, limits: Limits, *, prefix_caching: bool) -> None:
         self.limits = limits
         self.pool = PagePool(limits.num_pages)
         self.waiting: OrderedDict[Request, None] = OrderedDict()
         self.running: list[Request] = []
+        self._load = 0  # the tokens that all these may come to
         # Rows by slot, kept up to date so that a step only has to gather them.
         self.page_table = np.zeros((limits.max_num_seqs, limits.pages_per_sequence), np.int32)
         self._free_slots = list(reversed(range(limits.max_num_seqs)))
@@ -39,11 +40,18 @@ class Scheduler:
     def add(self, request: Request) -> None:
         """Queue a request."""
         self.waiting[request] = None
+        self._load += request.max_length
+
+    def cost(self, request: Request) -> int:
+        """The tokens to get through if the request comes here: fewer if its start is cached."""
+        hit = self.pool.match(self._reusable_keys(request))
+        return self._load - len(hit) * self.limits.page_size
 
     def remove(self, request: Request) -> None:
         """Drop a request, queued or running, and free what it holds."""
+        self._load -= request.max_length
         if request.slot < 0:
-            self.waiting.pop(request, None)
+            del self.waiting[request]
             return
         self.running.remove(request)
         self.pool.release(request.pages)

@@ -46,7 +46,10 @@ class Program(NamedTuple):
 
 
 class Store:
-    """The stored programs of one engine. A model that is not wholly ours has none."""
+    """The stored programs of one engine. A model that is not wholly ours has none.
+
+    Nor has a model on several devices: JAX's own cache keeps its programs.
+    """
 
     def __init__(
         self, model: models.Decoder, limits: Limits, device: jax.Device, options: dict | None
@@ -54,7 +57,7 @@ class Store:
         self._device = device
         self._options = options
         self._engine: tuple | None = None
-        if device.platform not in PLATFORMS:
+        if device.platform not in PLATFORMS or model.layout.data or model.layout.tensor:
             return
         try:
             structure = _describe(model, {})
@@ -132,6 +135,8 @@ def _describe(value: Any, seen: dict[int, int]) -> Any:
     kind = type(value)
     if value is None or kind in (bool, int, float, str):
         return value
+    if kind is jax.sharding.Mesh:
+        return value.axis_names, value.device_ids.tolist()
     if kind is tuple:
         return [_describe(item, seen) for item in value]
     if isinstance(value, nnx.Module | nnx.Variable):

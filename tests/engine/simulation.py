@@ -6,6 +6,7 @@ from itertools import pairwise
 import numpy as np
 
 from mojax.engine.answer import Answer
+from mojax.engine.experts import Experts
 from mojax.engine.limits import Limits
 from mojax.engine.loop import Engine
 from mojax.engine.params import MAX_LOGPROBS, SamplingParams
@@ -45,7 +46,7 @@ def solo_answer(request):
 
 
 def _packed(tokens, logprobs):
-    rest = np.zeros(len(tokens) * (1 + 2 * MAX_LOGPROBS) + 1, np.int32)
+    rest = np.zeros(len(tokens) * (1 + 2 * MAX_LOGPROBS), np.int32)
     return np.concatenate([np.int32(tokens), np.float32(logprobs).view(np.int32), rest])
 
 
@@ -53,6 +54,7 @@ class SimulatedRunner:
     """Sees nothing but the packed plans. A prompt token's log-prob is the entry before it."""
 
     compilations = 0
+    experts = Experts()
 
     def __init__(self, limits):
         self.limits = limits
@@ -64,10 +66,17 @@ class SimulatedRunner:
         return bucket not in self.uncompiled
 
     def recover(self):
-        self.cache = np.full((self.limits.num_pages, PAGE), UNWRITTEN)
-        self.last_token = np.full(self.limits.max_num_seqs, -1)
+        self.caches = np.full((self.limits.replicas, self.limits.num_pages, PAGE), UNWRITTEN)
+        self.last_tokens = np.full((self.limits.replicas, self.limits.max_num_seqs), -1)
 
     def run(self, plan):
+        results = []
+        for replica, packed in enumerate(plan.packed.reshape(self.limits.replicas, -1)):
+            self.cache, self.last_token = self.caches[replica], self.last_tokens[replica]
+            results.append(self._run_replica(plan._replace(packed=packed)))
+        return map(np.concatenate, zip(*results))
+
+    def _run_replica(self, plan):
         inputs = unpack_inputs(plan.packed, self.limits, plan.bucket)
         offsets = inputs.query_offsets.tolist()
         assert (inputs.cache_slots[offsets[-1] :] == -1).all()
@@ -102,7 +111,7 @@ class SimulatedRunner:
         return values
 
 
-def make_engine(*, pages=16, seqs=4, tokens=16, prefix_caching=True):
+def make_engine(*, pages=16, seqs=4, tokens=16, prefix_caching=True, replicas=1):
     limits = Limits(
         num_pages=pages,
         max_model_len=pages * PAGE,
@@ -110,6 +119,7 @@ def make_engine(*, pages=16, seqs=4, tokens=16, prefix_caching=True):
         max_num_seqs=seqs,
         max_num_batched_tokens=tokens,
         ladder=(1, 8),
+        replicas=replicas,
     )
     return Engine(SimulatedRunner(limits), prefix_caching=prefix_caching)
 
@@ -123,19 +133,20 @@ def add(engine, prompt, max_tokens, **params):
 
 def check_pages(engine):
     """Each page is free or held, only written pages are shared, and no slot is held twice."""
-    stats, running = engine.stats(), engine.scheduler.running
-    holders = Counter(page for request in running for page in request.pages)
+    stats, running = engine.stats(), [r for s in engine.schedulers for r in s.running]
+    holders = Counter((request.replica, page) for request in running for page in request.pages)
     assert stats["free_pages"] + len(holders) == stats["total_pages"]
     for request in running:
-        assert all(holders[page] == 1 for page in request.pages[request.num_published :])
-    assert len({request.slot for request in running}) == len(running)
+        own = request.pages[request.num_published :]
+        assert all(holders[request.replica, page] == 1 for page in own)
+    assert len({(request.replica, request.slot) for request in running}) == len(running)
 
 
 def drain(engine, max_steps=2000):
     """Step until nothing is left, and return how many steps that took."""
     for steps in range(max_steps):
         check_pages(engine)
-        if not engine.scheduler.running and not engine.scheduler.waiting:
+        if not any(scheduler.running or scheduler.waiting for scheduler in engine.schedulers):
             return steps
         engine.step()
     raise AssertionError(f"still busy after {max_steps} steps")

@@ -37,7 +37,8 @@ def random_traffic(seed):
     rng = random.Random(seed)
     pages, tokens = rng.randint(3, 30), rng.choice([1, 3, 8, 20, 100])
     seqs = min(tokens, rng.randint(1, 8))
-    engine = make_engine(pages=pages, seqs=seqs, tokens=tokens, prefix_caching=seed % 4 > 0)
+    options = {"prefix_caching": seed % 4 > 0, "replicas": 1 if seed % 5 else 3}
+    engine = make_engine(pages=pages, seqs=seqs, tokens=tokens, **options)
     engine.runner.uncompiled = set(engine.runner.limits.buckets)
     stems = [rng.choices(range(VOCAB), k=pages * PAGE) for _ in range(2)]
     requests = []
@@ -67,14 +68,24 @@ def test_random_arrivals_aborts_and_preemption_conserve_pages_and_answers():
         for request in requests:
             check_answer(request)
             reasons.add(request.answer.finish_reason)
-        stats, pool = engine.stats(), engine.scheduler.pool
-        pages = range(stats["total_pages"])
-        assert sorted(pool.allocate() for _ in pages) == list(pages)
-        assert pool.num_free == 0
+        stats, pages = engine.stats(), range(engine.runner.limits.num_pages)
+        for scheduler in engine.schedulers:
+            assert sorted(scheduler.pool.allocate() for _ in pages) == list(pages)
+            assert scheduler.pool.num_free == 0
         preemptions += stats["preemptions"]
         hits += stats["cached_tokens"]
     assert reasons == {"stop", "length", "abort", "error"}
     assert preemptions > 50 and hits > 100
+
+
+def test_requests_go_to_the_idlest_replica_or_to_their_cached_prefix():
+    engine = make_engine(replicas=2)
+    requests = [add(engine, [i] * length, 2) for i, length in enumerate([20, 9, 9, 9])]
+    assert [request.replica for request in requests] == [0, 1, 1, 0]
+    drain(engine)
+    again = add(engine, [2] * 9, 2)
+    drain(engine)
+    assert (again.replica, again.num_cached) == (1, 2 * PAGE)
 
 
 def test_an_interrupt_at_any_line_harms_no_request():
@@ -161,7 +172,7 @@ def test_nan_pages_never_enter_the_prefix_cache():
         request = add(engine, prompt, 4)
         drain(engine)
         assert (request.answer.finish_reason, request.num_cached) == ("error", cached)
-    assert NAN not in engine.runner.cache[engine.scheduler.pool.match(request.page_keys)]
+    assert NAN not in engine.runner.cache[engine.schedulers[0].pool.match(request.page_keys)]
 
 
 def test_a_preempted_request_resumes_from_what_is_left_of_its_pages():

@@ -19,8 +19,14 @@ def of_tokens(entries, tokens):
     return [entry[token].logprob for entry, token in zip(entries, tokens, strict=True)]
 
 
-def test_float32_granite_gives_the_golden_tokens():
-    llm = LLM(GOLDEN["model"], dtype="float32", max_model_len=512, max_num_batched_tokens=64)
+@pytest.mark.parametrize(
+    "layout",
+    [{}, {"data_parallel_size": 2, "tensor_parallel_size": 2, "enable_expert_parallel": True}],
+    ids=["one device", "4-way expert parallel"],
+)
+def test_float32_granite_gives_the_golden_tokens(layout):
+    sizes = {"max_model_len": 512, "max_num_batched_tokens": 64, "kv_cache_tokens": 2048}
+    llm = LLM(GOLDEN["model"], dtype="float32", **sizes, **layout)
     cases = GOLDEN["cases"]
     params = [greedy(len(case["token_ids"]), logprobs=0, prompt_logprobs=0) for case in cases]
     for case, result in zip(cases, llm.generate([case["prompt"] for case in cases], params)):

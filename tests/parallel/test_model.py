@@ -54,6 +54,20 @@ def test_logprobs_routing_and_gradients(wanted, layout, options):
         assert grad.sharding.is_equivalent_to(weight.sharding, grad.ndim)
 
 
+# All that gpt-oss, OLMoE and Qwen2-MoE add.
+RICH = dataclasses.replace(
+    CONFIG, num_layers=1, dense_layers=(), attention_sinks=True, qk_norm_across_heads=True,
+    clip_qkv=1.5, router_bias=True, expert_bias=True, swiglu_limit=1.5, shared_expert_size=8,
+)  # fmt: skip
+
+
+@pytest.mark.slow
+def test_gradients_with_sinks_biases_and_a_shared_expert():
+    wanted = everything(model_on(config=RICH))
+    assert_trees_close(everything(model_on(1, 4, config=RICH)), wanted)
+    assert_trees_close(everything(model_on(2, 2, True, config=RICH, fully_sharded=True)), wanted)
+
+
 @jax.jit
 def whole_and_decoded(model):
     first, cache = model.decode(TOKENS[:, :6], jnp.arange(6), model.init_cache(3, 40))
@@ -77,6 +91,11 @@ def test_an_id_in_the_vocabularys_padding_is_unknown():
         ("granitemoe", (2, 4, False)),
         ("mixtral", (2, 2, True)),
         ("qwen3_moe", (3, 2, True)),
+        ("olmoe", (1, 4, False)),
+        ("gpt_oss", (1, 4, False)),
+        ("qwen2_moe", (1, 2, True)),
+        pytest.param("gpt_oss", (2, 2, True), marks=pytest.mark.slow),
+        pytest.param("qwen2_moe", (2, 4, False), marks=pytest.mark.slow),
         pytest.param("llama", (1, 4, False), marks=pytest.mark.slow),
         pytest.param("qwen3", (1, 2, False), marks=pytest.mark.slow),
     ],

@@ -1,0 +1,59 @@
+"""One of two hosts: `python -m tests.parallel.host PORT RANK`. It prints a JSON line an event."""
+
+import json
+import os
+import sys
+
+import jax
+
+from mojax import LLM, SamplingParams
+from mojax.engine import options
+from mojax.models.checkpoint import loading
+from tests import fixtures
+
+PROMPTS = [[1, 2, 3], list(range(20, 31)), [7]]
+PARAMS = [
+    SamplingParams(temperature=0, max_tokens=6, prompt_logprobs=0),
+    SamplingParams(max_tokens=5, repetition_penalty=1.3),
+    SamplingParams(max_tokens=4, seed=3),
+]
+
+
+def engine(**layout):
+    return LLM(fixtures.checkpoint("mixtral"), max_num_batched_tokens=8, **layout)
+
+
+def answers(llm):
+    return [r.outputs[0].token_ids for r in llm.generate(PROMPTS, PARAMS, use_tqdm=False)]
+
+
+def say(value):
+    print(json.dumps(value), flush=True)
+
+
+def main(port, rank):
+    address = f"127.0.0.1:{port}"
+    jax.distributed.initialize(
+        address, num_processes=2, process_id=rank, coordinator_bind_address=address
+    )
+    options.CPU_LADDER = ()
+    read, read_shard = [], loading.read_shard
+    loading.read_shard = lambda *a, **o: read.append(shard := read_shard(*a, **o)) or shard
+
+    llm = engine(data_parallel_size=2, tensor_parallel_size=2, enable_expert_parallel=True)
+    say([[device.process_index for device in row] for row in llm.model.mesh.devices])
+    say(sum(shard.size for shard in read if shard.ndim > 2))
+    say(answers(llm))
+    for mistake in (lambda: llm.generate([rank]), lambda: engine(tensor_parallel_size=4)):
+        try:
+            mistake()
+        except ValueError as error:
+            say(str(error))
+
+    for index, _ in enumerate(iter(lambda: answers(llm), None)):
+        if rank == int(os.environ["LOST_RANK"]) and index == 1:
+            os._exit(9)
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:]))

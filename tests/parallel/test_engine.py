@@ -1,0 +1,144 @@
+"""The engine gives one device's answers in every layout, with the collectives it should have."""
+
+import dataclasses
+import functools
+import re
+from collections import Counter
+
+import jax
+import numpy as np
+import pytest
+
+from mojax import LLM, SamplingParams
+from mojax.engine.limits import Limits
+from mojax.engine.step import Programs
+from mojax.models import expert_parallel
+from tests import fixtures
+from tests.llm.helpers import greedy, make_llm, tokens_of
+from tests.parallel.helpers import CONFIG, abstract, collectives, model_on
+
+PROMPTS = [list(range(7 * i, 7 * i + length)) for i, length in enumerate([13, 2, 9, 13, 5])]
+PARAMS = [
+    greedy(9, logprobs=2, prompt_logprobs=1),
+    SamplingParams(max_tokens=12, seed=1, top_p=0.9, logprobs=0),
+    greedy(6, repetition_penalty=1.5, logit_bias={CONFIG.vocab_size - 1: 2.0}, logprobs=0),
+    greedy(10, logprobs=0, prompt_logprobs=0),
+    SamplingParams(max_tokens=5, seed=2, top_k=5, presence_penalty=1, logprobs=0),
+]
+
+
+@pytest.fixture(autouse=True)
+def one_bucket(monkeypatch):
+    monkeypatch.setattr("mojax.engine.options.CPU_LADDER", ())
+
+
+@functools.cache
+def engine_on(*layout, **options):
+    model = model_on(*layout, **options)
+    return make_llm(model, kv_cache_tokens=32, enable_return_routed_experts=True)
+
+
+def logprobs_of(results):
+    entries = [(r.prompt_logprobs or [])[1:] + r.outputs[0].logprobs for r in results]
+    return [each.logprob for entry in entries for ranked in entry for each in ranked.values()]
+
+
+@pytest.mark.parametrize(
+    ("layout", "options"),
+    [
+        pytest.param((1, 4), {}, id="tensor"),
+        pytest.param((4, 1, True), {}, id="expert"),
+        pytest.param((2, 4, True), {"fully_sharded": True}, id="mixed"),
+        pytest.param((3, 1), {}, id="data"),
+    ],
+)
+def test_generation_equals_one_devices(layout, options):
+    wanted, llm = engine_on().generate(PROMPTS, PARAMS), engine_on(*layout, **options)
+    results = llm.generate(PROMPTS, PARAMS)
+    assert tokens_of(results) == tokens_of(wanted)
+    np.testing.assert_allclose(logprobs_of(results), logprobs_of(wanted), atol=1e-4)
+    for result, other in zip(results, wanted):
+        assert (result.outputs[0].routed_experts == other.outputs[0].routed_experts).all()
+    stats = llm.stats()
+    assert stats["free_pages"] == stats["total_pages"] == layout[0] * 8
+
+
+def test_stats_show_the_load_of_each_expert_and_device():
+    llm = engine_on(4, 1, True)
+    before = llm.stats()
+    results = llm.generate([[100, 101, 102], [110]], greedy(3))
+    after = llm.stats()
+    chosen = np.concatenate([result.outputs[0].routed_experts for result in results])
+    wanted = np.bincount(chosen.ravel(), minlength=CONFIG.num_experts)
+
+    def added(key):
+        return np.subtract(after[key], before[key]).tolist()
+
+    assert added("tokens_per_expert") == [wanted.tolist()]
+    assert added("tokens_per_device") == wanted.reshape(4, 2).sum(1).tolist()
+
+
+def test_nothing_compiles_after_the_warm_up(caplog):
+    llm = engine_on(4, 1, True)
+    llm.warmup()
+    with jax.log_compiles():
+        llm.generate([prompt[::-1] for prompt in PROMPTS], PARAMS)
+    assert "Compiling" not in caplog.text
+
+
+def test_one_argument_shards_a_checkpoint():
+    expected, folder = fixtures.expected("mixtral"), fixtures.checkpoint("mixtral")
+    llm = LLM(folder, tensor_parallel_size=2, enable_expert_parallel=True, max_num_batched_tokens=8)
+    results = llm.generate(expected["tokens"].tolist(), greedy(len(expected["greedy"])))
+    assert tokens_of(results) == [expected["greedy"].tolist()]
+    assert llm.model.mesh.shape == {"data": 1, "tensor": 2}
+
+
+def test_options_that_cannot_apply_are_refused():
+    folder = fixtures.checkpoint("mixtral")
+    with pytest.raises(ValueError, match=r"by 3 devices\. Valid: tensor_parallel_size 1, 2, 4 "):
+        LLM(folder, tensor_parallel_size=3, progress=lambda *_: pytest.fail("it began to load"))
+    with pytest.raises(ValueError, match="data_parallel_size must be an integer of at least 1"):
+        LLM(folder, data_parallel_size=0)
+    with pytest.raises(ValueError, match=r"tensor_parallel_size=2 cannot be .* \(this one has 4\)"):
+        LLM(model_on(1, 4), tensor_parallel_size=2)
+    make_llm(model_on(2, 2, True), tensor_parallel_size=2, enable_expert_parallel=True)
+
+
+def compiled_step(*layout, bucket=8):
+    config = dataclasses.replace(CONFIG, num_layers=1, dense_layers=())
+    limits = Limits(num_pages=8, max_model_len=64, max_num_seqs=2, replicas=layout[0])
+    return Programs(abstract(*layout, config=config), limits).step(bucket).lower().compile()
+
+
+def test_the_collectives_of_a_step():
+    def kinds(compiled):
+        return Counter(kind for kind, _ in collectives(compiled))
+
+    # The embedding, two in each layer, and the logits.
+    assert kinds(engine_on(1, 4)._engine.runner.executable(8)) == {"all-reduce": 5, "all-gather": 1}
+    # The result alone.
+    assert kinds(engine_on(3, 1)._engine.runner.executable(8)) == {"all-gather": 1}
+    # The sparse layer's choices, its tokens out and back, and the result.
+    spread = engine_on(4, 1, True)._engine.runner.executable(8)
+    assert kinds(spread) == {"all-gather": 2, "all-to-all": 2}
+
+
+def test_each_device_holds_its_share_of_the_cache():
+    for layout, shape in [((1, 4), (8, 1, 2, 4, 8)), ((3, 1), (8, 2, 2, 4, 8))]:
+        for pages in engine_on(*layout)._engine.runner._pages:
+            assert {shard.data.shape for shard in pages.addressable_shards} == {shape}
+
+
+def test_neither_half_of_a_large_batch_depends_on_the_other():
+    text = compiled_step(2, 1, True, bucket=2 * expert_parallel.ROWS_TO_HALVE).as_text()
+    lines = re.findall(r"^ +(?:ROOT )?(%\S+) = (.*)", text[text.index("\nENTRY") :], re.MULTILINE)
+    upstream = {}  # the exchanges that each instruction waits for
+    exchanges = [name for name, rest in lines if " all-to-all(" in rest]
+    for name, rest in lines:
+        operands = [operand for operand in re.findall(r"%[\w.-]+", rest) if operand in upstream]
+        upstream[name] = {x for o in operands for x in {o, *upstream[o]} if x in exchanges}
+    # Two go out and wait for none. Two come back, and each waits for another of those alone.
+    waits = sorted((len(upstream[name]), *upstream[name]) for name in exchanges)
+    first, second = sorted(name for name in exchanges if not upstream[name])
+    assert waits == [(0,), (0,), (1, first), (1, second)]

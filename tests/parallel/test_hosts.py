@@ -1,0 +1,51 @@
+"""Two real processes on loopback, with two devices each."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import pytest
+
+from tests.parallel import host
+
+
+@pytest.mark.parametrize("lost", [1, pytest.param(0, marks=pytest.mark.slow)])
+def test_two_hosts_answer_as_one_and_a_lost_one_ends_the_other(lost, monkeypatch, tmp_path):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    settings = {
+        "JAX_PLATFORMS": "cpu",
+        "JAX_NUM_CPU_DEVICES": "2",
+        "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",
+        "LOST_RANK": str(lost),
+    }
+    logs = [tmp_path / f"{rank}.log" for rank in range(2)]
+    hosts = []
+    try:
+        for rank, log in enumerate(logs):
+            with log.open("w") as errors:
+                command = [sys.executable, "-m", "tests.parallel.host", str(port), str(rank)]
+                options = {"cwd": Path(__file__).parents[2], "env": os.environ | settings}
+                hosts += [
+                    subprocess.Popen(command, stdout=subprocess.PIPE, stderr=errors, **options)
+                ]
+        monkeypatch.setattr("mojax.engine.options.CPU_LADDER", ())
+        alone = host.engine()
+        wanted = host.answers(alone)
+        outputs = [process.communicate(timeout=240)[0] for process in hosts]
+    finally:
+        for process in hosts:
+            process.kill()
+
+    experts = sum(leaf.size for leaf in jax.tree.leaves(alone.model) if leaf.ndim > 2)
+    for output, log in zip(outputs, logs):
+        events = [json.loads(line) for line in output.splitlines() if not line.startswith(b"[Gloo")]
+        assert events[:3] == [[[0, 0], [1, 1]], experts // 2, wanted], log.read_text()
+        assert "every host must give the same prompts" in events[3]
+        assert "need 4 devices, but there are only 2" in events[4]
+    assert hosts[lost].returncode == 9 and hosts[1 - lost].returncode != 0
