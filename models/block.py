@@ -4,7 +4,7 @@ import jax
 from flax import nnx
 from jax.typing import DTypeLike
 
-from pallas_kernels import Implementation
+from pallas_kernels import ClampedSwiglu, Implementation
 
 from .attention import Attention, Context
 from .config import Config
@@ -31,6 +31,7 @@ class Layer(nnx.Module):
         config: Config,
         index: int,
         *,
+        padded_expert_size: int | None = None,
         dtype: DTypeLike,
         implementation: Implementation,
         rngs: nnx.Rngs,
@@ -40,15 +41,20 @@ class Layer(nnx.Module):
         self.attention = Attention(
             c.hidden_size, c.num_heads, c.num_kv_heads, c.head_dim,
             rope=c.rope, scale=c.attention_scale, window=c.window(index),
-            bias=c.attention_bias, qk_norm=c.qk_norm, norm_eps=c.norm_eps,
+            bias=c.attention_bias, qkv_bias=c.qkv_bias, sinks=c.attention_sinks,
+            qk_norm=c.qk_norm, qk_norm_across_heads=c.qk_norm_across_heads, norm_eps=c.norm_eps,
+            clip_qkv=c.clip_qkv,
             dtype=dtype, implementation=implementation, rngs=rngs,
         )  # fmt: skip
         self.mlp_norm = add_norm(c, dtype, implementation)
         moe = mlp = None
         if c.is_sparse(index):
+            clamped = ClampedSwiglu(c.swiglu_limit, c.swiglu_alpha) if c.swiglu_limit else None
             moe = MoE(
                 c.hidden_size, c.expert_size, c.num_experts, c.experts_per_token,
-                normalize=c.normalize_routing,
+                normalize=c.normalize_routing, shared_expert_size=c.shared_expert_size,
+                router_bias=c.router_bias, bias=c.expert_bias, activation=clamped,
+                padded_size=padded_expert_size,
                 dtype=dtype, implementation=implementation, rngs=rngs,
             )  # fmt: skip
         else:

@@ -53,12 +53,21 @@ class Config:
     expert_size: int = 0
     normalize_routing: bool = True  # the chosen experts' weights sum to 1
     dense_layers: tuple[int, ...] = ()  # layers that stay dense in a model with experts
+    shared_expert_size: int = 0  # width of an expert that every token visits, behind a sigmoid gate
+    router_bias: bool = False
+    expert_bias: bool = False
+    swiglu_limit: float | None = None  # if given, the experts' activation is `ClampedSwiglu`
+    swiglu_alpha: float = 1.702  # read only with `swiglu_limit`
 
     rope: Rope = field(default_factory=Rope)
     sliding_window: int | None = None  # counts the current token
     full_attention_layers: tuple[int, ...] = ()  # layers that ignore `sliding_window`
     qk_norm: bool = False
+    qk_norm_across_heads: bool = False  # `qk_norm` takes a whole projection, not each head
+    clip_qkv: float | None = None  # after the norm
+    attention_sinks: bool = False
     attention_bias: bool = False
+    qkv_bias: bool = False  # as `attention_bias`, but not on the output
     mlp_bias: bool = False
     norm_eps: float = 1e-6
     tie_embeddings: bool = False
@@ -95,9 +104,17 @@ class Config:
             _check_integers(self, "sliding_window")
         if self.attention_scale is not None:
             _check_numbers(self, "attention_scale")
+        if self.qk_norm_across_heads and not self.qk_norm:
+            raise ValueError("qk_norm_across_heads needs qk_norm=True")
+        if self.clip_qkv is not None:
+            _check_numbers(self, "clip_qkv")
+            if self.qk_norm and not self.qk_norm_across_heads:
+                raise ValueError("clip_qkv cannot follow a qk_norm of each head")
 
     def _check_mlp(self) -> None:
-        _check_integers(self, "num_experts", "experts_per_token", least=0)
+        _check_integers(self, "num_experts", "experts_per_token", "shared_expert_size", least=0)
+        if self.swiglu_limit is not None:
+            _check_numbers(self, "swiglu_limit", "swiglu_alpha")
         if self.experts_per_token > self.num_experts:
             raise ValueError(
                 f"experts_per_token ({self.experts_per_token}) must be at most "

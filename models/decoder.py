@@ -16,10 +16,12 @@ from jax.typing import DTypeLike
 from pallas_kernels import Implementation
 from pallas_kernels.dispatch import check_implementation
 
-from .attention import Context, Packed, Paged, flat_positions
+from . import offload
+from .attention import Context, Packed, Paged, cache_dtype, flat_positions
 from .block import Layer, add_norm
 from .config import Config
-from .mesh import decoder_layout, two_axes
+from .mesh import decoder_layout, padded_expert_size, two_axes
+from .quantized import quantization_of
 from .routing import Routed, Routing, summarize
 from .sharding import Layout, gather_weights
 from .state import apply_changes, with_changes
@@ -99,16 +101,22 @@ class Decoder(nnx.Module):
             return layout.apply(Vocabulary(*size, multiple=parts, dtype=dtype, rngs=rngs))
 
         self.embedding = vocabulary()
-        self.layers = nnx.List(
-            layout.apply(Layer(config, i, dtype=dtype, implementation=implementation, rngs=rngs))
-            for i in range(config.num_layers)
-        )
+        layer = partial(
+            Layer, config, padded_expert_size=padded_expert_size(config, layout),
+            dtype=dtype, implementation=implementation, rngs=rngs,
+        )  # fmt: skip
+        self.layers = nnx.List(layout.apply(layer(i)) for i in range(config.num_layers))
         self.norm = layout.apply(add_norm(config, dtype, implementation))
         self.head = None if config.tie_embeddings else vocabulary()
 
     @property
     def dtype(self) -> jnp.dtype:
         return jnp.dtype(self.embedding.weight.dtype)
+
+    @property
+    def quantization(self) -> str | None:
+        """How the quantized weights are stored, if there are any: "fp8" or "mxfp4"."""
+        return quantization_of(self)
 
     @property
     def mesh(self) -> Mesh | AbstractMesh | None:
@@ -167,14 +175,14 @@ class Decoder(nnx.Module):
         routing = summarize(routed, segments >= 0, self.config.num_experts, self.layout.data)
         return jnp.where(counts, logprobs.reshape(tokens.shape), 0)[:, :-1], routing
 
-    def init_cache(self, batch_size: int, max_len: int) -> Cache:
+    def init_cache(self, batch_size: int, max_len: int, kv_cache_dtype: str = "auto") -> Cache:
         """An empty cache for `decode`, for `batch_size` sequences of up to `max_len` tokens."""
         if batch_size < 1 or max_len < 1:
             raise ValueError(
                 f"batch_size and max_len must be positive; got {batch_size}, {max_len}"
             )
         rows = -(-batch_size // self.layout.size(self.layout.data))
-        pages = self.init_pages(rows * -(-max_len // PAGE_SIZE), PAGE_SIZE)
+        pages = self.init_pages(rows * -(-max_len // PAGE_SIZE), PAGE_SIZE, kv_cache_dtype)
         return Cache(pages, batch_size, max_len)
 
     def decode(
@@ -213,11 +221,10 @@ class Decoder(nnx.Module):
         logits = jnp.where(fits[..., None], self.logits(hidden).reshape(rows, length, -1), jnp.nan)
         return logits, replace(cache, pages=pages)
 
-    def init_pages(self, num_pages: int, page_size: int) -> Pages:
-        """An empty cache with `num_pages` for each replica."""
-        return tuple(
-            layer.attention.init_pages(num_pages, page_size, self.dtype) for layer in self.layers
-        )
+    def init_pages(self, num_pages: int, page_size: int, kv_cache_dtype: str = "auto") -> Pages:
+        """An empty cache with `num_pages` for each replica, in the model's dtype or in "fp8"."""
+        dtype = cache_dtype(kv_cache_dtype, self.dtype)
+        return tuple(each.attention.init_pages(num_pages, page_size, dtype) for each in self.layers)
 
     def pages_spec(self) -> Any:
         """How the devices split each layer's pages."""
@@ -241,10 +248,13 @@ class Decoder(nnx.Module):
         stream, x = norms[0](stream, jnp.zeros_like(stream))
         call: Any = _recomputed_layer if remat else _call_layer
         call = _jitted_layer if isinstance(context, Paged) else call
+        visits_all = offload.visits_all(self.config, len(tokens))
+        ahead = offload.Prefetcher(self.layers) if visits_all and not remat else None
         written: list[jax.Array] = []
         routing: list[Routed] = []
         for layer, norm, entry in zip(self.layers, norms[1:], pages or [None] * len(self.layers)):
             ids = None if replay is None or layer.moe is None else replay[:, len(routing)]
+            layer, stream = ahead.arrive(layer, stream) if ahead else (layer, stream)
             arguments = stream, x, norm, positions, context, entry, ids
             stream, x, entry, routed = call(self.layout, layer, *arguments)
             written += [] if entry is None else [entry]

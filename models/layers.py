@@ -1,6 +1,5 @@
 """The small modules that attention, experts and the decoder are made of."""
 
-import math
 from collections.abc import Mapping
 from functools import partial
 from typing import Literal
@@ -14,6 +13,7 @@ from pallas_kernels import Implementation
 from pallas_kernels.linear import linear
 from pallas_kernels.norm import add_rms_norm
 
+from .quantized import as_matrices
 from .sharding import Roles, Sharded, psum
 
 INIT_STD = 0.02
@@ -61,12 +61,9 @@ class Linear(Sharded):
         return {"weight": (*out, "hidden"), "bias": out}
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        *out_shape, in_size = self.weight.shape
-        [y] = linear(
-            x,
-            [self.weight[...].reshape(math.prod(out_shape), in_size)],
-            implementation=self.implementation,
-        )
+        *out_shape, _ = self.weight.shape
+        ys = linear(x, as_matrices(self.weight[...]), implementation=self.implementation)
+        y = jnp.concatenate(ys, axis=1)
         y = psum(y, self.layout.tensor) if self.split == "in" else y.reshape(len(x), *out_shape)
         return y if self.bias is None else y + self.bias[...]
 

@@ -4,12 +4,15 @@ import jax
 import numpy as np
 from jax.sharding import AbstractMesh, Mesh
 
+from pallas_kernels.quantized.weight import FP8_BLOCK, Format
+
 from .config import Config
 from .sharding import Axes, Layout
 
 DATA, TENSOR = "data", "tensor"
 # With fewer KV heads than devices, `tensor` counts the heads and this axis the copies of each.
 COPIES = "kv_copies"
+TILE = 64  # the kernels take experts whose width on a device is a multiple of this
 
 
 def make_mesh(data: int = 1, tensor: int = 1) -> Mesh:
@@ -30,33 +33,44 @@ def make_mesh(data: int = 1, tensor: int = 1) -> Mesh:
     return Mesh(np.reshape(np.array(chosen), (data, tensor)), (DATA, TENSOR))
 
 
-def obstacle(config: Config, data: int, tensor: int, expert_parallel: bool) -> str | None:
-    """Why the model cannot be split this way, if it cannot."""
+def obstacle(
+    config: Config, data: int, tensor: int, expert_parallel: bool, format: Format | None = None
+) -> str | None:
+    """Why the model cannot be split this way, if it cannot. Its weights are in `format`."""
     if expert_parallel and not config.num_experts:
         return "the model has no experts"
-    sizes = [(config.num_heads, tensor, "query heads")]
-    if tensor % config.num_kv_heads:
-        sizes.append((config.num_kv_heads, tensor, "KV heads"))
+    # A count, into how many parts it goes, its name, and the columns that each of them has.
+    sizes = [(config.num_heads, tensor, "query heads", config.head_dim)]
+    kv_parts = tensor if tensor % config.num_kv_heads else config.num_kv_heads
+    sizes.append((config.num_kv_heads, kv_parts, "KV heads", config.head_dim))
     if config.dense_layers or not config.num_experts:
-        sizes.append((config.mlp_size, tensor, "columns of an MLP"))
-    if expert_parallel:
-        sizes.append((config.num_experts, data * tensor, "experts"))
-    elif config.num_experts:
-        sizes.append((config.expert_size, tensor, "columns of an expert"))
-    for size, parts, name in sizes:
+        sizes.append((config.mlp_size, tensor, "columns of an MLP", 1))
+    if config.num_experts:
+        sizes.append((config.shared_expert_size, tensor, "columns of the shared expert", 1))
+        experts = config.num_experts, data * tensor, "experts", 0
+        width = config.expert_size, tensor, "columns of an expert", 1
+        sizes.append(experts if expert_parallel else width)
+    for size, parts, name, columns in sizes:
+        refusal = f"the {size} {name} cannot be shared by {parts} devices"
         if size % parts:
-            return f"the {size} {name} cannot be shared by {parts} devices"
+            return refusal
+        if format == "fp8_block" and parts > 1 and size // parts * columns % FP8_BLOCK:
+            return f"{refusal} without cutting a block of {FP8_BLOCK} that has one FP8 scale"
+    if format == "mxfp4" and tensor > 1 and not expert_parallel and config.expert_size % TILE:
+        return f"MXFP4 experts are split only if their width is a multiple of {TILE}"
     return None
 
 
-def check_layout(config: Config, data: int, tensor: int, expert_parallel: bool) -> None:
+def check_layout(
+    config: Config, data: int, tensor: int, expert_parallel: bool, format: Format | None = None
+) -> None:
     """Refuse a layout that does not divide the model, and list those that do."""
-    if not (reason := obstacle(config, data, tensor, expert_parallel)):
+    if not (reason := obstacle(config, data, tensor, expert_parallel, format)):
         return
 
     def valid(sizes: range, *, data: bool, spread: bool) -> str:
         layouts = {size: (size, 1) if data else (1, size) for size in sizes}
-        return ", ".join(str(n) for n in sizes if not obstacle(config, *layouts[n], spread))
+        return ", ".join(str(n) for n in sizes if not obstacle(config, *layouts[n], spread, format))
 
     heads, experts = range(1, config.num_heads + 1), range(1, config.num_experts + 1)
     message = (
@@ -108,6 +122,12 @@ def decoder_layout(
         experts=axes(DATA, TENSOR, COPIES) if expert_parallel else (),
         fully_sharded=bool(fully_sharded),
     )
+
+
+def padded_expert_size(config: Config, layout: Layout) -> int:
+    """A width that the kernels take stays one when it is split: 2,880 in two is 2 x 1,472."""
+    step = TILE * (1 if layout.experts else layout.size(layout.tensor))
+    return config.expert_size + (0 if config.expert_size % TILE else -config.expert_size % step)
 
 
 def two_axes(layout: Layout) -> Mesh | AbstractMesh | None:

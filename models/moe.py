@@ -10,13 +10,14 @@ from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
-from pallas_kernels import Implementation, fused_moe, route
+from pallas_kernels import ClampedSwiglu, Implementation, fused_moe, route
 from pallas_kernels.moe import moe_add_rms_norm
+from pallas_kernels.quantized import Weight
 
-from . import sharding
+from . import offload, sharding
 from .attention import Context
 from .expert_parallel import send_to_experts
-from .layers import AddNorm, normal
+from .layers import MLP, AddNorm, normal, zeros
 from .routing import Routed
 from .sharding import Layout, Roles, Sharded
 from .state import apply_changes, with_changes
@@ -35,6 +36,7 @@ class Router(nnx.Module):
         experts_per_token: int,
         *,
         normalize: bool = True,
+        bias: bool = False,
         dtype: DTypeLike = jnp.float32,
         implementation: Implementation = "auto",
         rngs: nnx.Rngs,
@@ -48,6 +50,8 @@ class Router(nnx.Module):
         self.normalize = normalize
         self.implementation = implementation
         self.weight = normal((num_experts, hidden_size), dtype, rngs)
+        # In bfloat16, biases that are close would merge, and tokens would go to other experts.
+        self.bias = zeros((num_experts,), jnp.float32) if bias else None
 
     def __call__(self, x: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
         return route(
@@ -55,6 +59,7 @@ class Router(nnx.Module):
             self.weight[...],
             self.experts_per_token,
             normalize=self.normalize,
+            bias=None if self.bias is None else self.bias[...],
             implementation=self.implementation,
         )
 
@@ -65,10 +70,24 @@ class Router(nnx.Module):
         return jnp.take_along_axis(jax.nn.softmax(logits), expert_ids, axis=1)
 
 
+class SharedExpert(MLP):
+    """An expert for every token, which weighs its own output."""
+
+    def __init__(self, hidden_size: int, width: int, **options: Any) -> None:
+        super().__init__(hidden_size, width, bias=False, **options)
+        self.gate = normal((1, hidden_size), options["dtype"], options["rngs"])
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        """The output in float32."""
+        logit = (x.astype(jnp.float32) * self.gate[...]).sum(1, keepdims=True)
+        return jax.nn.sigmoid(logit) * super().__call__(x)
+
+
 class MoE(Sharded):
     """Top-k SwiGLU experts. No token is dropped.
 
     With a `mesh` and its `expert_axis`, each device along that axis owns whole experts.
+    Zeros widen the experts to `padded_size`, which changes no result.
     """
 
     def __init__(
@@ -79,6 +98,11 @@ class MoE(Sharded):
         experts_per_token: int,
         *,
         normalize: bool = True,
+        router_bias: bool = False,
+        bias: bool = False,
+        activation: ClampedSwiglu | None = None,
+        shared_expert_size: int = 0,
+        padded_size: int | None = None,
         mesh: Mesh | None = None,
         expert_axis: str | tuple[str, ...] | None = None,
         dtype: DTypeLike = jnp.float32,
@@ -87,12 +111,24 @@ class MoE(Sharded):
     ) -> None:
         layout = _own_layout(mesh, expert_axis, num_experts)
         self.implementation = implementation
+        self.activation = activation
+        options: dict[str, Any] = {"dtype": dtype, "implementation": implementation, "rngs": rngs}
         self.router = Router(
             hidden_size, num_experts, experts_per_token,
-            normalize=normalize, dtype=dtype, implementation=implementation, rngs=rngs,
+            normalize=normalize, bias=router_bias, **options,
         )  # fmt: skip
         self.gate_up = normal((num_experts, 2, expert_size, hidden_size), dtype, rngs)
         self.down = normal((num_experts, hidden_size, expert_size), dtype, rngs)
+        width = padded_size or expert_size
+        if width > expert_size:
+            widths = (0, 0), (0, 0), (0, width - expert_size)
+            self.gate_up.set_value(jnp.pad(self.gate_up[...], (*widths, (0, 0))))
+            self.down.set_value(jnp.pad(self.down[...], widths))
+        self.gate_up_bias = zeros((num_experts, 2, width), dtype) if bias else None
+        self.down_bias = zeros((num_experts, hidden_size), dtype) if bias else None
+        self.shared = (
+            SharedExpert(hidden_size, shared_expert_size, **options) if shared_expert_size else None
+        )
         layout.apply(self)
 
     @property
@@ -100,6 +136,8 @@ class MoE(Sharded):
         return {
             "gate_up": ("experts", None, "expert_width", "hidden"),
             "down": ("experts", "hidden", "expert_width"),
+            "gate_up_bias": ("experts", None, "expert_width"),
+            "down_bias": ("experts", None),
         }
 
     def __call__(self, x: jax.Array, *, mask: jax.Array | None = None) -> jax.Array:
@@ -133,7 +171,7 @@ class MoE(Sharded):
         whole = sharding.gather_weights(self, self.layout)
         x = jnp.where(is_live[:, None], x, 0).astype(self.down.dtype)
         weights, routed = whole._route(x, is_live, None)
-        return whole._experts(x, weights, routed.ids, None)
+        return whole._add_shared(whole._experts(x, weights, routed.ids, None), x)
 
     def forward(
         self,
@@ -152,12 +190,13 @@ class MoE(Sharded):
         weights, routed = self._route(x, context.is_live, replay)
         if type(norm) is AddNorm and not (self.layout.tensor or self.layout.experts):
             stream, x = moe_add_rms_norm(
-                x, self.gate_up[...], self.down[...], weights, routed.ids, stream, norm.weight[...],
-                eps=norm.eps, scale=norm.scale,
-                num_tokens=count, implementation=self.implementation,
+                x, *self._matrices(routed.ids, count), weights, routed.ids,
+                self._add_shared(stream, x, norm.scale), norm.weight[...],
+                eps=norm.eps, scale=norm.scale, num_tokens=count, **self._options(),
             )  # fmt: skip
         else:
-            stream, x = norm(stream, self._experts(x, weights, routed.ids, count))
+            branch = self._experts(x, weights, routed.ids, count)
+            stream, x = norm(stream, self._add_shared(branch, x))
         return stream, x, routed._replace(ids=_without_padding(routed.ids, count))
 
     def _route(
@@ -187,11 +226,10 @@ class MoE(Sharded):
         """The weighted sum of the chosen experts, wherever those are."""
         tensor, spread = self.layout.tensor, sharding.live(self.layout.experts)
 
-        def local(x: jax.Array, weights: jax.Array, ids: jax.Array, count: Any) -> jax.Array:
+        def local(x: jax.Array, weights: jax.Array, ids: jax.Array, rows: Any) -> jax.Array:
             return fused_moe(
-                x, self.gate_up[...], self.down[...], weights, ids,
-                num_tokens=count, fill=self.layout.size(spread) ** -1.0,
-                implementation=self.implementation,
+                x, *self._matrices(ids, None if count is None else rows), weights, ids,
+                num_tokens=rows, fill=self.layout.size(spread) ** -1.0, **self._options(),
             )  # fmt: skip
 
         if not spread:
@@ -201,6 +239,25 @@ class MoE(Sharded):
         ids = sharding.share(_without_padding(ids, count), tensor, fill=-1)
         y = send_to_experts(local, *own, ids, spread, per_device=self.down.shape[0])
         return sharding.all_gather(y, tensor)[: len(x)]
+
+    def _matrices(self, ids: jax.Array, count: jax.Array | None) -> tuple[Weight, Weight]:
+        """The experts' weights on the device. Generation, which has a `count`, may fetch fewer."""
+        matrices = self.gate_up[...], self.down[...]
+        if count is None or not offload.on_host(matrices):
+            return offload.fetch(matrices)
+        return offload.fetch_chosen(matrices, _without_padding(ids, count))
+
+    def _options(self) -> dict[str, Any]:
+        options = {"activation": self.activation, "implementation": self.implementation}
+        if self.gate_up_bias is None or self.down_bias is None:
+            return options
+        # The devices that share an expert's width sum their outputs, so only one adds the bias.
+        is_first = sharding.index(() if self.layout.experts else self.layout.tensor) == 0
+        down_bias = self.down_bias[...] if is_first is True else self.down_bias[...] * is_first
+        return options | {"biases": (self.gate_up_bias[...], down_bias)}
+
+    def _add_shared(self, y: jax.Array, x: jax.Array, scale: float = 1.0) -> jax.Array:
+        return y if self.shared is None else (y + scale * self.shared(x)).astype(y.dtype)
 
 
 def _without_padding(ids: jax.Array, count: jax.Array | None) -> jax.Array:

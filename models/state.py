@@ -16,7 +16,7 @@ def is_variable(value: Any) -> bool:
     return isinstance(value, nnx.Variable)
 
 
-def variables(module: nnx.Module) -> list[Any]:
+def variables(module: Any) -> list[Any]:
     """A module's variables and bare arrays, in the order of its leaves."""
     return jax.tree.leaves(module, is_leaf=is_variable)
 

@@ -8,9 +8,10 @@ if TYPE_CHECKING:
     from mojax.engine.params import SamplingParams
     from mojax.llm import LLM
     from mojax.loading import load
+    from mojax.models.checkpoint import save
 
 __version__ = "0.1.0"
-__all__ = ["LLM", "CompletionOutput", "Logprob", "RequestOutput", "SamplingParams", "load"]
+__all__ = ["LLM", "CompletionOutput", "Logprob", "RequestOutput", "SamplingParams", "load", "save"]
 
 _MODULES = {
     "LLM": "mojax.llm",
@@ -19,6 +20,7 @@ _MODULES = {
     "RequestOutput": "mojax.engine.outputs",
     "SamplingParams": "mojax.engine.params",
     "load": "mojax.loading",
+    "save": "mojax.models.checkpoint",
 }
 
 

@@ -1,7 +1,8 @@
-"""Reading Hugging Face checkpoints, from the Hub or from a folder."""
+"""Reading and writing Hugging Face checkpoints."""
 
 from .hub import resolve
-from .loading import load
+from .loading import load, read_outline
 from .metadata import eos_token_ids, read_config
+from .saving import save
 
-__all__ = ["eos_token_ids", "load", "read_config", "resolve"]
+__all__ = ["eos_token_ids", "load", "read_config", "read_outline", "resolve", "save"]

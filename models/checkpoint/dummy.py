@@ -32,7 +32,7 @@ def draw_weights(
 
 
 def _constant(path: str) -> float | None:
-    if path.endswith("bias"):
+    if path.endswith(("bias", "sinks")):
         return 0.0
     return 1.0 if "norm" in path else None
 

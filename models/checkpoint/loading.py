@@ -1,30 +1,33 @@
 """From a checkpoint to a decoder whose weights are on the device."""
 
 import functools
-import math
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Literal
 
+import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
-from jax.sharding import Mesh, NamedSharding, Sharding
+from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from pallas_kernels import Implementation
+from pallas_kernels.quantized.weight import Format
 
-from ..config import Config
 from ..decoder import Decoder
-from ..sharding import variables_and_specs
+from ..quantized import QuantizedWeight
 from .dummy import draw_weights
+from .formats import can_take, choose_scheme
 from .hub import Progress, download_weights, resolve
+from .matching import Stored, match_tensors
 from .memory import check_fits
-from .metadata import CONFIG, read_config, read_family, stated_dtype
-from .names import match_tensors
-from .shards import place, read_shard
+from .metadata import CONFIG, read_config, read_family, read_scheme, stated_dtype
+from .names import Shape, parts_of
+from .outline import Parameter, formats_of, outline, parameters_of, stored_shapes
+from .readers import dequantizing, from_files, quantizing
+from .shards import Reader, place, read_shard
 from .tensors import find_tensors
 
 DTYPES = ("bfloat16", "float16", "float32")
@@ -38,6 +41,8 @@ def load(
     enable_expert_parallel: bool = False,
     fully_sharded: bool = False,
     dtype: DTypeLike = "auto",
+    quantization: str | None = None,
+    cpu_offload_gb: float = 0,
     revision: str | None = None,
     implementation: Implementation = "auto",
     load_format: Literal["auto", "dummy"] = "auto",
@@ -54,53 +59,84 @@ def load(
     if load_format not in ("auto", "dummy"):
         raise ValueError(f"load_format must be 'auto' or 'dummy', got {load_format!r}")
     folder = resolve(name_or_folder, revision=revision, weights=False)
-    config = read_config(folder)
-    chosen = _choose_dtype(dtype, folder)
-    model: Decoder = nnx.eval_shape(
-        lambda: Decoder(
-            config,
-            mesh=mesh, enable_expert_parallel=enable_expert_parallel, fully_sharded=fully_sharded,
-            dtype=chosen, implementation=implementation, rngs=nnx.Rngs(0),
-        )
-    )  # fmt: skip
-    parameters = {".".join(map(str, p)): x for p, x in nnx.to_flat_state(nnx.state(model))}
-    shardings = _shardings(model, parameters)
-    stored = {path: _stored_shape(path, x.shape, config) for path, x in parameters.items()}
-    check_fits(
-        str(name_or_folder), [(x.shape, shardings[p]) for p, x in parameters.items()], chosen
-    )
-    total = sum(math.prod(x.shape) for x in parameters.values()) * chosen.itemsize
-
-    with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
-        readers: Iterator[tuple[str, Callable[..., Any]]]
-        if load_format == "dummy":
-            readers = ((path, x.__getitem__) for path, x in draw_weights(stored, chosen))
-        else:
-            download_weights(name_or_folder, folder, download_progress)
-            found = match_tensors(stored, find_tensors(folder), config, read_family(folder), folder)
-            read = functools.partial(read_shard, dtype=chosen, pool=pool)
-            readers = ((p, functools.partial(read, found[p], stored[p])) for p in found)
-        done = 0
-        for path, reader in readers:
-            weight = place(reader, parameters[path].shape, shardings[path])
-            parameters[path].set_value(weight)
-            done += weight.nbytes
-            if progress:
-                progress(done, total)
+    options: dict[str, Any] = {
+        "mesh": mesh,
+        "enable_expert_parallel": enable_expert_parallel,
+        "fully_sharded": fully_sharded,
+        "dtype": _choose_dtype(dtype, folder),
+        "cpu_offload_gb": cpu_offload_gb,
+        "implementation": implementation,
+    }
+    model = read_outline(folder, quantization=quantization, **options)
+    check_fits(str(name_or_folder), model)
+    shapes = stored_shapes(model)
+    if load_format == "dummy":
+        _fill(model, _drawn(model), progress)
+    else:
+        download_weights(name_or_folder, folder, download_progress)
+        scheme, family = read_scheme(folder), read_family(folder)
+        found = match_tensors(shapes, find_tensors(folder), model.config, family, scheme, folder)
+        formats = {p: x.format for p, x in found.items() if x.format and can_take(p, x.format)}
+        if scheme and formats != formats_of(model):  # the tensors know better than a skip list
+            model = outline(model.config, lambda path, shape: formats.get(path), **options)
+            check_fits(str(name_or_folder), model)
+        _fill(model, _read(model, found), progress)
     model.source = str(folder)
     return model
 
 
-def _shardings(model: Decoder, parameters: dict[str, nnx.Param]) -> dict[str, Sharding | None]:
-    """Where each parameter goes. None is the default device."""
-    mesh = model.layout.mesh
-    specs = {id(variable): spec for variable, spec in zip(*variables_and_specs(model))}
-    return {p: NamedSharding(mesh, specs[id(x)]) if mesh else None for p, x in parameters.items()}
+def read_outline(
+    folder: Path, *, dtype: DTypeLike = "auto", quantization: str | None = None, **options: Any
+) -> Decoder:
+    """The `outline` of what `load` gives with these options, from config.json alone."""
+    config, scheme = read_config(folder), choose_scheme(read_scheme(folder), quantization)
+    spelling = next(iter(read_family(folder).spellings), None)
+
+    def format_of(path: str, shape: Shape) -> Format | None:
+        if not scheme or not can_take(path, scheme.format):
+            return None
+        return None if scheme.skips(parts_of(path, shape, spelling).names[0]) else scheme.format
+
+    return outline(config, format_of, dtype=_choose_dtype(dtype, folder), **options)
 
 
-def _stored_shape(path: str, shape: tuple[int, ...], config: Config) -> tuple[int, ...]:
-    """A parameter's shape without the rows that pad a vocabulary."""
-    return (config.vocab_size, *shape[1:]) if path in ("embedding.weight", "head.weight") else shape
+def _drawn(model: Decoder) -> Iterator[tuple[str, Reader]]:
+    parameters = parameters_of(model)
+    for path, weight in draw_weights(stored_shapes(model), model.dtype):
+
+        def read(index: Any, device: Any, x: Any = weight, like: Any = parameters[path]) -> Any:
+            return x[index].astype(like.dtype)
+
+        yield path, _converted(read, None, parameters[path])
+
+
+def _read(model: Decoder, found: dict[str, Stored]) -> Iterator[tuple[str, Reader]]:
+    shapes = stored_shapes(model)
+    with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
+        copy = functools.partial(read_shard, pool=pool)
+        for path, parameter in parameters_of(model).items():
+            read = from_files(found[path], shapes[path], jnp.dtype(parameter.dtype), copy)
+            yield path, _converted(read, found[path].format, parameter)
+
+
+def _converted(read: Reader, format: Format | None, parameter: Parameter) -> Reader:
+    if isinstance(parameter, QuantizedWeight):
+        return read if format else quantizing(read, parameter.format)
+    return dequantizing(read, parameter.dtype) if format else read
+
+
+def _fill(model: Decoder, readers: Iterator[tuple[str, Reader]], progress: Progress | None) -> None:
+    parameters, shapes = parameters_of(model), stored_shapes(model)
+    done, total = 0, _bytes(model)
+    for path, read in readers:
+        parameters[path].set_value(place(read, parameters[path].get_value(), shapes[path]))
+        done += _bytes(parameters[path])
+        if progress:
+            progress(done, total)
+
+
+def _bytes(tree: Any) -> int:
+    return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree))
 
 
 def _choose_dtype(dtype: DTypeLike, folder: Path) -> np.dtype:

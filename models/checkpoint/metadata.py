@@ -5,9 +5,11 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path, PurePath
+from typing import Any
 
 from ..config import Config
 from ..families import Family, Settings, family_of
+from .formats import Scheme, stated_scheme
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
@@ -18,11 +20,20 @@ INDEX = "model.safetensors.index.json"
 def read_config(folder: str | os.PathLike[str]) -> Config:
     """The architecture that a folder's config.json describes."""
     with _reading(Path(folder, CONFIG)) as settings:
-        family = family_of(settings)
-        if quantization := settings.section("quantization_config").values:
-            method = quantization.get("quant_method", quantization)
-            raise ValueError(f"quantization {method!r} is not supported; use unquantized weights")
-        return family.translate(settings)
+        stated_scheme(settings)  # which refuses one that is not supported
+        return family_of(settings).translate(settings)
+
+
+def read_scheme(folder: Path) -> Scheme | None:
+    """How a folder's weights are quantized, if they are."""
+    with _reading(folder / CONFIG) as settings:
+        return stated_scheme(settings)
+
+
+def read_settings(folder: Path) -> dict[str, Any]:
+    """A folder's config.json as it stands."""
+    with _reading(folder / CONFIG) as settings:
+        return dict(settings.values)
 
 
 def read_family(folder: Path) -> Family:

@@ -7,36 +7,67 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Sharding
 
+from pallas_kernels.quantized import Quantized
+
+from ..offload import on_host
+from .names import Shape
+from .outline import default_device, shard_shape
 from .tensors import Tensor
 
 COPY_BLOCK = 1 << 24  # values that a thread copies at a time
 
 type Index = tuple[slice, ...]
+# Gives a shard, but no padding, as an array or `Quantized`. It may use the device to convert it.
+type Reader = Callable[[Index, Any], Any]
 
 
-def place(
-    read: Callable[[Index], Any], shape: tuple[int, ...], sharding: Sharding | None
-) -> jax.Array:
-    """An array of which this host reads only its devices' shards, each once, and one at a time.
+def place(read: Reader, target: Any, stored: Shape) -> Any:
+    """A weight like `target`, of which this host reads its devices' shards, once and in turn.
 
-    Rows beyond what `read` has are zeros. Without a sharding, it goes to the default device.
+    Beyond the shape `stored`, it is zeros. Without a sharding, it goes to the default device.
     """
+    leaves, tree = jax.tree.flatten(target)
+    sharding, whole = leaves[0].sharding, (slice(None),) * len(stored)
     if sharding is None:
-        return jax.device_put(read((slice(None),) * len(shape))).block_until_ready()
-    holders: dict[Any, list] = defaultdict(list)
-    for device, index in sharding.addressable_devices_indices_map(shape).items():
+        return jax.block_until_ready(jax.device_put(read(whole, None)))
+    holders: dict[Index, list] = defaultdict(list)
+    for device, index in sharding.addressable_devices_indices_map(target.shape).items():
         holders[index].append(device)
+    is_mxfp4 = isinstance(target, Quantized) and target.format == "mxfp4"
     shards = []
     for index, devices in holders.items():
-        values = read(index)
-        if missing := sharding.shard_shape(shape)[0] - len(values):
-            values = jnp.pad(values, [(0, missing)] + [(0, 0)] * (len(shape) - 1))
-        shards += jax.block_until_ready([jax.device_put(values, device) for device in devices])
-    return jax.make_array_from_single_device_arrays(shape, sharding, shards)
+        if is_mxfp4 and any((part.start or 0) >= size for part, size in zip(index, stored)):
+            parts = [np.zeros(shard_shape(leaf), leaf.dtype) for leaf in leaves]
+        else:
+            parts = jax.tree.leaves(read(index, _cpu() if on_host(target) else devices[0]))
+        for device in devices:
+            shards.append([_put(part, leaf, device) for part, leaf in zip(parts, leaves)])
+    return tree.unflatten(
+        jax.make_array_from_single_device_arrays(leaf.shape, leaf.sharding, list(arrays))
+        for leaf, arrays in zip(leaves, zip(*shards))
+    )
+
+
+def _put(values: Any, target: Any, device: Any) -> jax.Array:
+    if on_host(target):
+        values = np.asarray(values)
+    padding = [(0, wanted - size) for wanted, size in zip(shard_shape(target), values.shape)]
+    if np.any(padding):
+        values = (np if isinstance(values, np.ndarray) else jax.numpy).pad(values, padding)
+    where = jax.sharding.make_single_device_sharding(
+        device, memory_kind=target.sharding.memory_kind
+    )
+    return jax.device_put(values, where).block_until_ready()
+
+
+def _cpu() -> Any:
+    """Where offloaded weights are converted: on the CPU, unless JAX_PLATFORMS leaves it out."""
+    try:
+        return jax.local_devices(backend="cpu")[0]
+    except RuntimeError:
+        return default_device()
 
 
 def read_shard(
@@ -45,9 +76,10 @@ def read_shard(
     index: Index,
     *,
     dtype: np.dtype,
+    order: tuple[int, ...] | None,
     pool: ThreadPoolExecutor,
 ) -> np.ndarray:
-    """Copy `index` of the parameter whose values are the tensors', end to end.
+    """Copy `index` of the parameter whose values are the tensors', end to end, in `order`.
 
     A memory map is never handed to JAX: on a CPU the model could then share the file's pages,
     and would change or crash when the file is overwritten.
@@ -55,17 +87,18 @@ def read_shard(
     # The leading dimensions count the tensors, such as experts, or experts and gate or up.
     depth = next(n for n in range(len(shape)) if math.prod(shape[:n]) == len(tensors))
     numbers = np.asarray(np.arange(len(tensors)).reshape(shape[:depth])[index[:depth]])
-    inner = index[depth:]
+    inner, axes = index[depth:], order or range(len(shape) - depth)
     rows, *rest = (len(range(size)[part]) for size, part in zip(shape[depth:], inner))
     shard = np.empty((*numbers.shape, rows, *rest), dtype)
     step = max(1, COPY_BLOCK // max(math.prod(rest), 1))
 
     def copy(where: tuple[int, ...], start: int) -> None:
-        source = tensors[numbers[where]].map().reshape(shape[depth:])[inner][start : start + step]
+        whole = tensors[numbers[where]].map().reshape([shape[depth + axis] for axis in axes])
+        source = whole.transpose(np.argsort(axes))[inner][start : start + step]
         target = shard[where][start : start + step]
         if source.dtype == target.dtype:
-            # NumPy holds the GIL while it copies bfloat16, but not while it copies bytes.
-            source, target = source.view(np.uint8), target.view(np.uint8)
+            # NumPy holds the GIL while it copies bfloat16, but not while it copies integers.
+            source, target = (x.view(f"u{x.itemsize}") for x in (source, target))
         np.copyto(target, source, casting="unsafe")
 
     blocks = [(where, row) for where in np.ndindex(numbers.shape) for row in range(0, rows, step)]

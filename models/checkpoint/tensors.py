@@ -19,7 +19,11 @@ DTYPES: dict[str, np.dtype] = {
     "F16": np.dtype(np.float16),
     "F32": np.dtype(np.float32),
     "F64": np.dtype(np.float64),
+    "F8_E4M3": np.dtype(jnp.float8_e4m3fn),
+    "F8_E8M0": np.dtype(jnp.float8_e8m0fnu),
+    "U8": np.dtype(np.uint8),
 }
+FLOATS = ("BF16", "F16", "F32", "F64")
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 
 
@@ -27,6 +31,7 @@ MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 class Tensor:
     """A tensor on disk. `dtype` is the format's name for it."""
 
+    name: str
     file: Path
     start: int
     end: int
@@ -75,7 +80,7 @@ def _read_header(path: Path) -> dict[str, Tensor]:
         header = file.read(data_start - 8)
     try:
         entries = json.loads(header).items()
-        tensors = {n: _tensor(path, data_start, e) for n, e in entries if n != "__metadata__"}
+        tensors = {n: _tensor(n, path, data_start, e) for n, e in entries if n != "__metadata__"}
     except (ValueError, TypeError, KeyError, AttributeError) as error:
         raise ValueError(f"{path} has a damaged safetensors header: {error!r}") from None
 
@@ -92,9 +97,9 @@ def _read_header(path: Path) -> dict[str, Tensor]:
     return tensors
 
 
-def _tensor(path: Path, data_start: int, entry: dict[str, Any]) -> Tensor:
+def _tensor(name: str, path: Path, data_start: int, entry: dict[str, Any]) -> Tensor:
     start, end = (data_start + int(offset) for offset in entry["data_offsets"])
-    return Tensor(path, start, end, str(entry["dtype"]), tuple(map(int, entry["shape"])))
+    return Tensor(name, path, start, end, str(entry["dtype"]), tuple(map(int, entry["shape"])))
 
 
 def _fills_its_bytes(tensor: Tensor) -> bool:

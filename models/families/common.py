@@ -1,6 +1,7 @@
 """The keys of config.json that mean the same in every family."""
 
 import math
+from collections.abc import Callable
 from typing import Any, cast
 
 from ..config import Rope, RopeKind
@@ -8,6 +9,7 @@ from .settings import Settings
 
 # transformers reads any of these, and may save the count under another than it read.
 EXPERT_COUNT_KEYS = ("num_local_experts", "num_experts", "n_routed_experts")
+FULL, SLIDING = LAYER_TYPES = "full_attention", "sliding_attention"
 
 
 def decoder_fields(settings: Settings) -> dict[str, Any]:
@@ -48,6 +50,35 @@ def expert_fields(settings: Settings, *, size_key: str) -> dict[str, Any]:
         "experts_per_token": settings.integer("num_experts_per_tok"),
         "expert_size": settings.integer(size_key),
     }
+
+
+def qwen_expert_fields(settings: Settings) -> dict[str, Any]:
+    """`expert_fields`, and the layers that Qwen's families leave dense."""
+    step = settings.integer("decoder_sparse_step", 1)
+    listed = settings.indices("mlp_only_layers")
+    layers = range(settings.integer("num_hidden_layers"))
+    dense_layers = tuple(layer for layer in layers if layer in listed or (layer + 1) % step)
+    return expert_fields(settings, size_key="moe_intermediate_size") | {
+        "normalize_routing": settings.flag("norm_topk_prob"),
+        "dense_layers": dense_layers,
+        "mlp_size": settings.integer("intermediate_size") if dense_layers else 0,
+    }
+
+
+def window_fields(settings: Settings, *, slides: Callable[[int], bool]) -> dict[str, Any]:
+    """The window, and the layers without it: by `layer_types`, or else by the family's rule."""
+    if not (window := sliding_window(settings)):
+        return {}
+    layers = range(settings.integer("num_hidden_layers"))
+    types = settings.values.get("layer_types")
+    if types is None:
+        types = [SLIDING if slides(layer) else FULL for layer in layers]
+    if not isinstance(types, list) or [t in LAYER_TYPES for t in types] != [True] * len(layers):
+        raise ValueError(
+            f"layer_types must list {FULL} or {SLIDING} for {len(layers)} layers, got {types}"
+        )
+    full = tuple(layer for layer in layers if types[layer] == FULL)
+    return {"sliding_window": window, "full_attention_layers": full}
 
 
 def sliding_window(settings: Settings) -> int | None:

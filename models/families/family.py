@@ -17,16 +17,26 @@ class ExpertNames:
     router: str
     gate_up: tuple[str, ...]  # gate and up apart, or one tensor with the gate half first
     down: str
+    interleaved: bool = False  # gate and up alternate, and matrices are [in, out] unless in MXFP4
 
 
 @dataclass(frozen=True)
 class Family:
-    """A translation of config.json, and the spellings in which the experts are published."""
+    """A class in transformers, a translation of config.json, and the spellings of the experts.
 
+    The first spelling is the published one, which `save` writes.
+    """
+
+    architecture: str
     translate: Callable[[Settings], Config]
     spellings: tuple[ExpertNames, ...] = ()
 
 
+PER_EXPERT = ExpertNames(
+    router="mlp.gate.weight",
+    gate_up=("mlp.experts.{expert}.gate_proj.weight", "mlp.experts.{expert}.up_proj.weight"),
+    down="mlp.experts.{expert}.down_proj.weight",
+)
 # How transformers 5 holds most families in memory, and so sometimes saves them.
 STACKED = ExpertNames(
     router="mlp.gate.weight",

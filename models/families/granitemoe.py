@@ -33,4 +33,4 @@ def translate(settings: Settings) -> Config:
     )
 
 
-FAMILY = Family(translate, (PUBLISHED, RENAMED))
+FAMILY = Family("GraniteMoeForCausalLM", translate, (PUBLISHED, RENAMED))

@@ -16,4 +16,4 @@ def translate(settings: Settings) -> Config:
     )
 
 
-FAMILY = Family(translate)
+FAMILY = Family("LlamaForCausalLM", translate)

@@ -5,7 +5,7 @@ from .common import decoder_fields, expert_fields, sliding_window
 from .family import STACKED, ExpertNames, Family
 from .settings import Settings
 
-PER_EXPERT = ExpertNames(
+PUBLISHED = ExpertNames(
     router="block_sparse_moe.gate.weight",
     gate_up=(
         "block_sparse_moe.experts.{expert}.w1.weight",
@@ -30,4 +30,4 @@ def translate(settings: Settings) -> Config:
     )
 
 
-FAMILY = Family(translate, (PER_EXPERT, STACKED))
+FAMILY = Family("MixtralForCausalLM", translate, (PUBLISHED, STACKED))

@@ -2,8 +2,9 @@
 
 import json
 import math
+from collections import ChainMap
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, cast
 
 
 class Settings:
@@ -22,7 +23,7 @@ class Settings:
 
     def with_defaults(self, **defaults: Any) -> "Settings":
         """Fill in absent keys only: for some, null means something else."""
-        return Settings({**defaults, **self.values}, self._prefix)
+        return Settings(ChainMap(cast(dict, self.values), defaults), self._prefix)
 
     def integer(self, key: str, default: int | None = None, *, least: int = 1) -> int:
         wanted = f"an integer of at least {least}"
@@ -36,6 +37,12 @@ class Settings:
 
     def text(self, key: str, default: str | None = None) -> str:
         return str(self._get(key, default, "a string", lambda v: isinstance(v, str)))
+
+    def texts(self, key: str) -> list[str]:
+        def accepts(value: Any) -> bool:
+            return isinstance(value, list) and all(isinstance(item, str) for item in value)
+
+        return list(self._get(key, [], "a list of strings", accepts))
 
     def indices(self, key: str) -> tuple[int, ...]:
         """A list of layers or tokens. One of them may stand alone."""

@@ -1,6 +1,7 @@
 """Each family's config.json, in all its spellings."""
 
 import json
+import math
 from pathlib import Path
 
 import pytest
@@ -35,6 +36,15 @@ def test_published_configs():
         num_experts=32, experts_per_token=8, expert_size=512,
         attention_scale=1 / 64, embedding_scale=12, residual_scale=0.22, logit_scale=1 / 6,
     )  # fmt: skip
+    assert read_config(PUBLISHED / "gpt-oss-20b") == Config(
+        vocab_size=201_088, hidden_size=2880, num_layers=24, max_length=131_072, norm_eps=1e-5,
+        num_heads=64, num_kv_heads=8, head_dim=64, attention_bias=True, attention_sinks=True,
+        sliding_window=128, full_attention_layers=tuple(range(1, 24, 2)),
+        rope=Rope(kind="yarn", theta=1.5e5, factor=32, original_length=4096, truncate=False,
+                  amplitude=1 + 0.1 * math.log(32)),
+        num_experts=32, experts_per_token=4, expert_size=2880,
+        router_bias=True, expert_bias=True, swiglu_limit=7,
+    )  # fmt: skip
 
 
 @pytest.mark.parametrize(
@@ -45,6 +55,9 @@ def test_published_configs():
         ("mixtral", (1e6, 1e-5, 8, 2)),
         ("qwen3_moe", (1e4, 1e-6, 4, 2)),
         ("granitemoe", (1e4, 1e-6, 64, 2)),
+        ("gpt_oss", (1.5e5, 1e-5, 8, 64)),
+        ("qwen2_moe", (1e4, 1e-6, 16, 2)),
+        ("olmoe", (1e4, 1e-5, 64, 2)),
     ],
 )
 def test_absent_keys_take_the_familys_defaults(read, family, wanted):
@@ -115,6 +128,10 @@ def test_sparse_layers_follow_the_step_and_the_list(read):
         ("qwen3", {"layer_types": ABSENT, "use_sliding_window": False}, [None, None]),
         ("qwen3_moe", {"sliding_window": 5}, [None, None]),
         ("qwen3_moe", {"sliding_window": 5, "use_sliding_window": True}, [5, 5]),
+        ("gpt_oss", {"layer_types": ABSENT, "sliding_window": ABSENT}, [128, None]),
+        ("qwen2_moe", {"layer_types": ABSENT}, [7, None]),
+        ("qwen2_moe", {"layer_types": ABSENT, "max_window_layers": 0}, [None, None]),
+        ("qwen2_moe", {"use_sliding_window": False, "sliding_window": 0}, [None, None]),
     ],
 )
 def test_windows(read, family, changes, wanted):
@@ -125,7 +142,7 @@ def test_windows(read, family, changes, wanted):
 @pytest.mark.parametrize(
     ("family", "changes", "message"),
     [
-        ("llama", {"model_type": "gpt2"}, "'gpt2' is not supported; the families are granitemoe"),
+        ("llama", {"model_type": "gpt2"}, "'gpt2' is not supported; the families are gpt_oss"),
         ("llama", {"model_type": ABSENT}, "model_type is missing"),
         ("llama", {"hidden_act": "gelu"}, "hidden_act 'gelu' is not supported"),
         ("llama", {"rope_scaling": {"type": "dynamic"}}, "RoPE type 'dynamic' is not supported"),

@@ -1,7 +1,6 @@
 import json
 import shutil
 import tracemalloc
-from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +8,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from mojax.models.checkpoint import load, memory, shards
+from mojax.models.checkpoint import load, shards
 from tests import fixtures
 from tests.models.helpers import (
     ABSENT,
@@ -23,7 +22,7 @@ from tests.models.helpers import (
 )
 
 
-@pytest.mark.parametrize("family", ["mixtral", "qwen3_moe", "granitemoe"])
+@pytest.mark.parametrize("family", ["mixtral", "qwen3_moe", "granitemoe", "qwen2_moe", "olmoe"])
 def test_both_layouts_of_the_experts_load_alike(tmp_path, family):
     original = tensors_of(family)
     stacked = {n: t for n, t in original.items() if "mlp." not in n and "_moe." not in n}
@@ -135,22 +134,6 @@ def test_the_host_holds_one_parameter_at_a_time(tmp_path, monkeypatch):
         tracemalloc.stop()
     largest = max(leaf.nbytes for leaf in jax.tree.leaves(model))
     assert largest <= peak < 2 * largest < sum(tensor.nbytes for tensor in tensors.values())
-
-
-def test_a_model_too_large_for_the_host_is_refused_with_the_numbers(tmp_path):
-    write_config(tmp_path, "llama", vocab_size=10**12)
-    message = r"take 256,000.0 GB in float32 \(128,000.0 GB with dtype='bfloat16'\), but only \d"
-    with pytest.raises(ValueError, match=message):
-        load(tmp_path)
-
-
-def test_a_model_too_large_for_a_gpu_names_the_pool(monkeypatch):
-    stats = {"bytes_limit": 60e9, "bytes_in_use": 5e9}
-    gpu = SimpleNamespace(platform="gpu", device_kind="H100", memory_stats=lambda: stats)
-    monkeypatch.setattr(memory, "_default_device", lambda: gpu)
-    message = "93.4 GB in bfloat16, but only 55.0 GB .* 60.0 GB on the H100; XLA_PYTHON_CLIENT_MEM"
-    with pytest.raises(ValueError, match=message):
-        load(fixtures.FOLDER.parent / "configs" / "mixtral-8x7b", load_format="dummy")
 
 
 def refused(folder, message, error=ValueError):

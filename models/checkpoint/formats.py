@@ -1,0 +1,111 @@
+"""What a config.json says about quantization, and which weights a load keeps quantized."""
+
+import fnmatch
+import re
+from dataclasses import dataclass
+
+from pallas_kernels.quantized.weight import FP8_BLOCK, Format
+
+from ..families import Settings
+
+METHODS = ("fp8", "compressed-tensors", "mxfp4")
+
+EXPERTS = ("moe.gate_up", "moe.down")
+# Routers, norms, biases, the embedding and the head keep their precision.
+_PROJECTIONS = ("qkv.q", "qkv.k", "qkv.v", "out.weight", "gate_up.weight", "down.weight")
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """A format for all weights that can take it, except those of the `skipped` modules."""
+
+    method: str
+    format: Format
+    skipped: tuple[str, ...] = ()
+
+    def skips(self, tensor: str) -> bool:
+        """Whether the tensor of this name belongs to a skipped module."""
+        parents = [tensor[: dot.start()] for dot in re.finditer(r"\.|$", tensor)]
+        return any(_matches(entry, parent) for entry in self.skipped for parent in parents)
+
+
+def can_take(path: str, format: Format) -> bool:
+    """Whether the kernels read the parameter at `path` in this format."""
+    return path.endswith(EXPERTS if format == "mxfp4" else EXPERTS + _PROJECTIONS)
+
+
+def choose_scheme(stated: Scheme | None, quantization: str | None) -> Scheme | None:
+    """The checkpoint's scheme, which `quantization` may only confirm, or else the one asked for."""
+    if quantization is not None and quantization not in METHODS:
+        raise ValueError(f"quantization must be 'fp8' or None, got {quantization!r}")
+    if stated is None and quantization in (None, "fp8"):
+        return Scheme("fp8", "fp8") if quantization else None
+    if stated is None:
+        raise ValueError(
+            f"quantization={quantization!r} needs a checkpoint in that format; "
+            "only 'fp8' can be applied while loading"
+        )
+    if quantization not in (None, stated.method, stated.format.removesuffix("_block")):
+        raise ValueError(
+            f"quantization={quantization!r} cannot be applied to a checkpoint that is already "
+            f"quantized with {stated.method!r}; leave it out"
+        )
+    return stated
+
+
+def stated_scheme(settings: Settings) -> Scheme | None:
+    """The scheme of a config.json. Its scales for activations and for the cache are not needed."""
+    section = settings.section("quantization_config")
+    if not section.values:
+        return None
+    method = section.text("quant_method")
+    keys = "modules_to_not_convert", "ignored_layers", "ignore"
+    skipped = tuple(entry for key in keys for entry in section.texts(key))
+    for entry in skipped:
+        _matches(entry, "")  # which refuses a bad pattern
+    match method:
+        case "mxfp4":
+            return Scheme(method, "mxfp4", skipped)
+        case "fp8":
+            return Scheme(method, _fp8_format(section, "weight_block_size"), skipped)
+        case "compressed-tensors":
+            groups = section.section("config_groups")
+            formats = [_group_format(groups.section(name)) for name in groups.values]
+            return Scheme(method, max(formats), skipped) if formats else None
+    known = ", ".join(METHODS)
+    raise ValueError(f"quantization {method!r} is not supported; the methods are {known}")
+
+
+def _group_format(group: Settings) -> Format:
+    weights = group.section("weights")
+    kind, strategy = (
+        f"{weights.text('type')}{weights.integer('num_bits')}",
+        weights.text("strategy"),
+    )
+    if kind != "float8" or strategy not in ("tensor", "channel", "block"):
+        raise ValueError(
+            f"compressed-tensors weights of {kind} by {strategy} are not supported; "
+            "only float8 by tensor, channel or block"
+        )
+    return _fp8_format(weights, "block_structure") if strategy == "block" else "fp8"
+
+
+def _fp8_format(settings: Settings, key: str) -> Format:
+    block = list(settings.indices(key))
+    if block not in ([], [FP8_BLOCK, FP8_BLOCK]):
+        raise ValueError(f"{key} {block} is not supported; only [{FP8_BLOCK}, {FP8_BLOCK}] is")
+    return "fp8_block" if block else "fp8"
+
+
+def _matches(entry: str, module: str) -> bool:
+    """A name counts only whole: `mlp.gate`, the router, is not `mlp.gate_proj`."""
+    if not entry.startswith("re:"):
+        return module.endswith(f".{entry}") or module == entry or _globs(entry, module)
+    try:
+        return re.match(entry.removeprefix("re:"), module) is not None
+    except re.error as error:
+        raise ValueError(f"the skip list's {entry!r} is no regular expression: {error}") from None
+
+
+def _globs(entry: str, module: str) -> bool:
+    return "*" in entry and fnmatch.fnmatchcase(module, entry)

@@ -1,0 +1,134 @@
+"""Which tensors of a checkpoint make up each parameter, and whether any is amiss."""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from pallas_kernels.quantized import mxfp4
+from pallas_kernels.quantized.weight import FP8_BLOCK, Format
+
+from ..config import Config
+from ..families import Family
+from .formats import Scheme
+from .names import EMBEDDING, HEAD, Parts, Shape, parts_of
+from .tensors import FLOATS, Tensor
+
+_FP8 = "F8_E4M3"
+_SCALE_DTYPES = (*FLOATS, "F8_E8M0", "U8")
+# RoPE's frequencies follow from the config. Activations are scaled as they come, the cache never.
+_UNUSED = ("rotary_emb.inv_freq",)
+_UNUSED_IN_FP8 = ("input_scale", "activation_scale", ".k_scale", ".v_scale", ".kv_scale")
+
+
+class Stored(NamedTuple):
+    """A parameter on disk. `order` is that of `Parts`."""
+
+    values: list[Tensor]
+    order: tuple[int, ...] | None
+    format: Format | None = None
+    scales: Sequence[Tensor] = ()
+
+
+def match_tensors(
+    shapes: Mapping[str, Shape],
+    tensors: Mapping[str, Tensor],
+    config: Config,
+    family: Family,
+    scheme: Scheme | None,
+    folder: Path,
+) -> dict[str, Stored]:
+    """The tensors of each parameter in `shapes`. Any that is amiss is refused by name.
+
+    `scheme` says how a checkpoint's quantized tensors are stored, and they say which they are.
+    """
+    unused = _UNUSED + _UNUSED_IN_FP8 if scheme else _UNUSED
+    present = {name: tensor for name, tensor in tensors.items() if not name.endswith(unused)}
+    head = present.pop(HEAD, None) if config.tie_embeddings else None
+    if head:
+        present.setdefault(EMBEDDING, head)
+
+    spellings = family.spellings or (None,)
+    layouts = [{p: parts_of(p, s, names) for p, s in shapes.items()} for names in spellings]
+    layout = max(layouts, key=lambda x: sum(n in present for p in x.values() for n in p.names))
+    matcher = _Matcher(present, scheme.format if scheme else None)
+    found = {path: matcher.match(parts, shapes[path]) for path, parts in layout.items()}
+    if faults := matcher.faults():
+        raise ValueError(f"the tensors in {folder} do not match its config.json: {faults}")
+    if head and not _same_values(head, present[EMBEDDING]):
+        raise ValueError(
+            f"{HEAD} in {folder} differs from {EMBEDDING}, but config.json ties them; "
+            "set tie_word_embeddings to false to use both"
+        )
+    return found
+
+
+class _Matcher:
+    """Hands out each tensor once, and notes what is wrong."""
+
+    def __init__(self, tensors: Mapping[str, Tensor], format: Format | None) -> None:
+        self._left = dict(tensors)
+        self._format = format
+        self._faults: dict[str, list[str]] = defaultdict(list, missing=[], unexpected=[])
+
+    def match(self, parts: Parts, shape: Shape) -> Stored:
+        if self._format == "mxfp4" and self._has_any(parts.names, "_blocks", "_scales"):
+            return self._mxfp4(parts, shape)
+        dtypes = {self._left[name].dtype for name in parts.names if name in self._left}
+        if self._format in ("fp8", "fp8_block") and _FP8 in dtypes and not parts.order:
+            return self._fp8(parts, shape)
+        return Stored(self._take(parts.names, [parts.shape], FLOATS), parts.order)
+
+    def faults(self) -> str:
+        faults = self._faults | {"unexpected": list(self._left)}
+        return "; ".join(f"{kind}: {_first_few(found)}" for kind, found in faults.items() if found)
+
+    def _mxfp4(self, parts: Parts, shape: Shape) -> Stored:
+        blocks = shape[0], math.prod(shape[1:-1]), -(-shape[-1] // mxfp4.BLOCK)
+        values = self._take([f"{n}_blocks" for n in parts.names], [(*blocks, 16)], ["U8"])
+        scales = self._take([f"{n}_scales" for n in parts.names], [blocks], ["U8"])
+        order = (0, 2, 1, 3) if parts.order and len(shape) == 4 else None
+        return Stored(values, order, "mxfp4", scales)
+
+    def _fp8(self, parts: Parts, shape: Shape) -> Stored:
+        *experts, out, depth = parts.shape
+        suffix = "_scale" if self._has_any(parts.names, "_scale") else "_scale_inv"
+        names = [name + suffix for name in parts.names]
+        by_row = [(*experts, out, 1), (*experts, out), (*experts, 1, 1), (*experts,), (1,), ()]
+        is_by_row = names[0] in self._left and self._left[names[0]].shape in by_row[:2]
+        values = self._take(parts.names, [parts.shape], [_FP8])
+        grid = *experts, -(-out // FP8_BLOCK), -(-depth // FP8_BLOCK)
+        if self._format == "fp8" or is_by_row:
+            return Stored(values, None, "fp8", self._take(names, by_row, _SCALE_DTYPES))
+        if out != shape[-2] and shape[-2] % FP8_BLOCK:
+            self._faults["a block of scales spans gate and up"] += names
+        return Stored(values, None, "fp8_block", self._take(names, [grid], _SCALE_DTYPES))
+
+    def _has_any(self, names: list[str], *suffixes: str) -> bool:
+        return any(name + suffix in self._left for name in names for suffix in suffixes)
+
+    def _take(self, names: list[str], shapes: list[Shape], dtypes: Sequence[str]) -> list[Tensor]:
+        self._faults["missing"] += [name for name in names if name not in self._left]
+        taken = {name: self._left.pop(name) for name in names if name in self._left}
+        for name, tensor in taken.items():
+            if tensor.shape not in shapes:
+                fault = f"{name} is {list(tensor.shape)} instead of {list(shapes[0])}"
+                self._faults["wrong shape"].append(fault)
+            if tensor.dtype not in dtypes:
+                kind = f"dtype not one of {', '.join(dtypes)}"
+                self._faults[kind].append(f"{name} is {tensor.dtype}")
+        return list(taken.values())
+
+
+def _first_few(items: list[str], limit: int = 4) -> str:
+    rest = f" and {len(items) - limit} more" if len(items) > limit else ""
+    return ", ".join(items[:limit]) + rest
+
+
+def _same_values(a: Tensor, b: Tensor) -> bool:
+    return a is b or (
+        a.shape == b.shape and b.dtype == a.dtype and np.array_equal(a.map(), b.map())
+    )

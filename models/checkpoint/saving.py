@@ -1,0 +1,225 @@
+"""From a decoder to a folder that transformers loads."""
+
+import contextlib
+import json
+import logging
+import math
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.experimental import multihost_utils
+from jax.sharding import NamedSharding, PartitionSpec
+
+from pallas_kernels.quantized import dequantize
+
+from ..decoder import Decoder
+from ..families import FAMILIES
+from ..families.reverse import settings_for
+from ..offload import fetch
+from ..quantized import QuantizedWeight
+from .metadata import CONFIG, GENERATION_CONFIG, INDEX, WEIGHTS, read_config, read_settings
+from .names import Parts, Shape, parts_of
+from .outline import Parameter, outline, parameters_of, stored_shapes
+from .staging import staged
+from .tensors import DTYPES
+
+logger = logging.getLogger("mojax")
+
+FILE_BYTES = 5 * 10**9  # a larger parameter has a file of its own
+TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "tokenizer.model",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "chat_template.jinja",
+    "chat_template.json",
+    "additional_chat_templates",
+)
+_WEIGHT_FILES = (WEIGHTS, INDEX, "model-*-of-*.safetensors")
+_TOKEN_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")
+_NO_PART_OF_THE_MODEL = ("layout", "implementation", "source", "training", "deterministic")
+
+
+class _Entry(NamedTuple):
+    parameter: Parameter
+    shape: Shape
+    dtype: np.dtype
+    parts: Parts
+
+    @property
+    def bytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+def save(model: Decoder, folder: str | os.PathLike[str]) -> None:
+    """Write a folder that transformers loads, with the tokenizer of `model.source`.
+
+    Quantized weights are written in the model's dtype, like the rest. A model that is already in
+    the folder is replaced once the new one is whole, and other files stay. With several hosts,
+    all call this, and the first one writes.
+    """
+    if not isinstance(model, Decoder):
+        raise ValueError(f"save takes a model and then a folder, got {type(model).__name__} first")
+    if not isinstance(folder, str | os.PathLike) or folder == "":
+        raise ValueError(f"folder must be a path, got {folder!r}")
+    _check_structure(model, outline(model.config, dtype=model.dtype), "model")
+    source = _find_source(model)
+    settings = _settings(model, source)
+    entries = _entries(model, settings["model_type"])
+    arrays = (_gather(entry) for entry in entries)
+    failure = None
+    if jax.process_index() == 0:
+        try:
+            _write(Path(folder).expanduser().resolve(), settings, source, entries, arrays)
+        except Exception as error:
+            if jax.process_count() == 1:
+                raise
+            failure = error
+    for _ in arrays:  # every host takes part in every gathering, whatever has happened
+        pass
+    if jax.process_count() > 1 and multihost_utils.broadcast_one_to_all(failure is not None):
+        raise failure or OSError(f"the first host could not save {folder}")
+
+
+def _check_structure(own: Any, wanted: Any, path: str) -> None:
+    """Refuse what surgery has made different from a new model of the same config."""
+    if isinstance(wanted, nnx.Param) and isinstance(own, nnx.Param | QuantizedWeight):
+        if any(x.is_deleted() for x in jax.tree.leaves(own) if isinstance(x, jax.Array)):
+            raise ValueError(f"{path} was donated to a step; save the model that the step returned")
+        return
+    if isinstance(wanted, nnx.Module) and type(own) is type(wanted):
+        for name in vars(own) | vars(wanted):
+            if not name.startswith("_pytree__") and name not in _NO_PART_OF_THE_MODEL:
+                _check_structure(vars(own).get(name), vars(wanted).get(name), f"{path}.{name}")
+    elif type(own) is not type(wanted) or own != wanted:
+        found, expected = (
+            f"a {type(x).__name__}" if isinstance(x, nnx.Module | nnx.Variable) else repr(x)
+            for x in (own, wanted)
+        )
+        raise ValueError(
+            f"transformers cannot hold this model: {path} is {found}, where its config has "
+            f"{expected}. Save such a model's state with Orbax"
+        )
+
+
+def _find_source(model: Decoder) -> Path | None:
+    if model.source and not Path(model.source).is_dir():
+        logger.warning("The model is saved without a tokenizer, as %s is gone", model.source)
+        return None
+    return Path(model.source) if model.source else None
+
+
+def _settings(model: Decoder, source: Path | None) -> dict[str, Any]:
+    """The source's config.json if it still describes the model, or else a new one."""
+    settings: dict[str, Any] = {}
+    is_current = False
+    with contextlib.suppress(OSError, ValueError):
+        if source:
+            settings = read_settings(source)
+            is_current = read_config(source) == model.config
+    if not is_current:
+        settings = settings_for(model.config) | {key: settings.get(key) for key in _TOKEN_KEYS}
+    for key in ("quantization_config", "auto_map"):
+        settings.pop(key, None)
+    return settings | {"dtype": model.dtype.name, "torch_dtype": model.dtype.name}
+
+
+def _entries(model: Decoder, family: str) -> list[_Entry]:
+    spelling = next(iter(FAMILIES[family].spellings), None)
+    parameters, shapes = parameters_of(model), stored_shapes(model)
+    # A layer may be in the model twice, so the paths are those of a new one.
+    new = outline(model.config, mesh=model.mesh, enable_expert_parallel=bool(model.layout.experts))
+    entries = []
+    for path, wanted in parameters_of(new).items():
+        own = parameters.get(path)
+        if own is None or own.shape != wanted.shape:
+            found = "shared with another layer" if own is None else list(own.shape)
+            raise ValueError(
+                f"transformers cannot hold this model: model.{path} is {found}, where its config "
+                f"has {list(wanted.shape)}"
+            )
+        parts = parts_of(path, shapes[path], spelling)
+        entries.append(_Entry(own, shapes[path], jnp.dtype(own.dtype), parts))
+    return entries
+
+
+def _gather(entry: _Entry) -> np.ndarray:
+    """A parameter on the host, from a copy: an array keeps what NumPy has read of it."""
+    weight = entry.parameter.get_value()
+    sharding = getattr(jax.tree.leaves(weight)[0], "sharding", None)
+    is_spread = isinstance(sharding, NamedSharding) and not sharding.is_fully_addressable
+    whole = NamedSharding(sharding.mesh, PartitionSpec()) if sharding and is_spread else None
+    copy = jax.jit(_copy, static_argnums=1, out_shardings=whole)(weight, entry.dtype)
+    values = np.asarray(copy)[tuple(map(slice, entry.shape))]
+    return values.transpose(entry.parts.order) if entry.parts.order else values
+
+
+def _copy(weight: Any, dtype: np.dtype) -> jax.Array:
+    return jnp.copy(dequantize(fetch(weight), dtype))
+
+
+def _write(
+    target: Path,
+    settings: dict[str, Any],
+    source: Path | None,
+    entries: list[_Entry],
+    arrays: Iterator[np.ndarray],
+) -> None:
+    copied = [n for n in (*TOKENIZER_FILES, GENERATION_CONFIG) if source and (source / n).exists()]
+    # Another tokenizer's template would override that of the new one.
+    replaced = _WEIGHT_FILES + (TOKENIZER_FILES if set(copied) & set(TOKENIZER_FILES) else ())
+    files: list[list[_Entry]] = [[]]
+    for entry in entries:
+        if files[-1] and sum(each.bytes for each in [*files[-1], entry]) > FILE_BYTES:
+            files.append([])
+        files[-1].append(entry)
+    names = [f"model-{i + 1:05}-of-{len(files):05}.safetensors" for i in range(len(files))]
+    total = sum(entry.bytes for entry in entries)
+
+    with staged(target, replaced) as folder:
+        if total > (free := shutil.disk_usage(folder).free):
+            raise OSError(f"the model takes {total:,} bytes, but {target} has room for {free:,}")
+        for name in copied:
+            path = Path(source or "", name)
+            shutil.copytree(path, folder / name) if path.is_dir() else shutil.copyfile(
+                path, folder / name
+            )
+        for name, own in zip(names, files):
+            _write_tensors(folder / (name if len(files) > 1 else WEIGHTS), own, arrays)
+        if len(files) > 1:
+            places = {
+                t: name for name, own in zip(names, files) for e in own for t in e.parts.names
+            }
+            _write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": places})
+        _write_json(folder / CONFIG, settings)
+
+
+def _write_tensors(path: Path, entries: list[_Entry], arrays: Iterator[np.ndarray]) -> None:
+    """Write a safetensors file. The package would need all its tensors in memory at once."""
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    dtype_names, end = {dtype: name for name, dtype in DTYPES.items()}, 0
+    for entry in entries:
+        for name in entry.parts.names:
+            offsets = [end, end := end + entry.bytes // len(entry.parts.names)]
+            dtype, shape = dtype_names[entry.dtype], entry.parts.shape
+            header[name] = {"dtype": dtype, "shape": shape, "data_offsets": offsets}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for _ in entries:
+            file.write(np.ascontiguousarray(next(arrays)).view(np.uint8).data)
+
+
+def _write_json(path: Path, values: dict[str, Any]) -> None:
+    path.write_text(json.dumps(values, indent=2) + "\n")

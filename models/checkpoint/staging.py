@@ -1,0 +1,82 @@
+"""Putting a model's files into a folder all together, or not at all."""
+
+import contextlib
+import glob
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from .metadata import CONFIG
+
+
+@contextlib.contextmanager
+def staged(target: Path, replaced: Sequence[str]) -> Iterator[Path]:
+    """An empty folder whose files, unless there is an error, then move to `target`.
+
+    They take the place of the files there that have their names or match a pattern in `replaced`.
+    """
+    _check_target(target)
+    exists = target.exists()
+    home, prefix = (target, ".saving-") if exists else (target.parent, f".{target.name}.saving-")
+    work = home / f"{prefix}{uuid.uuid4().hex[:8]}"
+    new, old = work / "new", work / "old"
+    new.mkdir(parents=True)
+    try:
+        yield new
+        for file in filter(Path.is_file, new.rglob("*")):
+            _sync(file)
+        if exists:
+            _exchange(target, new, old, replaced)
+        else:
+            new.rename(target)
+    except BaseException:
+        if not (old.exists() and any(old.iterdir())):  # or else they could not be put back
+            shutil.rmtree(work, ignore_errors=True)
+        raise
+    _sync(home)
+    # Also what killed saves have left. After the renaming, none can be finished in part.
+    for other in set(home.glob(f"{glob.escape(prefix)}*")) - {work}:
+        with contextlib.suppress(OSError):
+            other.rename(work / other.name)
+    shutil.rmtree(work, ignore_errors=True)
+
+
+def _check_target(target: Path) -> None:
+    if target.exists() and not target.is_dir():
+        raise NotADirectoryError(f"{target} is a file; a model is saved as a folder")
+    if (target / CONFIG).exists():
+        with contextlib.suppress(ValueError, TypeError):
+            if "model_type" in json.loads((target / CONFIG).read_bytes()):
+                return
+        raise FileExistsError(f"{target / CONFIG} is not a model's, and saving would replace it")
+
+
+def _exchange(target: Path, new: Path, old: Path, replaced: Sequence[str]) -> None:
+    """config.json leaves first and comes last, so that a mixture of two models never loads."""
+    coming = sorted((path.name for path in new.iterdir()), key=lambda name: name == CONFIG)
+    stale = [path.name for pattern in replaced for path in target.glob(pattern)]
+    leaving = [
+        name for name in dict.fromkeys(coming[::-1] + stale) if os.path.lexists(target / name)
+    ]
+    moves = [(target / name, old / name) for name in leaving]
+    moves += [(new / name, target / name) for name in coming]
+    old.mkdir()
+    try:
+        for source, destination in moves:
+            source.rename(destination)
+    except BaseException:
+        for source, destination in reversed(moves):
+            if os.path.lexists(destination) and not os.path.lexists(source):
+                destination.rename(source)
+        raise
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

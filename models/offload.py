@@ -1,0 +1,87 @@
+"""Experts whose weights stay in pinned host memory, and come to the device for each pass."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import lax
+
+from .config import Config
+from .state import is_variable
+
+# From this many choices an expert, even a step that is three quarters padding needs most experts.
+CHOICES_TO_FETCH_ALL = 8
+LAYERS_IN_TRANSIT = 2  # on the device at a time: one in use, and one on its way
+DEVICE = jax.memory.Space.Device
+
+
+def on_host(tree: Any) -> bool:
+    """Whether any array of `tree` is in pinned host memory."""
+
+    def is_there(x: Any) -> bool:
+        if isinstance(x, jax.ShapeDtypeStruct):  # whose type does not tell
+            return getattr(x.sharding, "memory_kind", None) == "pinned_host"
+        return jax.typeof(x).memory_space == jax.memory.Space.Host
+
+    return any(map(is_there, jax.tree.leaves(tree)))
+
+
+def visits_all(config: Config, tokens: int) -> bool:
+    """Whether so many tokens need nearly all experts, which can then come before their routing."""
+    return tokens * config.experts_per_token >= CHOICES_TO_FETCH_ALL * config.num_experts
+
+
+def fetch[T](tree: T) -> T:
+    """The arrays of `tree`, in the device's memory."""
+    return jax.tree.map(lambda x: jax.device_put(x, DEVICE) if on_host(x) else x, tree)
+
+
+@jax.jit
+def fetch_chosen[T](experts: T, ids: jax.Array) -> T:
+    """`fetch` arrays [E, ...], but only the rows in `ids`, each once. The others are undefined."""
+    count = len(jax.tree.leaves(experts)[0])
+    is_chosen = (ids.reshape(-1, 1) == jnp.arange(count)).any(0)
+    [chosen] = jnp.nonzero(is_chosen, size=count)
+
+    def copy(turn: jax.Array, arrived: T) -> T:
+        def row(source: jax.Array, target: jax.Array) -> jax.Array:
+            values = fetch(lax.dynamic_slice_in_dim(source, chosen[turn], 1))
+            return lax.dynamic_update_slice_in_dim(target, values, chosen[turn], 0)
+
+        return jax.tree.map(row, experts, arrived)
+
+    empty = jax.tree.map(lambda x: lax.empty(x.shape, x.dtype), experts)
+    return lax.fori_loop(0, is_chosen.sum(), copy, empty)
+
+
+class Prefetcher:
+    """Fetches the next offloaded layer while the layers before it compute."""
+
+    def __init__(self, layers: Iterable[nnx.Module]) -> None:
+        self._waiting = [layer for layer in layers if on_host(layer)]
+        self._coming: list[jax.Array] = []
+
+    def arrive[M: nnx.Module](self, layer: M, stream: jax.Array) -> tuple[M, jax.Array]:
+        """The layer with its weights on the device, and the stream to give it."""
+        if self._waiting and not self._coming:
+            self._coming = fetch(_offloaded(self._waiting[0]))
+        if not self._waiting or layer is not self._waiting[0]:
+            return layer, stream
+        del self._waiting[0]
+        following = _offloaded(self._waiting[0]) if self._waiting else []
+        # Without the barrier, XLA could start all the copies at once, and run out of memory.
+        arrived, following, stream = lax.optimization_barrier((self._coming, following, stream))
+        self._coming = fetch(following)
+
+        def replace(variable: Any) -> Any:
+            return (
+                jax.tree.map(lambda _: arrived.pop(0), variable) if on_host(variable) else variable
+            )
+
+        return jax.tree.map(replace, layer, is_leaf=is_variable), stream
+
+
+def _offloaded(layer: nnx.Module) -> list[jax.Array]:
+    return list(filter(on_host, jax.tree.leaves(layer)))

@@ -1,0 +1,67 @@
+"""A quantized weight in the place of a module's parameter."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.typing import DTypeLike
+
+from pallas_kernels.quantized import Quantized, Weight
+from pallas_kernels.quantized.weight import FP8_BLOCK
+
+from .sharding import Roles, Sharded
+
+
+class Frozen(nnx.Variable):
+    """An array that is no `nnx.Param`, so that Flax's gradients and optimizers leave it out."""
+
+
+class QuantizedWeight(Sharded):
+    """Reads like the `nnx.Param` of `dtype` that it replaces, but gives a `Quantized`."""
+
+    def __init__(self, weight: Quantized, roles: Roles, dtype: DTypeLike) -> None:
+        self.format = weight.format
+        self.dtype = jnp.dtype(dtype).name
+        self.dimensions = roles
+        self.values = Frozen(weight.values)
+        self.scales = Frozen(weight.scales)
+
+    @property
+    def roles(self) -> Mapping[str, Roles]:
+        a_row = (*self.dimensions[:-1], None)
+        return {
+            "values": self.dimensions,
+            "scales": a_row if self.format == "fp8" else self.dimensions,
+        }
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.get_value().shape
+
+    def __getitem__(self, index: Any) -> Quantized:
+        return self.get_value() if index is ... else self.get_value()[index]
+
+    def get_value(self) -> Quantized:
+        return Quantized(self.values.get_value(), self.scales.get_value(), self.format)
+
+    def set_value(self, weight: Quantized) -> None:
+        self.values.set_value(weight.values)
+        self.scales.set_value(weight.scales)
+
+
+def quantization_of(module: nnx.Module) -> str | None:
+    """The name under which users ask for the format of a module's quantized weights."""
+    parts = (part for _, part in nnx.iter_modules(module) if isinstance(part, QuantizedWeight))
+    return next((part.format.removesuffix("_block") for part in parts), None)
+
+
+def as_matrices(weight: Weight) -> list[Weight]:
+    """The rows of `weight` [..., out, in], in one matrix unless a block would span two."""
+    *leading, out, _ = weight.shape
+    if isinstance(weight, Quantized) and weight.format == "fp8_block" and out % FP8_BLOCK:
+        return [weight[index] for index in np.ndindex(*leading)]
+    return [jax.tree.map(lambda x: x.reshape(math.prod(x.shape[:-1]), x.shape[-1]), weight)]
