@@ -14,6 +14,8 @@ PromptLike = str | Sequence[int] | np.ndarray | Mapping[str, Any]
 Conversation = Sequence[Mapping[str, Any]]
 ParamsLike = SamplingParams | Sequence[SamplingParams] | None
 
+_SLICE = 2**16  # characters
+
 
 class Prompt(NamedTuple):
     """A prompt's tokens, and its text if it came as text."""
@@ -43,7 +45,9 @@ def is_conversation(prompt: Any) -> bool:
     return isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)
 
 
-def read_prompt(prompt: Any, tokenizer: Tokenizer | None) -> Prompt:
+def read_prompt(
+    prompt: Any, tokenizer: Tokenizer | None, max_model_len: int | None = None
+) -> Prompt:
     """Tokenize a text, or take token ids as they are."""
     if isinstance(prompt, Mapping):
         if "prompt_token_ids" in prompt and set(prompt) <= {"prompt_token_ids", "prompt"}:
@@ -55,12 +59,17 @@ def read_prompt(prompt: Any, tokenizer: Tokenizer | None) -> Prompt:
             )
         prompt = prompt["prompt"]
     if isinstance(prompt, str):
-        return Prompt(prompt, need_tokenizer(tokenizer, "a text prompt").encode(prompt))
+        tokenizer = need_tokenizer(tokenizer, "a text prompt")
+        _refuse_huge(prompt, tokenizer, max_model_len)
+        return Prompt(prompt, tokenizer.encode(prompt))
     return Prompt(None, _token_ids(prompt))
 
 
 def read_conversation(
-    messages: Any, tokenizer: Tokenizer | None, template_kwargs: Mapping[str, Any] | None
+    messages: Any,
+    tokenizer: Tokenizer | None,
+    template_kwargs: Mapping[str, Any] | None,
+    max_model_len: int | None = None,
 ) -> Prompt:
     """Render a chat with its template, which writes the special tokens itself."""
     tokenizer = need_tokenizer(tokenizer, "a chat")
@@ -76,6 +85,7 @@ def read_conversation(
         )
     kwargs = {"add_generation_prompt": True, **(template_kwargs or {}), "tokenize": False}
     text = str(tokenizer.apply_chat_template(messages, **kwargs))
+    _refuse_huge(text, tokenizer, max_model_len)
     return Prompt(text, tokenizer.encode(text, add_special_tokens=False))
 
 
@@ -112,6 +122,21 @@ def params_for_each(params: ParamsLike, count: int) -> list[SamplingParams]:
     if len(params) != count:
         raise ValueError(f"there are {len(params)} sampling_params for {count} prompts")
     return list(params)
+
+
+def _refuse_huge(text: str, tokenizer: Tokenizer, max_model_len: int | None) -> None:
+    """Stop early at a text that is far too long. Megabytes would take seconds and gigabytes."""
+    if max_model_len is None:
+        return
+    count = 0
+    for stop in range(_SLICE, len(text), _SLICE):
+        piece = text[stop - _SLICE : stop].encode(errors="replace").decode()
+        count += len(tokenizer.encode(piece, add_special_tokens=False))
+        if count > 2 * max_model_len:  # A cut can add a few tokens, so the count is not exact.
+            raise ValueError(
+                f"a prompt of {len(text):,} characters has about {count:,} tokens in its first "
+                f"{stop:,}: max_model_len is {max_model_len}"
+            )
 
 
 def _token_ids(value: Any) -> list[int]:

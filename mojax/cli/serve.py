@@ -5,7 +5,7 @@ import os
 import resource
 from dataclasses import dataclass
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
@@ -59,8 +59,9 @@ def serve(
     from mojax.server import serve as run
 
     # Typer would take an empty variable for an unset one, and leave the server open.
-    defaults = {"served_model_name": model, "api_key": os.environ.get("MOJAX_API_KEY")}
-    settings = Settings(**defaults | server.given())
+    key = os.environ.get("MOJAX_API_KEY")
+    given: dict[str, Any] = {"served_model_name": model, "api_key": key} | server.given()
+    settings = Settings(**given)
     allow_many_connections()
 
     def load() -> "LLM":

@@ -123,7 +123,7 @@ class Exchange(Response):
         service.check_model(body.model)
         try:
             params = body.params()
-            prompts = body.prompts(worker.tokenizer)
+            prompts = body.prompts(worker.tokenizer, worker.stats["max_model_len"])
             groups = worker.requests(prompts, params)
         except (ValueError, RecursionError) as error:  # the second from quoting a deep value
             raise ApiError(400, str(error)) from None

@@ -63,3 +63,10 @@ class Metrics(Collector):
         yield GaugeMetricFamily("mojax_cache_usage_ratio", "The share of pages held.", used)
         for name, meaning in _COUNTERS.items():
             yield CounterMetricFamily(f"mojax_{name}", meaning, stats[name])
+        by_expert = map(sum, zip(*stats.get("tokens_per_expert", ())))  # over the layers
+        for label, counts in ("expert", by_expert), ("device", stats.get("tokens_per_device", ())):
+            meaning = f"Tokens routed to each {label}, over all layers."
+            family = CounterMetricFamily(f"mojax_{label}_tokens", meaning, labels=[label])
+            for index, count in enumerate(counts):
+                family.add_metric([str(index)], count)
+            yield family

@@ -136,7 +136,7 @@ class Body(_Sampling):
         """How to answer each prompt."""
         raise NotImplementedError
 
-    def prompts(self, tokenizer: Tokenizer | None) -> list[Prompt]:
+    def prompts(self, tokenizer: Tokenizer | None, max_model_len: int) -> list[Prompt]:
         """The prompts, tokenized. That can take seconds."""
         raise NotImplementedError
 
@@ -166,7 +166,7 @@ class CompletionBody(Body):
             prompt_logprobs=self.logprobs if self.echo else None,
         )
 
-    def prompts(self, tokenizer: Tokenizer | None) -> list[Prompt]:
+    def prompts(self, tokenizer: Tokenizer | None, max_model_len: int) -> list[Prompt]:
         prompts = split_prompts(self.prompt)
         self._check_choices(len(prompts))
         if not prompts or not all(isinstance(prompt, str | list) for prompt in prompts):
@@ -174,7 +174,7 @@ class CompletionBody(Body):
             raise ApiError(400, message, param="prompt")
         if self.echo or any(isinstance(prompt, str) for prompt in prompts):
             _need(tokenizer, "echo" if self.echo else "a text prompt")
-        return [read_prompt(prompt, tokenizer) for prompt in prompts]
+        return [read_prompt(prompt, tokenizer, max_model_len) for prompt in prompts]
 
 
 class ChatBody(Body):
@@ -195,7 +195,7 @@ class ChatBody(Body):
             logprobs=self.top_logprobs if self.logprobs else None,
         )
 
-    def prompts(self, tokenizer: Tokenizer | None) -> list[Prompt]:
+    def prompts(self, tokenizer: Tokenizer | None, max_model_len: int) -> list[Prompt]:
         self._check_choices(1)
         _need(tokenizer, "a chat")
         # A template is a program, so a client may give its variables but not its text.
@@ -208,9 +208,9 @@ class ChatBody(Body):
             given = _Message.read(fields, f"messages[{index}].")
             # Templates know the developer by the older name, and skip a role that they don't know.
             role = "system" if given.role == "developer" else given.role
-            name = {} if given.name is None else {"name": given.name}
-            messages.append({"role": role, "content": given.content, **name})
-        return [read_conversation(messages, tokenizer, self.chat_template_kwargs)]
+            named = {} if given.name is None else {"name": given.name}
+            messages.append({"role": role, "content": given.content, **named})
+        return [read_conversation(messages, tokenizer, self.chat_template_kwargs, max_model_len)]
 
 
 def _need(tokenizer: Tokenizer | None, purpose: str) -> None:

@@ -180,10 +180,13 @@ class CompletionReply(Reply):
         logprobs = {
             "tokens": [self._name(token) for token in tokens],
             "token_logprobs": [
-                each and _finite(each[token].logprob) for token, each in zip(tokens, scores)
+                _finite(each[token].logprob) if each else None
+                for token, each in zip(tokens, scores)
             ],
             "top_logprobs": [
-                each and {self._name(token): _finite(each[token].logprob) for token in each}
+                {self._name(token): _finite(each[token].logprob) for token in each}
+                if each
+                else None
                 for each in scores
             ],
             "text_offset": offsets,

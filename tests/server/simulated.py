@@ -50,6 +50,7 @@ class TimedRunner(SimulatedRunner):
 
     def __init__(self, limits, step_ms, launch_ms):
         super().__init__(limits)
+        self._sampled = np.zeros(limits.max_num_seqs, np.int32)
         self._step, self._launch, self._due = step_ms / 1000, launch_ms / 1000, 0.0
 
     def run(self, plan):
@@ -57,9 +58,9 @@ class TimedRunner(SimulatedRunner):
         if FATAL in inputs.tokens:
             raise RuntimeError("the device is on fire")
         last = inputs.tokens[inputs.last_rows]
-        last = np.where(last < 0, self.last_token[np.maximum(~last, 0)], last)
+        last = np.where(last < 0, self._sampled[np.maximum(~last, 0)], last)
         sampled, sampling = 97 + (last - 96) % 26, inputs.sampler_slots >= 0
-        self.last_token[inputs.sampler_slots[sampling]] = sampled[sampling]
+        self._sampled[inputs.sampler_slots[sampling]] = sampled[sampling]
         time.sleep(self._launch)
         self._due = max(self._due, time.perf_counter()) + self._step
         return _Result(_packed(sampled, np.zeros(len(sampled))), self._due), None
@@ -95,6 +96,6 @@ class SimulatedLLM:
 if __name__ == "__main__":
     model, settings = map(json.loads, sys.argv[1:])
     try:
-        serve(lambda: SimulatedLLM(**model), Settings(served_model_name=NAME, **settings))
+        serve(lambda: SimulatedLLM(**model), Settings(**{"served_model_name": NAME} | settings))
     except KeyboardInterrupt:
         sys.exit(130)

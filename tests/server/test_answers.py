@@ -215,7 +215,7 @@ def test_echo_with_no_answer(client, stream):
     assert usage["completion_tokens"] == 0
 
 
-def test_cached_tokens_are_reported(client, server):
+def test_cached_tokens_and_the_metrics_count_exactly(client, server):
     before, prompt = server.metrics(), [201] * (3 * PAGE + 1)
     usages = [create(client.completions, stream, prompt=prompt)[1] for stream in (False, True)]
     assert [usage["prompt_tokens_details"]["cached_tokens"] for usage in usages] == [0, 3 * PAGE]
@@ -229,7 +229,11 @@ def test_cached_tokens_are_reported(client, server):
         "answer_seconds_count": 2,
         'requests_total{status="200"}': 2,
     }
-    assert {name: after[name] - before.get(name, 0) for name in expected} == expected
+    added = {name: value - before.get(name, 0) for name, value in after.items()}
+    assert {name: added[name] for name in expected} == expected
+    computed = 2 * (len(prompt) + 15) - 3 * PAGE
+    routed = [added[f'expert_tokens_total{{expert="{expert}"}}'] for expert in range(4)]
+    assert sum(routed) == added['device_tokens_total{device="0"}'] == computed * 2 * 2  # layers, k
 
 
 @both_ways

@@ -70,8 +70,9 @@ def test_a_full_queue_refuses_until_there_is_room(simulation):
 
 
 def test_a_reader_that_stalls_holds_nobody_up_and_loses_nothing():
-    count, n = 400, 100  # more events than the sockets' buffers hold
-    with Server.simulated({"step_ms": 1}) as server:
+    count, n = 400, 10
+    # Each event holds the name, so the sockets' buffers are soon full.
+    with Server.simulated({"step_ms": 1}, served_model_name="x" * 50_000) as server:
         server.ready()
         slow = server.send(TEXT, {"prompt": "a", "max_tokens": count, "n": n, "stream": True})
         wait_until(lambda: server.metrics()["answer_seconds_count"] == n)
@@ -82,16 +83,18 @@ def test_a_reader_that_stalls_holds_nobody_up_and_loses_nothing():
     for event in events:
         texts[event["choices"][0]["index"]] += event["choices"][0]["text"]
     assert texts == [recited("a", count)] * n
-    assert len(events) < count * n
+    assert len(events) < count * n / 2
 
 
-def test_a_huge_prompt_holds_up_no_other_request(simulation):
-    """The others are answered first, which they could not be while the GIL or a queue was held."""
-    huge = simulation.send(TEXT, {"prompt": "word " * 200_000})
+def test_much_text_holds_up_no_other_request(simulation):
+    """Others are answered while it is tokenized. Only its last prompt turns out to be too long."""
+    large = [
+        simulation.send(TEXT, {"prompt": ["word " * 12_000] * 8 + ["a" * 70_000]}) for _ in "ab"
+    ]
     answered = 0
-    while not select.select([huge.sock], [], [], 0)[0]:
+    while not select.select([each.sock for each in large], [], [], 0)[0]:
         assert simulation.fetch(TEXT, {"prompt": "a", "max_tokens": 1})[0] == 200
         answered += 1
-    status, reply = finish(huge)
-    assert status == 400 and "1000001 tokens" in reply["error"]["message"]
-    assert answered > 10
+    for status, reply in map(finish, large):
+        assert status == 400 and "70001 tokens" in reply["error"]["message"]
+    assert answered > 5

@@ -103,6 +103,7 @@ def test_a_dead_engine_fails_open_requests_and_the_process():
         assert "the engine died" in server.log and "on fire" in server.log
 
 
+@pytest.mark.slow
 def test_a_model_that_cannot_load_ends_the_command(tmp_path):
     with Server("mojax", "serve", tmp_path, "--port=0") as server:
         assert server.process.wait(PATIENCE) == 1

@@ -67,6 +67,8 @@ def test_fields_that_change_nothing_are_accepted(server):
         (TEXT, {"prompt": [-(10**30)]}, "token id -1000"),
         (TEXT, {"prompt": "a\ud800"}, "not valid Unicode"),
         (TEXT, {"prompt": ["a", "a" * MAX_LEN]}, f"max_model_len is {MAX_LEN}"),
+        (TEXT, {"prompt": "a" * MIB}, "first 65,536: max_model_len"),
+        (CHAT, {"messages": HI * 20_000}, "first 65,536: max_model_len"),
         (TEXT, {"prompt": ["a"] * 129}, "at most 128"),
         (TEXT, {"prompt": ["a", "b"], "n": 65}, "at most 128"),
         (CHAT, {"n": 10**12}, "at most 128"),

@@ -123,7 +123,7 @@ class Soak:
 
 @pytest.mark.slow
 def test_soak(folder, llm):
-    limits = {"max_num_seqs": 32, "max_num_batched_tokens": 64, "kv_cache_tokens": 512}
+    limits = {"max_num_seqs": 32, "max_num_batched_tokens": 64}
     with start_server(folder, **limits) as server:
         soak, resident = Soak(server.url, llm), []
         start = server.ready().metrics()
@@ -132,12 +132,14 @@ def test_soak(folder, llm):
             end = server.wait_until_idle()
             resident.append(round(end["process_resident_memory_bytes"] / 2**20, 1))
         after_warmup = server.log.partition("Ready: ")[2]
-    totals = {name: value for name, value in end.items() if "_total" in name}
+    totals = {
+        name: value for name, value in end.items() if "_total" in name and "expert" not in name
+    }
     print(dict(soak.outcomes), totals, f"resident MiB after each round: {resident}", sep="\n")
 
     assert soak.outcomes.total() == REQUESTS
     assert end["preemptions_total"] > 50 and end["cached_tokens_total"] > 0
     assert end['requests_total{status="499"}'] > REQUESTS // 10
     assert end["process_open_fds"] <= start["process_open_fds"] + 2
-    assert resident[-1] - resident[0] < 8
+    assert resident[-1] - resident[1] < 5  # the allocators settle in the first half
     assert "Compiling" not in after_warmup and "Traceback" not in after_warmup

@@ -90,6 +90,7 @@ def test_failing_template_still_loads(tmp_path, template, message):
         ([{"content": "hi"}], "role"),
         ([{"role": "user"}], "content"),
         ([{"role": "user", "content": [{"type": "image_url"}]}], "image_url"),
+        ([{"role": "user", "content": [{"text": "a" * 99}, {"type": "file"}]}], "type 'file'"),
     ],
 )
 def test_bad_messages(tmp_path, messages, message):

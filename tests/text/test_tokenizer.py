@@ -1,4 +1,5 @@
 import codecs
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import jax.numpy as jnp
 import numpy as np
@@ -85,3 +86,12 @@ def test_broken_file_is_named(tmp_path, name, content):
 def test_bad_text(tmp_path, text, message):
     with pytest.raises(ValueError, match=message):
         Tokenizer.from_folder(write_tokenizer(tmp_path)).encode(text)
+
+
+def test_other_threads_run_while_a_text_is_encoded(tmp_path):
+    tokenizer, turns = Tokenizer.from_folder(write_tokenizer(tmp_path)), 0
+    with ThreadPoolExecutor(1) as pool:
+        ids = pool.submit(tokenizer.encode, "word " * 100_000)
+        while not wait([ids], timeout=0.001).done:
+            turns += 1
+    assert len(ids.result()) == 500_001 and turns > 10
