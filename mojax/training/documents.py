@@ -43,8 +43,8 @@ class Reader:
 
     def read(self, path: Path) -> Iterator[Document]:
         """The file's documents. A plain text file is one."""
-        suffixes = {suffix.lower() for suffix in Path(path.name.removesuffix(".gz")).suffixes[-1:]}
-        if suffixes & TABLE_SUFFIXES:
+        suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+        if suffix in TABLE_SUFFIXES:
             raise ValueError(f"{path} is a table; save it as JSON Lines with 'text' or 'messages'")
         with contextlib.closing(_lines(path)) as lines:
             head = []
@@ -55,7 +55,9 @@ class Reader:
             else:
                 raise ValueError(f"{path} is empty")
             everything = itertools.chain(head, lines)
-            if suffixes & JSON_SUFFIXES or _looks_like_record(head[-1][1]):
+            if suffix in JSON_SUFFIXES and head[-1][1].lstrip().startswith("["):
+                yield from self._array(path, "".join(line for _, line in everything))
+            elif suffix in JSON_SUFFIXES or _looks_like_record(head[-1][1]):
                 yield from self._records(path, everything)
             else:
                 yield self._plain_text(path, everything)
@@ -81,7 +83,17 @@ class Reader:
                     documents = self._record(_parse(line))
                 yield from documents
 
-    def _record(self, record: dict[str, Any]) -> list[Document]:
+    def _array(self, path: Path, text: str) -> Iterator[Document]:
+        with _at(str(path)):
+            records = _parse(text, whole_file=True)
+        for number, record in enumerate(records, 1):
+            with _at(f"{path}, record {number}"):
+                documents = self._record(record)
+            yield from documents
+
+    def _record(self, record: Any) -> list[Document]:
+        if not isinstance(record, dict):
+            raise ValueError(f"must be one JSON object, got {json.dumps(record):.60}")
         key = next((key for key in KEYS if record.get(key) is not None), None)
         if key is None:
             found = ", ".join(f"{k!r}" + (" (null)" if k in KEYS else "") for k in record)
@@ -164,7 +176,7 @@ def _lines(path: Path) -> Iterator[Line]:
                 if fault := _NOT_TEXT.search(line):
                     raise ValueError(
                         f"{path}, line {number}: byte 0x{ord(fault[0]) & 0xFF:02X} at column "
-                        f"{fault.start() + 1} is not UTF-8 text; save the file as UTF-8"
+                        f"{fault.start() + 1} is not UTF-8 text; save it as UTF-8, without NULs"
                     )
                 yield number, line
         except (UnicodeError, EOFError, zlib.error, gzip.BadGzipFile) as error:
@@ -173,9 +185,10 @@ def _lines(path: Path) -> Iterator[Line]:
 
 def _blocks(lines: Iterable[Line]) -> Iterator[Line]:
     """Runs of lines, each with its first number, cut where no token is likely to span the cut."""
-    first, size, block = 1, 0, []
+    first, size, block = 1, 0, [""]
     for number, line in lines:
-        if size >= BLOCK and (line[0].isalnum() or size >= 16 * BLOCK):
+        is_clean = line[0].isalnum() and block[-1][-2:].strip()  # no other white space nearby
+        if size >= (BLOCK if is_clean else 16 * BLOCK):
             yield first, "".join(block)
             first, size, block = number, 0, []
         block.append(line)
@@ -187,17 +200,17 @@ def _looks_like_record(line: str) -> bool:
     return line.lstrip().startswith("{") and any(f'"{key}"' in line for key in KEYS)
 
 
-def _parse(line: str) -> dict[str, Any]:
+def _parse(text: str, whole_file: bool = False) -> Any:
     try:
-        record = json.loads(line)
-    except (json.JSONDecodeError, RecursionError) as error:
-        cause = f"{error.msg} at column {error.colno}" if isinstance(error, ValueError) else error
+        return json.loads(text)
+    except RecursionError:
+        raise ValueError("not valid JSON (nested too deeply)") from None
+    except json.JSONDecodeError as error:
+        line = f"line {error.lineno}, " if whole_file else ""
         raise ValueError(
-            f"not valid JSON ({cause}); JSON Lines has one whole object on each line"
+            f"not valid JSON ({error.msg} at {line}column {error.colno}); "
+            "the file must hold one whole object on each line, or one array of them"
         ) from None
-    if not isinstance(record, dict):
-        raise ValueError(f"each line must hold one JSON object, got {line:.60}")
-    return record
 
 
 def _is_learned(message: dict[str, Any], index: int) -> bool:

@@ -51,6 +51,10 @@ class RunFolder:
             )
             stack.callback(self._manager.close)
             self.saved = self._read_record()
+            if not self.saved and (path / MODEL).exists():
+                raise FileExistsError(
+                    f"{path} holds a trained model, but no checkpoint; choose another --out"
+                )
             self._metrics = stack.enter_context((path / METRICS).open("ab"))
             self._stack = stack.pop_all()
 

@@ -72,6 +72,11 @@ def test_files_are_read_however_they_were_saved(read, saved):
     assert whole.learned.all()
 
 
+def test_a_json_array_is_read_like_lines(read):
+    array = json.dumps([{"text": text} for text in TEXTS], indent=2)
+    assert shown(read(array, "data.json")) == shown(read(LINES))
+
+
 def test_a_long_text_gets_no_marks_between_its_blocks(read, monkeypatch):
     vocabulary = {letter: i for i, letter in enumerate("▁\nab")}
     backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, merges=[]))
@@ -146,7 +151,9 @@ def test_a_bad_line_is_reported_by_number(read, line, message):
         (b"text\nhello\n", "a.CSV", "is a table"),
         ("hello".encode("utf-16-le"), "a.txt", "line 1: byte 0x00"),
         (gzip.compress(LINES.encode())[:-9], "a.gz", "is damaged"),
-        (b'[\n {"text": "a"}\n]', "a.json", "line 1: .* one whole object on each line"),
+        (b'{\n "text": "a"\n}', "a.json", "line 1: .* one whole object on each line"),
+        (b'[\n {"text": "a"},\n {"text": }\n]', "a.json", "at line 3, column 11"),
+        (b'[{"text": "a"}, "b"]', "a.json", "record 2: must be one JSON object"),
     ],
 )
 def test_a_file_of_another_kind_is_refused(read, content, name, message):

@@ -123,3 +123,6 @@ def test_a_folder_in_other_use_is_left_alone(whole, copy, tmp_path):
         pytest.raises(OSError, match="another process is training"),
     ):
         run(whole.model, whole.data, copy, **SETTINGS)
+    shutil.rmtree(copy / "checkpoints")
+    with pytest.raises(FileExistsError, match="holds a trained model, but no checkpoint"):
+        run(whole.model, whole.data, copy, **SETTINGS)

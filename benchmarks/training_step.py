@@ -1,0 +1,121 @@
+"""The speed and memory of the step that `mojax train` runs, on random weights and tokens.
+
+    python benchmarks/training_step.py tests/configs/granite-1b-a400m --out mojax.json
+    python benchmarks/training_step.py tests/configs/olmoe-1b-7b --layers 11 --offload stream
+
+With `--offload` the gradients are also timed alone, to show what the update adds.
+"""
+
+import argparse
+import json
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+sys.path.append(str(Path(__file__).resolve().parents[1]))  # mojax need not be installed
+
+import jax
+import numpy as np
+
+import mojax
+from mojax.training import memory
+from mojax.training.blueprint import Blueprint
+from mojax.training.packing import Batch
+from mojax.training.settings import Settings
+from mojax.training.step import Step
+
+WARMUP_STEPS = 2
+RATE = 1e-5
+
+
+def median_seconds(call: Callable[[], Any], steps: int) -> float:
+    seconds = []
+    for _ in range(WARMUP_STEPS + steps):
+        start = time.perf_counter()
+        jax.block_until_ready(call())
+        seconds.append(time.perf_counter() - start)
+    return statistics.median(seconds[WARMUP_STEPS:])
+
+
+def measure(folder: str, args: argparse.Namespace) -> dict[str, Any]:
+    settings = Settings(
+        seq_len=args.seq_len, batch_size=args.batch_size, accumulate=args.accumulate,
+        offload_optimizer=bool(args.offload), offload_update=args.offload or "stream",
+        dtype="bfloat16", implementation=args.implementation, remat=args.remat, balance_loss=0.001,
+    )  # fmt: skip
+    blueprint = Blueprint(folder, settings)
+    step, start = Step(blueprint, settings), time.perf_counter()
+    compiled = step.compile(args.remat)
+    compile_seconds = time.perf_counter() - start
+    memory.check_fits(blueprint, settings, step.state_shapes, compiled)
+
+    # The benchmarks' random weights spread tokens over the experts, as trained ones do.
+    model = mojax.load(folder, mesh=blueprint.mesh, dtype="bfloat16", load_format="dummy")
+    weights = dict(zip(blueprint.shapes, jax.tree.leaves(model), strict=True))
+    state, outcome = step.optimizer.init(weights), None
+    shape = args.batch_size, args.seq_len
+    positions = np.broadcast_to(np.arange(args.seq_len, dtype=np.int32), shape)
+    tokens = np.random.default_rng(0).integers(blueprint.config.vocab_size, size=shape, dtype="i")
+    batch = Batch(tokens, positions, np.zeros(shape, np.int32), positions > 0)
+
+    def train() -> Any:
+        nonlocal weights, state, outcome
+        weights, state, outcome = step(weights, state, batch, RATE)
+        return weights, state
+
+    seconds = median_seconds(train, args.steps)
+    [device] = blueprint.mesh.devices.flat
+    measures, _, applied = jax.device_get(outcome)
+    counts = measures.tokens_per_expert
+    results = {
+        "setup": {"device": device.device_kind, "jax": jax.__version__, **vars(args)},
+        "parameters": sum(x.size for x in weights.values()),
+        "compile_seconds": compile_seconds,
+        "seconds_per_step": seconds,
+        "tokens_per_s": tokens.size / seconds,
+        "peak_device_gb": (device.memory_stats() or {}).get("peak_bytes_in_use", 0) / 1e9,
+        "last_loss": float(measures.loss),
+        "last_step_applied": bool(applied),
+        "busiest_expert": float((counts.max(1) / counts.mean(1)).max()) if counts.size else None,
+    }
+    if args.offload:
+        alone = jax.jit(step.gradients, static_argnums=2, compiler_options=step.compiler_options)
+        rest = median_seconds(lambda: alone(weights, step.place(batch), args.remat), args.steps)
+        results |= {
+            "state_gb": memory.share_bytes(step.state_shapes) / 1e9,
+            "gradient_seconds": rest,
+            "update_seconds": seconds - rest,
+        }
+    return results
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("model", help="a folder with a config.json")
+    parser.add_argument("--layers", type=int, help="cut the model to this many")
+    parser.add_argument("--seq-len", type=int, default=4096)
+    parser.add_argument("--batch-size", type=int, default=4)
+    parser.add_argument("--accumulate", type=int, default=1)
+    parser.add_argument("--steps", type=int, default=5)
+    parser.add_argument("--remat", action="store_true")
+    parser.add_argument("--offload", choices=["stream", "cpu"])
+    parser.add_argument("--implementation", choices=["auto", "mosaic", "xla"], default="auto")
+    parser.add_argument("--out", help="a file for the results")
+    args = parser.parse_args(arguments)
+
+    config = json.loads(Path(args.model, "config.json").read_text())
+    config["num_hidden_layers"] = args.layers or config["num_hidden_layers"]
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(config))
+        text = json.dumps(measure(folder, args), indent=2)
+    print(text)
+    if args.out:
+        Path(args.out).write_text(text + "\n")
+
+
+if __name__ == "__main__":
+    main()
