@@ -12,7 +12,10 @@ from jax.sharding import Mesh
 from mojax.engine import backend
 from mojax.engine.options import check_flag, check_integer
 from mojax.models import Config, Decoder, checkpoint
+from mojax.models.checkpoint.memory import offloaded_bytes
+from mojax.models.checkpoint.outline import expert_matrices, offloaded_layers
 from mojax.models.mesh import check_layout, make_mesh
+from mojax.models.offload import on_host
 from mojax.text import Tokenizer
 from pallas_kernels import Implementation
 
@@ -82,14 +85,12 @@ class Parallelism:
     def check_agrees(self, model: Decoder) -> None:
         """Refuse a layout other than that of a model already in memory."""
         layout = model.layout
-        is_alone = not (layout.data or layout.tensor)  # its one device owns whole experts anyway
         own = {
             "tensor_parallel_size": layout.size(layout.tensor),
             "data_parallel_size": layout.size(layout.data),
-            "enable_expert_parallel": self.enable_expert_parallel
-            if is_alone
-            else bool(layout.experts),
         }
+        if layout.data or layout.tensor:  # a single device owns whole experts either way
+            own["enable_expert_parallel"] = bool(layout.experts)
         for name, value in own.items():
             if (given := getattr(self, name)) not in (None, value):
                 raise ValueError(
@@ -99,11 +100,22 @@ class Parallelism:
 
 
 def check_agrees(
-    model: Decoder, dtype: Any, implementation: str, revision: str | None, load_format: str
+    model: Decoder,
+    *,
+    dtype: Any,
+    quantization: str | None,
+    cpu_offload_gb: float,
+    revision: str | None,
+    implementation: str,
+    load_format: str,
 ) -> None:
     """Refuse loading options that a model already in memory does not meet."""
     own_dtype = jnp.dtype(model.dtype)
+    formats = (None, model.quantization, model.quantization == "fp8" and "compressed-tensors")
     conflicts = {
+        f"quantization={quantization!r}": quantization not in formats,
+        f"cpu_offload_gb={cpu_offload_gb!r}": bool(cpu_offload_gb)
+        and [*map(on_host, expert_matrices(model))] != offloaded_layers(model, cpu_offload_gb),
         f"dtype={dtype!r}": dtype not in ("auto", own_dtype.name, own_dtype, model.dtype),
         f"implementation={implementation!r}": implementation not in ("auto", model.implementation),
         f"revision={revision!r}": revision is not None,
@@ -112,8 +124,9 @@ def check_agrees(
     for option, conflict in conflicts.items():
         if conflict:
             raise ValueError(
-                f"{option} cannot be applied to a loaded model (this one has dtype {own_dtype} "
-                f"and implementation {model.implementation!r}): pass it to mojax.load"
+                f"{option} cannot be applied to a loaded model (this one has dtype {own_dtype}, "
+                f"quantization {model.quantization!r}, {offloaded_bytes(model) / 1e9:.1f} GB "
+                f"offloaded and implementation {model.implementation!r}): pass it to mojax.load"
             )
 
 

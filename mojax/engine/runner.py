@@ -60,6 +60,7 @@ class Runner:
 
     _pages: Any = None
     _state: Any = None
+    _gaps: list[list[jax.Array]]
 
     def __init__(
         self, model: Decoder, limits: Limits, device: jax.Device, progress: Progress | None = None

@@ -7,6 +7,7 @@ from flax import nnx
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
 from mojax.models import Decoder
+from mojax.models.offload import host_sharding, on_host
 from mojax.models.sharding import variables_and_specs
 from mojax.models.state import is_variable
 
@@ -26,11 +27,12 @@ class Structure:
         self.config, self.layout, self.dtype = model.config, model.layout, model.dtype
         self._device = device
         self._graph, state = _split(model)
+        self._tree: Any
         paths, self._tree = jax.tree.flatten_with_path(state)
         self._names = [jax.tree_util.keystr(p[:-1], simple=True, separator=".") for p, _ in paths]
         specs = {id(variable): spec for variable, spec in zip(*variables_and_specs(model))}
         self.shapes = [
-            self.shaped(array, specs.get(id(variable), PartitionSpec()))
+            self._placed(array, specs.get(id(variable), PartitionSpec()))
             for variable in jax.tree.leaves(nnx.state(model), is_leaf=is_variable)
             for array in jax.tree.leaves(variable)
         ]
@@ -46,6 +48,13 @@ class Structure:
         where = self.sharding(spec)
         return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=where), like)
 
+    def _placed(self, weight: Any, spec: PartitionSpec) -> jax.ShapeDtypeStruct:
+        """An offloaded weight stays on the host."""
+        shape = self.shaped(weight, spec)
+        if not on_host(weight):
+            return shape
+        return shape.update(sharding=host_sharding(shape.sharding or weight.sharding))
+
     def merge(self, weights: list) -> Decoder:
         return nnx.merge(self._graph, jax.tree.unflatten(self._tree, weights))
 
@@ -54,7 +63,7 @@ class Structure:
         graph, state = _split(model)
         weights, tree = jax.tree.flatten(state)
         change = "other modules, options or parameters"
-        if tree == self._tree:
+        if self._tree == tree:
             changes = [
                 f"{name} as {new.dtype}{list(new.shape)} instead of {old.dtype}{list(old.shape)}"
                 for name, new, old in zip(self._names, weights, self.shapes, strict=True)

@@ -1,8 +1,9 @@
-"""One of two hosts: `python -m tests.parallel.host PORT RANK`. It prints a JSON line an event."""
+"""One of two hosts: `python -m tests.parallel.host PORT RANK FILE`. It writes a JSON line an event."""
 
 import json
 import os
 import sys
+import threading
 
 import jax
 
@@ -27,14 +28,17 @@ def answers(llm):
     return [r.outputs[0].token_ids for r in llm.generate(PROMPTS, PARAMS, use_tqdm=False)]
 
 
-def say(value):
-    print(json.dumps(value), flush=True)
+def main(port, rank, file):
+    def say(value):
+        print(json.dumps(value), file=file, flush=True)
 
-
-def main(port, rank):
     address = f"127.0.0.1:{port}"
     jax.distributed.initialize(
-        address, num_processes=2, process_id=rank, coordinator_bind_address=address
+        address,
+        num_processes=2,
+        process_id=rank,
+        coordinator_bind_address=address,
+        heartbeat_timeout_seconds=10,
     )
     options.CPU_LADDER = ()
     read, read_shard = [], loading.read_shard
@@ -50,10 +54,12 @@ def main(port, rank):
         except ValueError as error:
             say(str(error))
 
-    for index, _ in enumerate(iter(lambda: answers(llm), None)):
-        if rank == int(os.environ["LOST_RANK"]) and index == 1:
-            os._exit(9)
+    if rank == int(os.environ["LOST_RANK"]):
+        threading.Timer(1, os._exit, [9]).start()
+    while True:
+        answers(llm)
 
 
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+    with open(sys.argv[3], "w") as events:
+        main(int(sys.argv[1]), int(sys.argv[2]), events)

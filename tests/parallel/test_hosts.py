@@ -24,28 +24,25 @@ def test_two_hosts_answer_as_one_and_a_lost_one_ends_the_other(lost, monkeypatch
         "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",
         "LOST_RANK": str(lost),
     }
-    logs = [tmp_path / f"{rank}.log" for rank in range(2)]
-    hosts = []
+    options = {"cwd": Path(__file__).parents[2], "env": os.environ | settings}
+    files, hosts = [tmp_path / f"{rank}.jsonl" for rank in range(2)], []
     try:
-        for rank, log in enumerate(logs):
-            with log.open("w") as errors:
-                command = [sys.executable, "-m", "tests.parallel.host", str(port), str(rank)]
-                options = {"cwd": Path(__file__).parents[2], "env": os.environ | settings}
-                hosts += [
-                    subprocess.Popen(command, stdout=subprocess.PIPE, stderr=errors, **options)
-                ]
+        for rank, file in enumerate(files):
+            command = [sys.executable, "-m", host.__name__, str(port), str(rank), file]
+            hosts.append(subprocess.Popen(command, **options))
         monkeypatch.setattr("mojax.engine.options.CPU_LADDER", ())
         alone = host.engine()
         wanted = host.answers(alone)
-        outputs = [process.communicate(timeout=240)[0] for process in hosts]
+        for process in hosts:
+            process.wait(timeout=300)
     finally:
         for process in hosts:
             process.kill()
 
     experts = sum(leaf.size for leaf in jax.tree.leaves(alone.model) if leaf.ndim > 2)
-    for output, log in zip(outputs, logs):
-        events = [json.loads(line) for line in output.splitlines() if not line.startswith(b"[Gloo")]
-        assert events[:3] == [[[0, 0], [1, 1]], experts // 2, wanted], log.read_text()
+    for file in files:
+        events = list(map(json.loads, file.read_text().splitlines()))
+        assert events[:3] == [[[0, 0], [1, 1]], experts // 2, wanted]
         assert "every host must give the same prompts" in events[3]
         assert "need 4 devices, but there are only 2" in events[4]
     assert hosts[lost].returncode == 9 and hosts[1 - lost].returncode != 0
