@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from ..mosaic import LOG2_E
+from ..mosaic import LOG2_E, whole
 from .hopper_backward import sweep
 from .hopper_blocks import Mask
 from .hopper_feed import KEYS
@@ -25,7 +25,7 @@ class Saved(NamedTuple):
     log_totals: jax.Array  # [heads, B, T in whole tiles]: log2 of each softmax's denominator
 
 
-def _whole_tiles(x: jax.Array, mode: str = "constant") -> jax.Array:
+def _padded(x: jax.Array, mode: str = "constant") -> jax.Array:
     return jnp.pad(x, [(0, 0), (0, -x.shape[1] % TOKENS), *[(0, 0)] * (x.ndim - 2)], mode)
 
 
@@ -33,7 +33,7 @@ def _mask(
     q: jax.Array, k: jax.Array, ids: jax.Array | None, causal: bool, window: int | None
 ) -> Mask:
     """Tokens that fill up the last tile continue the last segment, so that each sees some key."""
-    ids = None if ids is None else _whole_tiles(ids.astype(jnp.int32), "edge")
+    ids = None if ids is None else _padded(ids.astype(jnp.int32), "edge")
     return Mask(len(q), q.shape[1], k.shape[1], causal, window, ids)
 
 
@@ -86,7 +86,7 @@ def forward(
     **options: Any,
 ) -> tuple[jax.Array, Saved]:
     mask = _mask(q, k, segment_ids, causal, window)
-    padded = _whole_tiles(q), _whole_tiles(k), _whole_tiles(v)
+    padded = _padded(q), _padded(k), _padded(v)
     out, log_totals = _attend(
         *padded, mask.ids, (padded[1] if causal else k).shape[1],
         sinks=sinks, blocks=mask.plan(TOKENS, KEYS).reshape(-1, 4),
@@ -103,11 +103,12 @@ def backward(
     q, k, v, segment_ids, sinks, out, log_totals = saved
     # What a softmax's gradient subtracts from each weight's: their mean under the weights.
     means = (out.astype(jnp.float32) * d_out.astype(jnp.float32)).sum(axis=3)
-    means = _whole_tiles(means).transpose(2, 0, 1)
+    # Fused with what follows, the sum would read across rows.
+    means = _padded(whole(means)).transpose(2, 0, 1)
     run = functools.partial(
         sweep,
-        (_whole_tiles(q), _whole_tiles(d_out)),
-        (_whole_tiles(k), _whole_tiles(v)),
+        (_padded(q), _padded(d_out)),
+        (_padded(k), _padded(v)),
         jnp.stack([log_totals, means], axis=2),
         _mask(q, k, segment_ids, causal, window),
         **options,

@@ -31,7 +31,7 @@ def check_paged(
 ):  # fmt: skip
     """`batch` has (new tokens, all tokens) for each sequence. Unused slots hold NaN.
 
-    Pages outside the window are not in the cache at all: the interpreter raises if one is read.
+    So do the pages outside the window, which would spoil the result even with a weight of 0.
     """
     heads, kv_heads, dim = heads
     counts, lengths = np.array(batch, np.int32).T
@@ -50,7 +50,7 @@ def check_paged(
     if fp8:
         cache, dirty = (cache_reference.for_cache(x, FP8_CACHE) for x in (cache, dirty))
     first_page = (lengths - counts + 1 - (window or lengths)) // page_size
-    trimmed = np.where(np.arange(table.shape[1]) < first_page[:, None], pages, table)
+    trimmed = np.where(np.arange(table.shape[1]) < first_page[:, None], 0, table)
     offsets = np.cumsum([0, *counts], dtype=np.int32)
     options = {"scale": 2 * dim**-0.5, "window": window}
     run = functools.partial(paged_attention, implementation=implementation, **options)
@@ -127,7 +127,6 @@ def test_prefill_mixed_with_decode(implementation, heads, page_size, window, tok
     interpret=[
         ((8, 1, 64), 32, 128, 2, [(1, 700), (1, 0)], True, False, jnp.bfloat16),
         ((2, 1, 64), 32, 128, 70, [(60, 420), (1, 300), (2, 3)], True, True, jnp.bfloat16),
-        ((1, 1, 128), 16, None, 40, [(30, 400), (1, 70), (3, 9)], False, True, jnp.float16),
     ],
     gpu=[
         (GPT_OSS, 32, 128, 1100, MIXED, True, False, jnp.bfloat16),
@@ -144,6 +143,13 @@ def test_sinks_and_an_fp8_cache(
 ):
     options = {"sinks": sinks, "fp8": fp8, "dtype": dtype}
     check_paged(implementation, heads, page_size, window, tokens, batch, **options)
+
+
+@pytest.mark.slow
+@cases("dtype", interpret=[jnp.float16], gpu=[])
+def test_an_fp8_cache_with_wide_heads(implementation, dtype):
+    batch = [(30, 400), (1, 70), (3, 9)]
+    check_paged(implementation, (1, 1, 128), 16, None, 40, batch, fp8=True, dtype=dtype)
 
 
 @cases("dim", interpret=[64], gpu=[128])

@@ -32,14 +32,23 @@ def with_gradients(attention):
     return run
 
 
-def assert_gradient_close(got, want):
-    """Like `assert_rows_close`, but a row that cancels to nothing is held to a typical row's norm.
+def assert_gradients_close(got, want, d_out):
+    """Gradients can cancel to nothing, so each is also held to the size of its terms.
 
-    The weights, their gradients, the output and the result are each rounded to 16 bits.
+    The weights, their gradients, the output and the result are each rounded to 16 bits. A row's
+    terms are about as large as a typical row or, early in a segment, as the token's output.
     """
-    typical = np.sqrt(np.square(want).sum(axis=-1).mean())
-    floor = np.full((*want.shape[:-1], 1), typical)
-    assert_rows_close(*(np.concatenate([x, floor], axis=-1) for x in (got, want)), 2**-6)
+    out, *gradients, d_sinks = jax.tree.map(np.asarray, want)
+    assert_rows_close(got[0], out)
+    out_size = np.sqrt(np.square(out).sum(axis=3).mean(axis=2))[:, :, None, None]
+    for ours, theirs in zip(got[1:4], gradients, strict=True):
+        terms = np.full_like(theirs[..., :1], np.sqrt(np.square(theirs).sum(axis=3).mean()))
+        if theirs.shape[1] == out.shape[1]:
+            terms = np.maximum(terms, out_size)
+        assert_rows_close(*(np.concatenate([x, terms], axis=3) for x in (ours, theirs)), 2**-6)
+    if d_sinks is not None:
+        terms = np.sqrt(np.square((out * np.float32(d_out)).sum(axis=3)).sum(axis=(0, 1)))
+        np.testing.assert_array_less(abs(got[4] - d_sinks), 2**-6 * terms)
 
 
 PACKED = ([700, 1, 64, 1100, 150], [2048])
@@ -47,11 +56,7 @@ PACKED = ([700, 1, 64, 1100, 150], [2048])
 
 @cases(
     "heads,tokens,keys,causal,window,rows,sinks",
-    interpret=[
-        ((2, 1, 64), 380, 380, True, None, ([70, 290],), True),
-        ((1, 1, 128), 270, 270, True, 100, None, False),
-        ((2, 2, 64), 20, 150, False, None, None, False),
-    ],
+    interpret=[((2, 1, 64), 380, 380, True, None, ([70, 290],), True)],
     gpu=[
         (GRANITE, 2048, 2048, True, None, PACKED, False),
         (QWEN, 1024, 1024, True, None, None, False),
@@ -73,8 +78,20 @@ def test_gradients(implementation, heads, tokens, keys, causal, window, rows, si
     options = {"causal": causal, "scale": dim**-0.5, "window": window}
     got = with_gradients(flash_attention)(*arrays, implementation=implementation, **options)
     want = in_float32(with_gradients(reference.flash_attention), *arrays, **options)
-    assert_rows_close(got[0], want[0])
-    jax.tree.map(assert_gradient_close, got[1:], want[1:])
+    assert_gradients_close(got, want, arrays[0])
+
+
+@pytest.mark.slow
+@cases(
+    "case",
+    interpret=[
+        [(1, 1, 128), 500, 500, True, 300, None, False],
+        [(2, 2, 64), 20, 150, False, None, None, False],
+    ],
+    gpu=[],
+)
+def test_gradients_under_other_masks(implementation, case):
+    test_gradients(implementation, *case)
 
 
 @pytest.mark.parametrize(("causal", "window"), [(False, None), (True, None), (True, 21)])
