@@ -65,9 +65,10 @@ def operand(shape: tuple[int, ...], dtype: DTypeLike) -> Any:
 
     Rows of bytes may also be an odd multiple of 64 long.
     """
-    columns = math.gcd(shape[-1], 128) if jnp.dtype(dtype).itemsize == 1 else 64
-    swizzle = plgpu.SwizzleTransform(128 if jnp.dtype(dtype).itemsize > 1 else columns)
-    transforms = plgpu.TilingTransform((8, columns)), swizzle  # type: ignore[abstract]
+    columns, swizzle = (
+        (math.gcd(shape[-1], 128),) * 2 if jnp.dtype(dtype).itemsize == 1 else (64, 128)
+    )
+    transforms = plgpu.TilingTransform((8, columns)), plgpu.SwizzleTransform(swizzle)  # type: ignore[abstract]
     return plgpu.SMEM(shape, dtype, transforms=transforms)
 
 

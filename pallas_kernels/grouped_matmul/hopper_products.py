@@ -120,7 +120,8 @@ class Rescaled(Product):
                 for slab, i in pieces
             }
             stage, totals = tile.acquire(step), list(totals)
-            rows, row_scales = x_smem.at[stage, live], 1.0
+            rows = x_smem.at[stage, live]
+            row_scales: jax.Array | float = 1.0
             if rounded:
                 round_tile(rows, Rounded(rounded.values.at[live], rounded.scales.at[live]))
                 plgpu.commit_smem()

@@ -10,10 +10,10 @@ from ..dispatch import (
     Implementation,
     check_same_dtype,
     check_shapes,
-    needs_multiple,
     select,
 )
-from ..linear import linear
+from ..linear import check_weights, lacks, linear
+from ..quantized import Weight
 from . import hopper, reference, xla
 from .reference import FP8_CACHE
 
@@ -71,7 +71,7 @@ def rotate_and_write_kv(
 def project_and_write_kv(
     cache: jax.Array,
     x: jax.Array,
-    weights: tuple[jax.Array, jax.Array, jax.Array],
+    weights: tuple[Weight, Weight, Weight],
     slots: jax.Array,
     rotation: tuple[jax.Array, jax.Array],
     norms: tuple[jax.Array, jax.Array] | None,
@@ -84,6 +84,7 @@ def project_and_write_kv(
     For few tokens it is one kernel.
     """
     check_cache_dtype("project_and_write_kv", cache, x=x)
+    check_weights("project_and_write_kv", x, weights)
     dim = cache.shape[4]
 
     def in_two_steps(
@@ -102,7 +103,7 @@ def project_and_write_kv(
         implementation,
         kernel=functools.partial(hopper.project_and_write_kv, eps=eps),
         portable=functools.partial(in_two_steps, "xla"),
-        lacks=hopper.lacks(cache, x, *weights) or needs_multiple(64, hidden=x.shape[1]),
+        lacks=hopper.lacks(cache, x) or lacks(x, weights),
     )(*arrays)
 
 

@@ -13,6 +13,8 @@ from jax.typing import DTypeLike
 from ..dispatch import needs_half_precision, needs_multiple
 from ..linear.hopper import Share, Tiles, Total, choose_tiles, project
 from ..mosaic import Ref, launch, load, pad_rows, rows_layout, spread, store, whole
+from ..quantized import Weight
+from ..quantized.activations import takes_fp8
 from .reference import for_cache
 
 MAX_PROJECTED_TOKENS = (
@@ -133,7 +135,7 @@ def rotate_and_write_kv(
 def project_and_write_kv(
     cache: jax.Array,
     x: jax.Array,
-    weights: tuple[jax.Array, jax.Array, jax.Array],
+    weights: tuple[Weight, Weight, Weight],
     slots: jax.Array,
     rotation: tuple[jax.Array, jax.Array],
     norms: tuple[jax.Array, jax.Array] | None,
@@ -189,7 +191,7 @@ def project_and_write_kv(
         "project_and_write_kv",
         padded,
         weights,
-        tiles or choose_tiles(len(padded), x.shape[1], rows=dim, slice_size=128 * 512),
+        tiles or choose_tiles(len(padded), x.shape[1], dim, 128 * 512, takes_fp8(weights[0])),
         epilogue,
         [*operands, *(norms or ())],
         [jax.ShapeDtypeStruct((len(padded), len(weights[0]) // dim, dim), x.dtype)],

@@ -1,6 +1,7 @@
 """Dense projections."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 
@@ -15,14 +16,11 @@ from .hopper_tiles import MAX_TOKENS
 def linear(
     x: jax.Array, weights: Sequence[Weight], *, implementation: Implementation = "auto"
 ) -> tuple[jax.Array, ...]:
-    """`x @ w.T` for each `w` [out, in] of `weights`, in one launch.
+    """`x @ w.T` for each `w` [out, in] of `weights`, in one launch for few tokens.
 
     FP8 weights multiply `x` rounded to FP8.
     """
-    for w in weights:
-        if isinstance(w, Quantized):
-            w.check("linear")
-        check_shapes("linear", x=(x, "tokens in"), weight=(w, "out in"))
+    check_weights("linear", x, weights)
     many = len(x) > MAX_TOKENS and not any(map(takes_fp8, weights))
     return select(
         "linear",
@@ -32,6 +30,13 @@ def linear(
         lacks=lacks(x, weights),
         slower="cuBLAS is faster for many tokens" if many else None,
     )(x, tuple(weights))
+
+
+def check_weights(operation: str, x: jax.Array, weights: Sequence[Any]) -> None:
+    for w in weights:
+        if isinstance(w, Quantized):
+            w.check(operation)
+        check_shapes(operation, x=(x, "tokens in"), weight=(w, "out in"))
 
 
 def lacks(x: jax.Array, weights: Sequence[Weight]) -> str | None:

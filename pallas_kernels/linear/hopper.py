@@ -3,6 +3,8 @@
 The weights take the tensor cores' 64-row side and the tokens their 8-wide side. A cluster makes one
 tile of outputs, each of its blocks from a slice of the input width, so that every multiprocessor
 reads. The blocks then share out the tokens, and each finishes its own.
+
+FP8 has kernels for many tokens too: after cuBLAS, applying the scales would take another pass.
 """
 
 import functools
@@ -71,8 +73,12 @@ def _scratch(x: Any, t: Tiles) -> list[Any]:
 def _multiply(ws: Sequence[Ref], x: Ref, share: Share, t: Tiles, *scratch: Ref) -> jax.Array:
     """This block's slice of the product, [rows, tokens]."""
     w_smem, x_smem, ready = scratch
-    steps = x.shape[1] // t.splits // t.depth
-    first_step = lax.axis_index("split") * steps
+    steps: Any
+    steps, longer = divmod(x.shape[1] // t.depth, t.splits)
+    first_step, refills = lax.axis_index("split") * steps, steps + bool(longer) > t.stages
+    if longer:  # the first blocks take one more step
+        first_step += jnp.minimum(lax.axis_index("split"), longer)
+        steps += (lax.axis_index("split") < longer).astype(jnp.int32)
 
     def fetch(step: jax.Array) -> None:
         stage, columns = lax.rem(step, t.stages), pl.ds((first_step + step) * t.depth, t.depth)
@@ -93,7 +99,7 @@ def _multiply(ws: Sequence[Ref], x: Ref, share: Share, t: Tiles, *scratch: Ref) 
             plgpu.barrier_wait(ready.at[stage])
             plgpu.wgmma(acc, w_smem.at[stage], x_smem.at[stage].transpose((1, 0)))
             plgpu.wgmma_wait(0)
-            if steps > t.stages:
+            if refills:
                 pl.when(step + t.stages < steps)(lambda: fetch(step + t.stages))
 
         return acc[...]

@@ -22,6 +22,9 @@ def choose_tiles(
     """Slices of about `slice_size` weights, in flight whole where a cluster of 8 allows it."""
     wanted = 1 << max(0, (rows * depth // slice_size).bit_length() - 1)
     splits = math.gcd(depth // (math.gcd(depth, 128) if fp8 else 64), 8, wanted)
+    if depth % 128 and not fp8 and min(8, wanted) > 1:  # the slices differ by a step
+        splits = min(8, wanted, 1 << (depth // 64).bit_length() - 1)
+        return Tiles(rows, math.gcd(tokens, 64), splits, 64, min(depth // splits // 64, 5))
     step = math.gcd(depth // splits, 256 if rows == 64 else 128)
     stages = min(depth // splits // step, 4 if fp8 else 3)
     return Tiles(rows, math.gcd(tokens, 64), splits, step, stages)

@@ -115,8 +115,8 @@ def _gradient(
 
 def _checked(
     x: jax.Array,
-    gate_up: Weight,
-    down: Weight,
+    gate_up: Any,
+    down: Any,
     weights: jax.Array,
     expert_ids: jax.Array,
     num_tokens: jax.Array | int | None,

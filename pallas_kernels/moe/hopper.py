@@ -92,6 +92,7 @@ def fused_moe(
         choose_tiles(rows_per_expert, width, hidden, gated=True, format=format_of(gate_up)),
         choose_tiles(rows_per_expert, hidden, width, gated=False, format=format_of(down)),
     )
+    rows: Any
     if unsorted:
         rows, index = pad_rows(x, HANDFUL), expert_ids
         groups = _chosen_groups(expert_ids, num_tokens, experts)

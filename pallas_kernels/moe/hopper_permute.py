@@ -136,7 +136,10 @@ def scatter(
     interpret: bool,
     to_fp8: bool = False,
 ) -> list[Any]:
-    """Return the experts' rows, each choice's row [T, k] or -1, and the table of groups."""
+    """Return the experts' rows, each choice's row [T, k] or -1, and the table of groups.
+
+    With `to_fp8` the rows are `Rounded`.
+    """
     size = round_up(ids.size, 8) + experts * (gap + 8)
     if ids.size <= MAX_COUNTED_CHOICES:
         rows = _rows_type(x, size, to_fp8)

@@ -43,7 +43,7 @@ def _scale_pairs(pairs: list[jax.Array], scales: list[jax.Array]) -> jax.Array:
 
     @plgpu.inline_mgpu(
         arg_types=([_WORDS] * len(pairs), [PER_ROW] * len(scales)),
-        return_type=plgpu.ShapeDtypeStruct(shape, jnp.bfloat16, plgpu.Layout.WGMMA),
+        return_type=plgpu.ShapeDtypeStruct(shape, jnp.dtype(jnp.bfloat16), plgpu.Layout.WGMMA),
     )
     def multiply(_: Any, pairs: list[Any], scales: list[Any]) -> Any:
         two = ir.VectorType.get((2,), ir.BF16Type.get())

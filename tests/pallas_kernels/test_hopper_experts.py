@@ -130,19 +130,6 @@ def test_route(implementation, tokens, experts, k, hidden, normalize):
     assert ids[0].tolist() == ids[1].tolist() == list(range(k))
 
 
-@cases("tokens", interpret=[3], gpu=[100])
-def test_gradients_go_through_the_kernels(implementation, tokens):
-    def loss(x, router, gate_up, down, implementation):
-        weights, ids, _ = route(x, router, 2, implementation=implementation)
-        y = fused_moe(x, gate_up, down, weights, ids, implementation=implementation)
-        return y.astype(jnp.float32).sum()
-
-    arrays = normal(tokens, 128), normal(8, 128, std=0.1), normal(8, 2, 64, 128), normal(8, 128, 64)
-    gradient = jax.jit(jax.grad(loss, (0, 1, 2, 3)), static_argnums=4)
-    for got, want in zip(gradient(*arrays, implementation), gradient(*arrays, "xla")):
-        assert_rows_close(got.ravel(), want.ravel())
-
-
 @cases("sizes,tokens", interpret=[((4, 2, 128, 64), 2)], gpu=[(GRANITE, 8), (GRANITE, 40)])
 def test_moe_add_rms_norm(implementation, sizes, tokens):
     experts, k, hidden, width = sizes

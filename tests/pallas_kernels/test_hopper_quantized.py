@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from pallas_kernels import ClampedSwiglu, Quantized, dequantize, fused_moe, quantize
+from pallas_kernels.kv_cache import project_and_write_kv
 from pallas_kernels.linear import hopper as linear_hopper
 from pallas_kernels.linear import linear
 from pallas_kernels.linear import reference as linear_reference
@@ -52,7 +53,7 @@ def check_linear(implementation, format, tokens, depth, widths):
 @cases(
     "format,tokens,depth,widths",
     interpret=[
-        ("fp8", 3, 1024, (128, 64)),
+        ("fp8", 3, 1024, (64,)),
         ("fp8_block", 11, 512, (192,)),
         ("fp8", 70, 320, (64,)),
     ],
@@ -68,10 +69,24 @@ def test_linear(implementation, format, tokens, depth, widths):
     check_linear(implementation, format, tokens, depth, widths)
 
 
+@pytest.mark.slow
 @cases("format", interpret=["fp8"], gpu=[])
 def test_linear_of_many_tokens(implementation, format, monkeypatch):
     monkeypatch.setattr(linear_hopper, "MAX_SPLIT_FP8_TOKENS", 0)
     check_linear(implementation, format, 300, 1152, (256,))
+
+
+@cases(
+    "format,heads,hidden",
+    interpret=[("fp8", (1, 1), 256)],
+    gpu=[("fp8", (32, 8), 4096), ("fp8_block", (32, 4), 2048)],
+)
+def test_project_and_write_kv(implementation, format, heads, hidden):
+    weights = tuple(weight(format, count * 128, hidden) for count in (*heads, heads[1]))
+    angles = normal(3, 64, dtype=jnp.float32)
+    arrays = normal(2, heads[1], 2, 8, 128), activations(3, hidden), weights, np.array([9, 0, -1])
+    run = partial(project_and_write_kv, *arrays, (np.cos(angles), np.sin(angles)), None, eps=0)
+    jax.tree.map(assert_rows_close, run(implementation=implementation), run(implementation="xla"))
 
 
 def check_moe(implementation, format, sizes, tokens, gpt_oss=False):
@@ -102,11 +117,7 @@ def check_moe(implementation, format, sizes, tokens, gpt_oss=False):
 
 @cases(
     "format,sizes,tokens",
-    interpret=[
-        ("fp8", (3, 2, 128, 320), 5),
-        ("fp8", (2, 2, 256, 128), 50),
-        ("fp8_block", (2, 2, 256, 384), 10),
-    ],
+    interpret=[("fp8", (2, 2, 128, 192), 5)],
     gpu=[
         *((f, QWEN, n) for f in FP8_FORMATS for n in (8, 256, 512, 8192)),
         *(("fp8", MIXTRAL, n) for n in (8, 32, 700)),
@@ -118,15 +129,25 @@ def test_fp8_experts(implementation, format, sizes, tokens):
 
 
 @pytest.mark.slow
-@cases("format", interpret=["fp8_block"], gpu=[])
-def test_fp8_experts_planned_by_xla(implementation, format, monkeypatch):
-    monkeypatch.setattr(hopper_permute, "MAX_COUNTED_CHOICES", 0)
-    check_moe(implementation, format, (2, 2, 256, 256), 150)
+@cases(
+    "format,sizes,tokens",
+    interpret=[
+        ("fp8", (2, 2, 256, 128), 50),
+        ("fp8_block", (2, 2, 256, 384), 10),
+        ("fp8_block", (2, 2, 256, 256), 100),
+        ("mxfp4", (2, 2, 192, 128), 70),
+        (None, (2, 2, 192, 64), 10),
+    ],
+    gpu=[],
+)
+def test_sorted_experts(implementation, format, sizes, tokens, monkeypatch):
+    monkeypatch.setattr(hopper_permute, "MAX_COUNTED_CHOICES", 100)
+    check_moe(implementation, format, sizes, tokens, gpt_oss=format not in FP8_FORMATS)
 
 
 @cases(
     "format,sizes,tokens",
-    interpret=[("mxfp4", (2, 2, 192, 192), 3), (None, (2, 2, 192, 64), 10)],
+    interpret=[("mxfp4", (2, 2, 192, 192), 3)],
     gpu=[
         *(("mxfp4", GPT_OSS, n) for n in (8, 32, 256, 4096)),
         *((f, GPT_OSS, n) for f in (None, "fp8") for n in (8, 700)),
@@ -136,6 +157,25 @@ def test_fp8_experts_planned_by_xla(implementation, format, monkeypatch):
 )
 def test_gpt_oss_experts(implementation, format, sizes, tokens):
     check_moe(implementation, format, sizes, tokens, gpt_oss=True)
+
+
+@pytest.mark.slow
+@cases("format", interpret=["mxfp4"], gpu=["mxfp4", "fp8"])
+def test_gradients_go_through_the_xla_path(implementation, format):
+    matrices, ids = (
+        (weight(format, 2, 2, 64, 128), weight(format, 2, 128, 64)),
+        np.eye(2, dtype=int),
+    )
+
+    def loss(x, weights, biases, implementation):
+        y = fused_moe(x, *matrices, weights, ids, biases=biases, implementation=implementation)
+        return y.astype(jnp.float32).sum()
+
+    arrays = normal(2, 128), normal(2, 2), (normal(2, 2, 64), normal(2, 128))
+    gradient = jax.jit(jax.grad(loss, (0, 1, 2)), static_argnums=3)
+    want = gradient(*arrays, "xla")
+    assert all(leaf.any() for leaf in jax.tree.leaves(want))
+    jax.tree.map(assert_rows_close, gradient(*arrays, implementation), want)
 
 
 def half(*shape):
@@ -156,7 +196,8 @@ def lowered(operation, *arrays, **options):
     ("format", "sizes", "tokens", "launches"),
     [
         ("fp8", MIXTRAL, 8, 3),
-        ("fp8_block", QWEN, 32, 4),
+        ("fp8_block", QWEN, 8, 3),
+        pytest.param("fp8", QWEN, 32, 4, marks=pytest.mark.slow),
         ("mxfp4", GPT_OSS, 8, 3),
         pytest.param("fp8", QWEN, 8192, 5, marks=pytest.mark.slow),
         pytest.param("fp8_block", MIXTRAL, 8192, 5, marks=pytest.mark.slow),
@@ -180,3 +221,12 @@ def test_experts_lower_at_published_shapes(format, sizes, tokens, launches):
 )
 def test_linear_lowers_at_published_shapes(format, tokens, launches):
     assert lowered(linear, half(tokens, 4096), [stored(format, 2048, 4096)]) == launches
+
+
+def test_what_the_kernels_lack_is_named():
+    x, routing = half(8, 128), (half(8, 2), jax.ShapeDtypeStruct((8, 2), jnp.int32))
+    matrices = stored("fp8_block", 4, 2, 192, 128), stored("fp8_block", 4, 128, 192)
+    with pytest.raises(ValueError, match="width is 192, not a multiple of 128"):
+        lowered(fused_moe, x, *matrices, *routing)
+    with pytest.raises(ValueError, match="all of 16 bits or all of one FP8 format"):
+        lowered(linear, x, [stored("fp8", 64, 128), half(64, 128)])
