@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from ..dispatch import Implementation, check_shapes, needs_half_precision, needs_multiple, select
 from ..linear.xla import linear
-from . import hopper, reference
+from . import backward, hopper, reference
 
 
 def route(
@@ -44,6 +44,7 @@ def route(
         lacks=needs_half_precision(x, router_weight)
         or needs_multiple(64, width=width)
         or (too_many if experts > hopper.MAX_EXPERTS else None),
+        gradient=backward.gradient(k=k, normalize=normalize),
     )(x, router_weight, None if bias is None else bias.astype(jnp.float32))
 
 
