@@ -141,7 +141,8 @@ class Exchange(Response):
             text = await self._write(reply)
             if not more:
                 text += reply.ending(job.error)
-            await send({"type": "http.response.body", "body": text.encode(), "more_body": more})
+            if text:
+                await send({"type": "http.response.body", "body": text.encode(), "more_body": more})
         self._status = job.error.status if job.error else 200
 
     async def _write(self, reply: Reply) -> str:

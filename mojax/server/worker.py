@@ -23,6 +23,7 @@ from mojax.prompts import Prompt
 from mojax.server.errors import ApiError
 from mojax.server.jobs import Choice, Job
 from mojax.server.metrics import Metrics
+from mojax.server.pacing import Pacer
 from mojax.text import Tokenizer
 
 if TYPE_CHECKING:
@@ -48,6 +49,7 @@ class Worker:
         self._max_queue = max_queue
         self._refusal: ApiError | None = ApiError(503, "the model is loading", code="loading")
         self._preparing = 0
+        self._pacer = Pacer()
         self._open: dict[Request, tuple[Job, Choice]] = {}  # the event loop's
         self._live: set[Request] = set()  # the thread's
         self._inbox: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
@@ -143,8 +145,10 @@ class Worker:
                 job.unfinished -= 1
                 del self._open[request]
                 metrics.whole_answer.observe(now - job.arrival)
-            if job.streamed or not job.unfinished:
+            if not job.unfinished or (job.streamed and choice.count == 1):
                 job.changed.set()
+            elif job.streamed:
+                self._pacer.wake(job.changed)
 
     def _fail(self, job: Job, error: ApiError) -> None:
         job.error = error

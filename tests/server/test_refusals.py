@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 
 from mojax.server.protocol import ChatBody, CompletionBody
 from tests.server.process import finish
-from tests.server.tiny import MAX_LEN, NAME, VOCAB
+from tests.server.tiny import MAX_LEN, NAME, POISON, VOCAB
+from tests.text.tiny import EOS
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 HI = [{"role": "user", "content": "hi"}]
@@ -130,6 +131,24 @@ def test_no_value_of_any_field_breaks_the_server(server, field, value):
     path, name = field
     status, reply = server.fetch(path, GOOD[path] | {name: value})
     assert status in (200, 400, 404) or reply["error"]["code"] == "invalid_logits"
+
+
+@pytest.mark.parametrize(
+    ("fields", "status"),
+    [
+        ({"logit_bias": {"1": 1e300, "2": -1e300, "02": float("-inf")}}, 200),
+        ({"logit_bias": dict.fromkeys(range(VOCAB), float("-inf"))}, 500),
+        ({"temperature": 1e308, "min_p": 5e-324, "top_p": 5e-324, "top_k": 10**30}, 200),
+        ({"temperature": 10**400}, 400),
+        ({"repetition_penalty": 1e308, "seed": 2**64 - 1, "n": 2}, 200),
+        ({"repetition_penalty": 5e-324, "seed": -(2**63)}, 200),
+        ({"min_tokens": 10**30, "max_tokens": 10**40, "prompt": [1] * (MAX_LEN - 1)}, 200),
+        ({"min_tokens": 1, "stop_token_ids": [t for t in range(257) if t != EOS]}, 200),
+        ({"prompt": [1, POISON, 2], "echo": True, "logprobs": 20}, 500),
+    ],
+)
+def test_extreme_values_leave_the_engine_alive(server, fields, status):
+    assert server.fetch(TEXT, GOOD[TEXT] | fields)[0] == status
 
 
 def test_a_large_body_is_refused_before_it_is_sent(server):
