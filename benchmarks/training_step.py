@@ -22,6 +22,7 @@ import jax
 import numpy as np
 
 import mojax
+from mojax.models.checkpoint.outline import share_bytes
 from mojax.training import memory
 from mojax.training.blueprint import Blueprint
 from mojax.training.packing import Batch
@@ -86,7 +87,7 @@ def measure(folder: str, args: argparse.Namespace) -> dict[str, Any]:
         alone = jax.jit(step.gradients, static_argnums=2, compiler_options=step.compiler_options)
         rest = median_seconds(lambda: alone(weights, step.place(batch), args.remat), args.steps)
         results |= {
-            "state_gb": memory.share_bytes(step.state_shapes) / 1e9,
+            "state_gb": share_bytes(step.state_shapes) / 1e9,
             "gradient_seconds": rest,
             "update_seconds": seconds - rest,
         }

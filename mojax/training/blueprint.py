@@ -12,14 +12,19 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax.sharding import NamedSharding
 
 from mojax.engine import backend
 from mojax.loading import find_tokenizer
 from mojax.models import Decoder, checkpoint
-from mojax.models.checkpoint.metadata import CONFIG, GENERATION_CONFIG, stated_dtype
+from mojax.models.checkpoint.metadata import (
+    CONFIG,
+    GENERATION_CONFIG,
+    read_scheme,
+    read_settings,
+    stated_dtype,
+)
+from mojax.models.checkpoint.outline import outline
 from mojax.models.mesh import make_mesh
-from mojax.models.sharding import variables_and_specs
 from mojax.training.settings import Settings
 
 Weights = dict[str, Any]  # by path in the model
@@ -37,12 +42,15 @@ class Blueprint:
         self._settings = settings
         self.folder = checkpoint.resolve(self._name, revision=settings.revision, weights=False)
         self.config = checkpoint.read_config(self.folder)
-        stated = json.loads((self.folder / CONFIG).read_bytes())
-        if stated.get("quantization_config"):
-            raise ValueError(f"{name} is quantized; training needs bfloat16 or float32 weights")
-        self.balance_loss = float(stated.get("router_aux_loss_coef", DEFAULT_BALANCE_LOSS) or 0)
+        stated = read_settings(self.folder).get("router_aux_loss_coef", DEFAULT_BALANCE_LOSS)
+        self.balance_loss = float(stated or 0)
         self.dtype = _choose_dtype(settings.dtype, self.folder)
         self.from_scratch = settings.from_scratch or _lacks_weights(Path(self._name))
+        if not self.from_scratch and read_scheme(self.folder):
+            raise ValueError(
+                f"{name} is quantized; train a plain copy, which "
+                f"mojax.save(mojax.load({name!r}), FOLDER) writes"
+            )
         self.tokenizer = find_tokenizer(settings.tokenizer, self.folder)
 
         backend.prepare()
@@ -53,13 +61,11 @@ class Blueprint:
             "dtype": self.dtype,
             "implementation": settings.implementation,
         }
-        model = nnx.eval_shape(self._random_model)
+        model = outline(self.config, **self._options)
         self.layout = model.layout
         self._structure = jax.tree.structure(model)
-        self.shapes: Weights = {
-            path: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=NamedSharding(self.mesh, spec))
-            for (path, x), spec in zip(_weights(model).items(), variables_and_specs(model)[1])
-        }
+        self.shapes = _weights(model)
+        self.num_parameters = sum(shape.size for shape in self.shapes.values())
 
     @property
     def mesh(self) -> Any:
@@ -84,12 +90,14 @@ class Blueprint:
 
     def model(self, weights: Weights) -> Decoder:
         """The model that holds these arrays."""
-        return self._structure.unflatten(weights[path] for path in self.shapes)
+        return jax.tree.unflatten(self._structure, [weights[path] for path in self.shapes])
 
     def first_weights(self, progress: Progress) -> Weights:
         """The checkpoint's weights, or random ones."""
         if self.from_scratch:
-            return _weights(self._random_model())
+            return _weights(
+                Decoder(self.config, rngs=nnx.Rngs(self._settings.seed), **self._options)
+            )
         return _weights(
             checkpoint.load(
                 self._name,
@@ -114,9 +122,6 @@ class Blueprint:
                 if path.exists():
                     os.symlink(path.resolve(), Path(folder, name))
             yield folder
-
-    def _random_model(self) -> Decoder:
-        return Decoder(self.config, rngs=nnx.Rngs(self._settings.seed), **self._options)
 
 
 def _weights(model: Decoder) -> Weights:

@@ -8,7 +8,7 @@ import itertools
 import json
 import re
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
@@ -162,7 +162,7 @@ class Reader:
         return Document(tokens, np.ones(len(tokens), bool))
 
 
-def _lines(path: Path) -> Iterator[Line]:
+def _lines(path: Path) -> Generator[Line]:
     """Numbered lines, from UTF-8 or, after its BOM, UTF-16; gzipped or not. All end in \\n."""
     if path.is_dir():
         raise IsADirectoryError(f"{path} is a folder; the data must be one file")

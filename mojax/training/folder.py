@@ -17,7 +17,7 @@ from mojax.training.memory import size
 
 FORMAT_VERSION = 1
 CHECKPOINTS, METRICS, MODEL, LOCK = "checkpoints", "metrics.jsonl", "model", ".mojax-train"
-SAVING_GB = 8  # of arrays on their way to the disk, when the host has little room to spare
+IN_TRANSIT_GB = 16  # of arrays between the disk and their place, unless saved in the background
 
 Record = dict[str, Any]
 
@@ -35,7 +35,8 @@ class RunFolder:
         with contextlib.ExitStack() as stack:
             stack.enter_context(_locked(path))
             arrays = ocp.PyTreeCheckpointHandler(
-                save_device_host_concurrent_gb=None if in_background else SAVING_GB,
+                save_device_host_concurrent_gb=None if in_background else IN_TRANSIT_GB,
+                restore_concurrent_gb=IN_TRANSIT_GB,
                 use_compression=False,  # trained weights do not shrink
                 enable_pinned_host_transfer=False,  # JAX would never give that memory back
             )
@@ -111,7 +112,7 @@ class RunFolder:
         """The last checkpoint's arrays, each sharded as its shape says."""
         assert self.saved is not None
         named, step = _named(shapes), self.saved["step"]
-        # Not strict, as the zero rows that pad a vocabulary depend on the mesh.
+        # Not strict, as the zeros that pad a vocabulary or an expert depend on the mesh.
         wanted = {
             name: ocp.ArrayRestoreArgs(
                 sharding=x.sharding, global_shape=x.shape, dtype=x.dtype, strict=False
@@ -121,7 +122,7 @@ class RunFolder:
         items = ocp.args.Composite(arrays=ocp.args.PyTreeRestore(named, restore_args=wanted))
         with self._failing("read", step):
             arrays = self._manager.restore(step, args=items)["arrays"]
-        return jax.tree.structure(shapes).unflatten(arrays[name] for name in named)
+        return jax.tree.unflatten(jax.tree.structure(shapes), [arrays[name] for name in named])
 
     def _read_record(self) -> Record | None:
         if (step := self._manager.latest_step()) is None:

@@ -50,14 +50,17 @@ def with_masters(
         def step(state: MasterState, grads: Tree, params: Tree) -> tuple[Tree, MasterState]:
             """Return the new value of each narrow parameter, and the update of any other."""
             leaves, structure = jax.tree.flatten(params)
-            wide = structure.unflatten(p if m is None else m for p, m in zip(leaves, state.masters))
+            wide = jax.tree.unflatten(
+                structure, [p if m is None else m for p, m in zip(leaves, state.masters)]
+            )
             updates, moved = inner.update(jax.tree.map(_widen, grads), state.inner, wide, **extra)
-            changes = structure.flatten_up_to(updates)
+            changes = jax.tree.leaves(updates)
             masters = [m if m is None else m + u for m, u in zip(state.masters, changes)]
             results = [
-                u if m is None else m.astype(p.dtype) for p, m, u in zip(leaves, masters, changes)
+                u if m is None else m.astype(p.dtype)
+                for p, m, u in zip(leaves, masters, changes, strict=True)
             ]
-            return structure.unflatten(results), MasterState(tuple(masters), moved)
+            return jax.tree.unflatten(structure, results), MasterState(tuple(masters), moved)
 
         results, state = run(step, state, grads, params)
         updates = jax.tree.map(

@@ -1,20 +1,16 @@
 """Whether a run fits the devices and the host, before any weight is loaded."""
 
-import math
 import os
-from typing import Any
 
 import jax
-import numpy as np
 import psutil
 
 from mojax.engine.backend import POOL_VARIABLE
+from mojax.models.checkpoint.memory import JAX_PINNED_LIMIT_GIB, PINNED_VARIABLE
+from mojax.models.checkpoint.outline import share_bytes
 from mojax.training.blueprint import Blueprint
 from mojax.training.settings import Settings
 from mojax.training.state import HOST_MEMORY, MasterState
-
-PINNED_VARIABLE = "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB"
-JAX_PINNED_GIB = 64
 
 Needs = dict[str, int]  # bytes for each device, by purpose
 
@@ -40,8 +36,8 @@ def check_fits(
         device["gradients and activations"] = analysis.temp_size_in_bytes
         host["the update's buffers"] = analysis.host_temp_size_in_bytes
     else:
-        dtype = np.float32 if settings.accumulate > 1 else None
-        device["gradients"] = share_bytes(blueprint.shapes, dtype)
+        is_widened = settings.accumulate > 1 and blueprint.dtype.itemsize == 2
+        device["gradients"] = device["weights"] * (2 if is_widened else 1)
 
     devices = list(blueprint.mesh.devices.flat)
     remedies = _remedies(settings, compiled is not None)
@@ -57,17 +53,14 @@ def check_fits(
     if free := [s["bytes_limit"] - s.get("bytes_in_use", 0) for s in stats if "bytes_limit" in s]:
         place = f"on each {devices[0].device_kind} (in JAX's pool, which {POOL_VARIABLE} sets)"
         _check(device, 1, min(free), place, remedies)
-    limit = int(float(os.environ.get(PINNED_VARIABLE) or JAX_PINNED_GIB) * 2**30)
+    limit = int(float(os.environ.get(PINNED_VARIABLE) or JAX_PINNED_LIMIT_GIB) * 2**30)
     _check(host, len(devices), available, "of the host's memory", [])
     _check(host, len(devices), limit, "of pinned host memory", [f"a larger {PINNED_VARIABLE}"])
 
 
-def share_bytes(shapes: Any, dtype: Any = None) -> int:
-    """The bytes that one device has of these arrays."""
-    return sum(
-        math.prod(x.sharding.shard_shape(x.shape)) * np.dtype(dtype or x.dtype).itemsize
-        for x in jax.tree.leaves(shapes)
-    )
+def host_can_copy(blueprint: Blueprint) -> bool:
+    """Whether a checkpoint, at up to 14 bytes a parameter, fits the host with room to spare."""
+    return 14 * blueprint.num_parameters < psutil.virtual_memory().available / 2
 
 
 def size(count: int) -> str:

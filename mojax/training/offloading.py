@@ -47,7 +47,7 @@ def _run(
     count = len(jax.tree.leaves(state))
 
     def flat_step(*arrays: jax.Array) -> list[jax.Array]:
-        state, grads, params = structure.unflatten(arrays)
+        state, grads, params = jax.tree.unflatten(structure, arrays)
         changes, state = step(as_plain(state), grads, params)
         return jax.tree.leaves((changes, as_stored(state)))
 
@@ -67,7 +67,7 @@ def _run(
         first = len(outputs) - count
         return [_move(x, HOST if i >= first and x.ndim else DEVICE) for i, x in enumerate(outputs)]
 
-    return results.unflatten(run(*arrays))
+    return jax.tree.unflatten(results, run(*arrays))
 
 
 def _stream(pieces: list[Piece], values: Values, on_host: set[Var]) -> None:
@@ -129,7 +129,7 @@ def _tie(values: Values, variables: list[Var]) -> None:
     values.update(zip(variables, jax.lax.optimization_barrier([values[v] for v in variables])))
 
 
-def _move(array: Any, space: jax.memory.Space) -> jax.Array:
+def _move(array: Any, space: Any) -> jax.Array:
     return array if jax.typeof(array).memory_space == space else jax.device_put(array, space)
 
 

@@ -56,9 +56,10 @@ class Rows:
         gaps: list[int] = []  # the sizes of the gaps in `by_gap`, in order
         by_gap: dict[int, list[list[Document]]] = {}
         for piece in sorted(pieces, key=lambda piece: -len(piece.tokens)):
+            row: list[Document] = []
             at = bisect.bisect_left(gaps, len(piece.tokens))
             if at == len(gaps):
-                gap, row = length, []
+                gap = length
                 self.rows.append(row)
             else:
                 gap, row = gaps[at], by_gap[gaps[at]].pop()

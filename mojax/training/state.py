@@ -66,7 +66,7 @@ def create(init: Callable[[Tree], MasterState], params: Tree, on_host: bool) -> 
     leaves, structure = jax.tree.flatten(params)
 
     def make(*leaves: jax.Array) -> MasterState:
-        state = init(structure.unflatten(leaves))
+        state = init(jax.tree.unflatten(structure, leaves))
         return as_stored(state) if on_host else state
 
     if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
@@ -83,4 +83,4 @@ def create(init: Callable[[Tree], MasterState], params: Tree, on_host: bool) -> 
         made = dict(zip(piece.outputs, piece(*(values[var] for var in piece.inputs))))
         array = jnp.asarray(read(made, output), shape.dtype)
         arrays.append(jax.device_put(array, shape.sharding, may_alias=False).block_until_ready())
-    return state.unflatten(arrays)
+    return jax.tree.unflatten(state, arrays)

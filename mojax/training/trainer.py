@@ -47,7 +47,7 @@ def train(
     """Train, or go on from the last checkpoint in `out`, and write the model to `out`/model."""
     watcher = watcher or Watcher()
     blueprint = Blueprint(model, settings)
-    in_background = not settings.offload_optimizer  # which takes a copy in host memory
+    in_background = not settings.offload_optimizer and memory.host_can_copy(blueprint)
     with RunFolder(out, keep=settings.keep_checkpoints, in_background=in_background) as folder:
         settings = settle(settings, blueprint, folder.saved)
         step = Step(blueprint, settings)
@@ -193,11 +193,10 @@ def _compile(step: Step, blueprint: Blueprint, settings: Settings, watcher: Watc
 
 def _describe(plan: Plan, blueprint: Blueprint) -> str:
     settings, rows = plan.settings, plan.rows
-    count = sum(math.prod(shape.shape) for shape in blueprint.shapes.values())
     verb = "Training from random weights:" if blueprint.from_scratch else "Fine-tuning"
     epochs = (settings.steps or 0) * settings.batch_size / len(rows)
     return (
-        f"{verb} {count:,} parameters in {settings.dtype}.\n"
+        f"{verb} {blueprint.num_parameters:,} parameters in {settings.dtype}.\n"
         f"Data: {rows.num_tokens:,} tokens, {rows.num_learned:,} of them learned, in {len(rows):,} "
         f"rows of {rows.length:,}. Held out: {plan.held_out.num_tokens:,} tokens. "
         f"Documents that span several rows: {plan.num_cut:,}.\n"

@@ -70,14 +70,14 @@ def test_padding_changes_no_loss_and_no_gradient():
 
 @pytest.mark.parametrize(("data", "tensor"), [(2, 1), pytest.param(1, 2, marks=slow)])
 def test_expert_parallel_gradients_equal_one_devices(data, tensor):
-    """With all tokens on one shard's experts and then on both, NaN in the padding, for 2 steps."""
-    batch = padded(pytorch_record("mixtral")["rows"], 24, NOT_A_TOKEN)
-    folder, mesh = fixtures.checkpoint("mixtral"), make_mesh(data, tensor)
+    """Two steps of experts with biases, with NaN in the padding, on one shard and on both."""
+    batch = padded(pytorch_record("gpt_oss")["rows"], 24, NOT_A_TOKEN)
+    folder, mesh = fixtures.checkpoint("gpt_oss"), make_mesh(data, tensor)
 
     def two_steps(model, lopsided):
-        if lopsided:  # Equal logits go to the first two experts.
+        if lopsided:
             for layer in model.layers:
-                layer.moe.router.weight[...] *= 0
+                layer.moe.router.bias[...] += np.float32([30, 30, 0, 0])
         for _ in range(2):
             grads, losses = gradients(model, *batch, 0.5, 0.1)
             yield jax.device_get((grads, losses))

@@ -44,9 +44,10 @@ def steps_saved(out):
 
 
 def test_a_kill_in_a_checkpoint_and_a_signal_lose_nothing(whole, copy):
-    # What a kill leaves: a checkpoint that was not renamed yet, and half a line.
+    # What kills leave: a checkpoint that is not renamed yet, one half removed, and half a line.
     assert steps_saved(copy) == ["12", "9"]
     (copy / "checkpoints" / "12").rename(copy / "checkpoints" / "12.orbax-checkpoint-tmp")
+    (copy / "checkpoints" / "6" / "arrays").mkdir(parents=True)
     shutil.rmtree(copy / "model")
     with (copy / "metrics.jsonl").open("a") as file:
         file.write('{"step": 1')
