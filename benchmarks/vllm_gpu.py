@@ -8,6 +8,7 @@ caching, which is off on both sides.
 
 import argparse
 import json
+import math
 import os
 import statistics
 import sys
@@ -35,6 +36,7 @@ ENVIRONMENT = {
 }
 INTO_RESIDUAL = ("o_proj.weight", "down_proj.weight", "w2_weight")
 FP8_RANGE = 6  # standard deviations
+MXFP4_RMS = 2.93  # of random codes
 
 
 class Worker:
@@ -57,8 +59,12 @@ class Worker:
                 )
                 if "scale" in name.split(".")[-1]:
                     continue  # set along with its matrix
-                if tensor.ndim < 2:
+                if tensor.ndim < 2 or name.endswith("bias"):
                     tensor.fill_(float(name.endswith("norm.weight")))
+                elif not tensor.is_floating_point():  # MXFP4, in whichever order the kernel wants
+                    tensor.view(torch.uint8).random_(256)
+                    exponent = 127 + round(math.log2(std / MXFP4_RMS))
+                    named[f"{name}_scale"].view(torch.uint8).fill_(exponent)
                 elif tensor.dtype != torch.float8_e4m3fn:
                     tensor.normal_(std=std)
                 else:
@@ -167,6 +173,8 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
     parser.add_argument("--repeats", type=int, default=3, help="of each decode and prefill timing")
     parser.add_argument("--quantization", choices=["fp8"])
+    parser.add_argument("--kv-cache-dtype", choices=["auto", "fp8"], default="auto")
+    parser.add_argument("--cpu-offload-gb", type=float, default=0, help="in GB, as mojax counts")
     parser.add_argument(
         "--engine-args", type=json.loads, default={}, help="a JSON object of options for vllm.LLM"
     )
@@ -194,8 +202,10 @@ def _run(folder: Path, args: argparse.Namespace) -> Iterator[tuple[str, Record]]
     import vllm
 
     defaults = {
+        "cpu_offload_gb": args.cpu_offload_gb * 1e9 / 2**30,
         "dtype": "bfloat16",
         "enable_prefix_caching": False,
+        "kv_cache_dtype": args.kv_cache_dtype,
         "load_format": "dummy",
         "max_model_len": definitions.MAX_MODEL_LEN,
         "quantization": args.quantization,
@@ -211,6 +221,8 @@ def _run(folder: Path, args: argparse.Namespace) -> Iterator[tuple[str, Record]]
     setup = {
         "model": folder.name,
         "quantization": args.quantization,
+        "kv_cache_dtype": args.kv_cache_dtype,
+        "cpu_offload_gb": args.cpu_offload_gb,
         "engine_args": args.engine_args,
         "startup_seconds": startup_seconds,
         "kv_cache_tokens": workloads.kv_cache_tokens,

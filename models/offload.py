@@ -5,8 +5,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax import lax
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
 from .config import Config
 from .state import is_variable
@@ -14,18 +16,20 @@ from .state import is_variable
 # From this many choices an expert, even a step that is three quarters padding needs most experts.
 CHOICES_TO_FETCH_ALL = 8
 LAYERS_IN_TRANSIT = 2  # on the device at a time: one in use, and one on its way
-DEVICE = jax.memory.Space.Device
+HOST, DEVICE = jax.memory.Space.Host, jax.memory.Space.Device
 
 
 def on_host(tree: Any) -> bool:
     """Whether any array of `tree` is in pinned host memory."""
+    return any(jax.typeof(x).memory_space == HOST for x in jax.tree.leaves(tree))
 
-    def is_there(x: Any) -> bool:
-        if isinstance(x, jax.ShapeDtypeStruct):  # whose type does not tell
-            return getattr(x.sharding, "memory_kind", None) == "pinned_host"
-        return jax.typeof(x).memory_space == jax.memory.Space.Host
 
-    return any(map(is_there, jax.tree.leaves(tree)))
+def host_sharding(sharding: Sharding) -> Sharding:
+    """The same shards in pinned host memory. Only with a mesh does a shape's type show that."""
+    if not isinstance(sharding, NamedSharding):
+        [device] = sharding.device_set
+        sharding = NamedSharding(Mesh(np.array(device), ()), PartitionSpec())
+    return sharding.with_memory_kind("pinned_host")
 
 
 def visits_all(config: Config, tokens: int) -> bool:

@@ -55,6 +55,9 @@ class LLM:
         skip_tokenizer_init: bool = False,
         revision: str | None = None,
         dtype: Any = "auto",
+        quantization: str | None = None,
+        kv_cache_dtype: str = "auto",
+        cpu_offload_gb: float = 0,
         seed: int | None = 0,
         max_model_len: int | None = None,
         max_num_seqs: int | None = None,
@@ -76,6 +79,7 @@ class LLM:
             max_num_seqs=max_num_seqs,
             max_num_batched_tokens=max_num_batched_tokens,
             kv_cache_tokens=kv_cache_tokens,
+            kv_cache_dtype=kv_cache_dtype,
             block_size=block_size,
             gpu_memory_utilization=gpu_memory_utilization,
             enable_prefix_caching=enable_prefix_caching,
@@ -92,16 +96,24 @@ class LLM:
 
         # The small files come first, so that a fault in them does not wait for the weights.
         folder: loading.Folder | None
+        how: dict[str, Any] = {
+            "dtype": dtype,
+            "quantization": quantization,
+            "cpu_offload_gb": cpu_offload_gb,
+            "revision": revision,
+            "implementation": implementation,
+            "load_format": load_format,
+        }
         if isinstance(model, Decoder):
-            loading.check_agrees(model, dtype, implementation, revision, load_format)
+            loading.check_agrees(model, **how)
             parallelism.check_agrees(model)
-            folder, config = model.source, model.config
+            folder, config, dtype = model.source, model.config, model.dtype
         elif isinstance(model, str | os.PathLike):
             folder = checkpoint.resolve(model, revision=revision, weights=False)
-            config = checkpoint.read_config(folder)
+            config, dtype = checkpoint.read_config(folder), checkpoint.choose_dtype(dtype, folder)
         else:
             raise ValueError(f"model must be a Hub name, a folder or a Decoder, not {type(model)}")
-        options.check_model(config)
+        options.check_model(config, dtype)
         self._tokenizer = None if skip_tokenizer_init else loading.find_tokenizer(tokenizer, folder)
         self._eos_ids = loading.find_eos_ids(self._tokenizer, folder, config.vocab_size)
 
@@ -112,10 +124,7 @@ class LLM:
             self._load = partial(
                 checkpoint.load,
                 model,
-                dtype=dtype,
-                revision=revision,
-                implementation=implementation,
-                load_format=load_format,
+                **how,
                 progress=partial(progress, "load") if progress else None,
                 download_progress=partial(progress, "download") if progress else None,
                 **parallelism.load_options(config),

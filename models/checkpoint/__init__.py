@@ -1,8 +1,16 @@
 """Reading and writing Hugging Face checkpoints."""
 
 from .hub import resolve
-from .loading import load, read_outline
+from .loading import choose_dtype, load, read_outline
 from .metadata import eos_token_ids, read_config
 from .saving import save
 
-__all__ = ["eos_token_ids", "load", "read_config", "read_outline", "resolve", "save"]
+__all__ = [
+    "choose_dtype",
+    "eos_token_ids",
+    "load",
+    "read_config",
+    "read_outline",
+    "resolve",
+    "save",
+]

@@ -2,11 +2,16 @@
 
 import fnmatch
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from pallas_kernels.quantized.weight import FP8_BLOCK, Format
 
 from ..families import Settings
+from ..families.family import ExpertNames
+from .names import Shape, parts_of
+
+type Formats = Callable[[str, Shape], Format | None]  # from a parameter's path and stored shape
 
 METHODS = ("fp8", "compressed-tensors", "mxfp4")
 
@@ -32,6 +37,18 @@ class Scheme:
 def can_take(path: str, format: Format) -> bool:
     """Whether the kernels read the parameter at `path` in this format."""
     return path.endswith(EXPERTS if format == "mxfp4" else EXPERTS + _PROJECTIONS)
+
+
+def formats_under(scheme: Scheme | None, experts: ExpertNames | None = None) -> Formats:
+    """The formats that a scheme gives. Its skip list needs the spelling of the `experts`."""
+
+    def format_of(path: str, shape: Shape) -> Format | None:
+        if not scheme or not can_take(path, scheme.format):
+            return None
+        is_skipped = scheme.skipped and scheme.skips(parts_of(path, shape, experts).names[0])
+        return None if is_skipped else scheme.format
+
+    return format_of
 
 
 def choose_scheme(stated: Scheme | None, quantization: str | None) -> Scheme | None:

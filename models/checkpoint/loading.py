@@ -19,12 +19,11 @@ from pallas_kernels.quantized.weight import Format
 from ..decoder import Decoder
 from ..quantized import QuantizedWeight
 from .dummy import draw_weights
-from .formats import can_take, choose_scheme
+from .formats import can_take, choose_scheme, formats_under
 from .hub import Progress, download_weights, resolve
 from .matching import Stored, match_tensors
 from .memory import check_fits
 from .metadata import CONFIG, read_config, read_family, read_scheme, stated_dtype
-from .names import Shape, parts_of
 from .outline import Parameter, formats_of, outline, parameters_of, stored_shapes
 from .readers import dequantizing, from_files, quantizing
 from .shards import Reader, place, read_shard
@@ -63,7 +62,7 @@ def load(
         "mesh": mesh,
         "enable_expert_parallel": enable_expert_parallel,
         "fully_sharded": fully_sharded,
-        "dtype": _choose_dtype(dtype, folder),
+        "dtype": choose_dtype(dtype, folder),
         "cpu_offload_gb": cpu_offload_gb,
         "implementation": implementation,
     }
@@ -90,14 +89,8 @@ def read_outline(
 ) -> Decoder:
     """The `outline` of what `load` gives with these options, from config.json alone."""
     config, scheme = read_config(folder), choose_scheme(read_scheme(folder), quantization)
-    spelling = next(iter(read_family(folder).spellings), None)
-
-    def format_of(path: str, shape: Shape) -> Format | None:
-        if not scheme or not can_take(path, scheme.format):
-            return None
-        return None if scheme.skips(parts_of(path, shape, spelling).names[0]) else scheme.format
-
-    return outline(config, format_of, dtype=_choose_dtype(dtype, folder), **options)
+    formats = formats_under(scheme, read_family(folder).published)
+    return outline(config, formats, dtype=choose_dtype(dtype, folder), **options)
 
 
 def _drawn(model: Decoder) -> Iterator[tuple[str, Reader]]:
@@ -139,7 +132,8 @@ def _bytes(tree: Any) -> int:
     return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree))
 
 
-def _choose_dtype(dtype: DTypeLike, folder: Path) -> np.dtype:
+def choose_dtype(dtype: DTypeLike, folder: Path) -> np.dtype:
+    """The dtype that `load` takes `dtype` to mean."""
     automatic = isinstance(dtype, str) and dtype == "auto"
     wanted = stated_dtype(folder).removeprefix("torch.") if automatic else dtype
     try:

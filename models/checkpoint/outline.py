@@ -2,7 +2,6 @@
 
 import functools
 import math
-from collections.abc import Callable
 from numbers import Real
 from typing import Any
 
@@ -17,13 +16,14 @@ from pallas_kernels.quantized.weight import FP8_BLOCK, Format
 from ..config import Config
 from ..decoder import Decoder
 from ..mesh import TILE, check_layout
+from ..offload import host_sharding
 from ..quantized import QuantizedWeight
 from ..sharding import variables_and_specs
 from ..state import variables
+from .formats import Formats
 from .names import Shape, stored_shape
 
 type Parameter = Any  # an `nnx.Param`, or a `QuantizedWeight` in its place
-type Formats = Callable[[str, Shape], Format | None]  # from a parameter's path and stored shape
 
 
 def outline(
@@ -46,7 +46,10 @@ def outline(
     mesh = model.layout.mesh
     for variable, spec in zip(*variables_and_specs(model), strict=True):
         _set_sharding(variable, NamedSharding(mesh, spec) if mesh else None)
-    _offload(model, cpu_offload_gb)
+    for layer, moves in zip(expert_matrices(model), offloaded_layers(model, cpu_offload_gb)):
+        for variable in variables(layer) if moves else []:
+            where = variable.get_value().sharding or make_single_device_sharding(default_device())
+            _set_sharding(variable, host_sharding(where))
     return model
 
 
@@ -70,13 +73,30 @@ def expert_matrices(model: Decoder) -> list[tuple[Parameter, Parameter]]:
     return [(layer.moe.gate_up, layer.moe.down) for layer in model.layers if layer.moe is not None]
 
 
+def offloaded_layers(model: Decoder, gb: float) -> list[bool]:
+    """Which sparse layers hold `gb`. They are evenly spaced, so that the others hide transfers."""
+    if isinstance(gb, bool) or not isinstance(gb, Real) or not float(gb) >= 0:
+        raise ValueError(f"cpu_offload_gb must be a number of at least 0, got {gb!r}")
+    sizes = [share_bytes(layer) for layer in expert_matrices(model)]
+    if gb and model.layout.fully_sharded and model.layout.data:
+        raise ValueError("cpu_offload_gb cannot be combined with fully_sharded")
+    if gb and not sizes:
+        raise ValueError(f"cpu_offload_gb={gb} offloads experts, but the model has none")
+    for count in range(len(sizes) + 1):
+        chosen = {len(sizes) * (i + 1) // count - 1 for i in range(count)}
+        if sum(sizes[i] for i in chosen) >= gb * 1e9:
+            break
+    return [i in chosen for i in range(len(sizes))]
+
+
 def share_bytes(tree: Any) -> int:
     """The bytes that one device has of these arrays."""
     return sum(math.prod(shard_shape(x)) * x.dtype.itemsize for x in jax.tree.leaves(tree))
 
 
 def shard_shape(x: Any) -> Shape:
-    return x.sharding.shard_shape(x.shape) if x.sharding else x.shape
+    sharding = getattr(x, "sharding", None)  # a NumPy array has none
+    return sharding.shard_shape(x.shape) if sharding else x.shape
 
 
 def default_device() -> Any:
@@ -110,27 +130,6 @@ def _check_layout(model: Decoder, format: Format) -> None:
             f"fully_sharded needs a data axis that leaves whole blocks of {unit} of the hidden "
             f"size of {hidden} for these {format} weights, not one of {data}"
         )
-
-
-def _offload(model: Decoder, gb: float) -> None:
-    """Put whole layers' experts on the host, evenly spaced, so that others hide their transfer."""
-    if isinstance(gb, bool) or not isinstance(gb, Real) or not float(gb) >= 0:
-        raise ValueError(f"cpu_offload_gb must be a number of at least 0, got {gb!r}")
-    if not gb:
-        return
-    if model.layout.fully_sharded and model.layout.data:
-        raise ValueError("cpu_offload_gb cannot be combined with fully_sharded")
-    if not (layers := expert_matrices(model)):
-        raise ValueError(f"cpu_offload_gb={gb} offloads experts, but the model has none")
-    sizes = [share_bytes(layer) for layer in layers]
-    for count in range(1, len(layers) + 1):
-        chosen = [len(layers) * (i + 1) // count - 1 for i in range(count)]
-        if sum(sizes[i] for i in chosen) >= gb * 1e9:
-            break
-    own = None if model.layout.mesh else make_single_device_sharding(default_device())
-    for variable in variables([layers[i] for i in chosen]):
-        sharding = own or variable.get_value().sharding
-        _set_sharding(variable, sharding.with_memory_kind("pinned_host"))
 
 
 def _set_sharding(variable: Any, sharding: Any) -> None:

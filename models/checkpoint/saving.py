@@ -135,7 +135,7 @@ def _settings(model: Decoder, source: Path | None) -> dict[str, Any]:
 
 
 def _entries(model: Decoder, family: str) -> list[_Entry]:
-    spelling = next(iter(FAMILIES[family].spellings), None)
+    spelling = FAMILIES[family].published
     parameters, shapes = parameters_of(model), stored_shapes(model)
     # A layer may be in the model twice, so the paths are those of a new one.
     new = outline(model.config, mesh=model.mesh, enable_expert_parallel=bool(model.layout.experts))

@@ -31,6 +31,10 @@ class Family:
     translate: Callable[[Settings], Config]
     spellings: tuple[ExpertNames, ...] = ()
 
+    @property
+    def published(self) -> ExpertNames | None:
+        return next(iter(self.spellings), None)
+
 
 PER_EXPERT = ExpertNames(
     router="mlp.gate.weight",

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from functools import partial
 
 import jax
-from flax import nnx
 
 import pallas_kernels as kernels
 from mojax.engine.limits import CPU_LADDER, GPU_LADDER, Limits
@@ -25,14 +24,15 @@ QWEN3_30B_A3B = Config(
 )
 
 
-def find_choices(config: Config, dtype: str) -> dict[Choice, list[int]]:
+def find_choices(model: Decoder, kv_cache_dtype: str = "auto") -> dict[Choice, list[int]]:
     """Each choice, with the engine's buckets that make it: none, if the engine has no such call."""
     jax.clear_caches()  # a function whose trace is cached would report nothing
-    model = nnx.eval_shape(lambda: Decoder(config, dtype=dtype, rngs=nnx.Rngs(0)))
+    config, dtype = model.config, model.dtype.name
     ladder = CPU_LADDER if target_device().platform == "cpu" else GPU_LADDER
     limits = Limits(
-        num_pages=64, max_model_len=1024, max_num_batched_tokens=ladder[-1], ladder=ladder
-    )
+        num_pages=64, max_model_len=1024, max_num_batched_tokens=ladder[-1], ladder=ladder,
+        kv_cache_dtype=kv_cache_dtype,
+    )  # fmt: skip
     programs = Programs(model, limits)
     found: dict[Choice, list[int]] = {}
     for bucket in limits.buckets:
@@ -45,7 +45,9 @@ def find_choices(config: Config, dtype: str) -> dict[Choice, list[int]]:
     c, tokens = config, 128
     q, kv = (shaped(1, tokens, heads, c.head_dim) for heads in (c.num_heads, c.num_kv_heads))
     row, slots = shaped(*kv.shape[1:]), shaped(tokens, dtype="int32")
-    cache = shaped(64, c.num_kv_heads, 2, limits.page_size, c.head_dim)
+    cache = shaped(
+        64, c.num_kv_heads, 2, limits.page_size, c.head_dim, dtype=programs.pages[0].dtype
+    )
     calls: list[tuple] = [
         (kernels.softmax, shaped(tokens, c.vocab_size)),
         (kernels.flash_attention, q, kv, kv),

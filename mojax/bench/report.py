@@ -15,8 +15,9 @@ def table(results: Mapping[str, Record]) -> Table:
         box=box.SIMPLE_HEAD,
         pad_edge=False,
         collapse_padding=True,
-        caption="floor: memory-bound, but compute-bound for prefill. experts: touched in a layer "
-        "a step (under even routing). Far fewer than that means that routing has collapsed.",
+        caption="floor: memory-bound, but compute-bound for prefill; with offload, the host link "
+        "counts too. experts: touched in a layer a step (under even routing). Far fewer "
+        "than that means that routing has collapsed.",
         caption_justify="left",
     )
     for heading in ("measured", "floor", "of floor", "experts"):

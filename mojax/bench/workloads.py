@@ -5,11 +5,8 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-import jax.numpy as jnp
-
 from mojax import LLM, SamplingParams
 from mojax.bench import definitions
-from mojax.bench.ceilings import ceilings
 from mojax.bench.definitions import SAMPLERS, Record
 from mojax.bench.floors import Floors, even_experts, sparse_layers
 
@@ -42,8 +39,7 @@ class Bench:
         self._config = llm.model.config
         self._prompts = definitions.Prompts(self._config.vocab_size)
         self._greedy: dict[int, Record] = {}
-        dtype = jnp.dtype(llm.model.dtype)
-        self.floors = Floors(self._config, dtype.itemsize, ceilings(dtype.name))
+        self.floors = Floors.of(llm.model, self._limits["kv_cache_dtype"])
 
     def run(self, workloads: Sequence[str]) -> Results:
         """The named workloads, in order."""

@@ -4,7 +4,7 @@ import contextlib
 import os
 import platform
 from importlib import metadata
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from rich import box
 from rich.console import Console
@@ -40,6 +40,9 @@ def info(
     dtype: Annotated[
         Literal["bfloat16", "float16", "float32"], Option(help="The dtype to choose kernels for.")
     ] = "bfloat16",
+    quantization: Annotated[str | None, Option(help="fp8: as if quantized while loading.")] = None,
+    kv_cache_dtype: Annotated[str, Option(help="fp8: as with an FP8 cache.")] = "auto",
+    cpu_offload_gb: Annotated[float, Option(help="GB of experts in host memory.")] = 0,
 ) -> None:
     """Show the devices, the versions, and which implementation each operation gets, and why.
 
@@ -50,16 +53,26 @@ def info(
 
     from mojax.bench.choices import QWEN3_30B_A3B, find_choices
     from mojax.models import checkpoint
+    from mojax.models.checkpoint.formats import choose_scheme, formats_under
+    from mojax.models.checkpoint.memory import offloaded_bytes
+    from mojax.models.checkpoint.outline import outline, share_bytes
 
-    config = QWEN3_30B_A3B
-    if model is not None:
-        config = checkpoint.read_config(checkpoint.resolve(model, revision=revision, weights=False))
+    options: dict[str, Any] = {"dtype": dtype, "cpu_offload_gb": cpu_offload_gb}
+    if model is None:
+        shapes = outline(QWEN3_30B_A3B, formats_under(choose_scheme(None, quantization)), **options)
+    else:
+        folder = checkpoint.resolve(model, revision=revision, weights=False)
+        shapes = checkpoint.read_outline(folder, quantization=quantization, **options)
+    choices = find_choices(shapes, kv_cache_dtype)
     for device in jax.devices():
         print(describe(device))
     known = {"mojax": mojax.__version__, "python": platform.python_version()} | versions(*PACKAGES)
     print(", ".join(f"{name} {version}" for name, version in known.items()))
-    print(f"\nAt the shapes of {model or 'Qwen3-30B-A3B'}, in {dtype}:")
-    Console(width=110, markup=False).print(_table(find_choices(config, dtype)))
+    formats = f"{dtype} and {shapes.quantization}" if shapes.quantization else dtype
+    size, offloaded = share_bytes(shapes) / 1e9, offloaded_bytes(shapes) / 1e9
+    weights = f"{size:.1f} GB of weights" + (f", {offloaded:.1f} on the host" if offloaded else "")
+    print(f"\nAt the shapes of {model or 'Qwen3-30B-A3B'}, in {formats} ({weights}):")
+    Console(width=110, markup=False).print(_table(choices))
 
 
 def versions(*packages: str) -> dict[str, str]:

@@ -37,6 +37,13 @@ class EngineOptions(OptionGroup):
     )
     revision: Annotated[str | None, Option(help="A branch, tag or commit on the Hub.")] = None
     dtype: Annotated[str | None, Option(help="Such as bfloat16 or float32, or auto.")] = None
+    quantization: Annotated[
+        str | None, Option(help="fp8: quantize while loading. A quantized model needs none.")
+    ] = None
+    kv_cache_dtype: Annotated[str | None, Option(help="fp8 halves the KV cache.")] = None
+    cpu_offload_gb: Annotated[
+        float | None, Option(help="GB of each device's experts to keep in host memory.")
+    ] = None
     seed: Annotated[int | None, Option(help="The seed for sampling.")] = None
     max_model_len: Annotated[int | None, Option(help="Most tokens in prompt plus answer.")] = None
     max_num_seqs: Annotated[int | None, Option(help="Most requests in a step.")] = None

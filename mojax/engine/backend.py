@@ -5,8 +5,11 @@ import os
 from pathlib import Path
 
 import jax
+import psutil
 from jax._src import xla_bridge
 from jax.experimental.compilation_cache import compilation_cache
+
+from mojax.models.checkpoint.memory import JAX_PINNED_LIMIT_GIB, PINNED_VARIABLE
 
 logger = logging.getLogger("mojax")
 
@@ -14,13 +17,17 @@ DEFAULT_MEMORY_SHARE = 0.92
 POOL_VARIABLE = "XLA_PYTHON_CLIENT_MEM_FRACTION"
 _POOL_VARIABLES = ("XLA_CLIENT_MEM_FRACTION", POOL_VARIABLE)
 _JAX_POOL_SHARE = 0.75
+_PINNED_SHARE = 0.7  # of the host's memory; JAX pins ahead of need, up to its limit
 
 
 def prepare(memory_share: float = DEFAULT_MEMORY_SHARE) -> None:
-    """Size JAX's GPU memory pool, if the backend has yet to start, and keep compiled programs."""
+    """Size JAX's GPU and pinned pools, unless the backend runs, and keep compiled programs."""
     started = xla_bridge.backends_are_initialized()
     if not started and not any(os.environ.get(name) for name in _POOL_VARIABLES):
         os.environ[POOL_VARIABLE] = str(max(memory_share, _JAX_POOL_SHARE))
+    if not started and not os.environ.get(PINNED_VARIABLE):
+        gib = int(_PINNED_SHARE * psutil.virtual_memory().total / 2**30)
+        os.environ[PINNED_VARIABLE] = str(max(gib, JAX_PINNED_LIMIT_GIB))
     if jax.config.jax_enable_compilation_cache and jax.config.jax_compilation_cache_dir is None:
         _use_compilation_cache()
 

@@ -19,6 +19,7 @@ class Limits:
     ladder: tuple[int, ...] = GPU_LADDER
     replicas: int = 1
     returns_experts: bool = False
+    kv_cache_dtype: str = "auto"
 
     @cached_property
     def buckets(self) -> tuple[int, ...]:

@@ -159,6 +159,7 @@ class Engine:
             limits = self.runner.limits
             return {
                 "kv_cache_tokens": limits.num_pages * limits.page_size,
+                "kv_cache_dtype": limits.kv_cache_dtype,
                 "block_size": limits.page_size,
                 "max_num_seqs": limits.max_num_seqs,
                 "max_num_batched_tokens": limits.max_num_batched_tokens,

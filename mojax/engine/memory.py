@@ -14,6 +14,7 @@ from mojax.engine import backend, hosts, sampling
 from mojax.engine.limits import Limits
 from mojax.engine.plan import SCORED_ROWS
 from mojax.models import Decoder
+from mojax.models.checkpoint.memory import transit_bytes
 
 _CPU_CACHE_BYTES = 2**30
 _PREFIX_CACHE_ROOM = 4  # a cache may be this many times what the running requests can fill
@@ -32,10 +33,11 @@ def working_bytes(model: Decoder, limits: Limits) -> int:
     if model.layout.experts:  # every replica's tokens may come to one device
         experts = limits.replicas * (experts + 4 * hidden)
     heads = (config.num_heads + config.num_kv_heads) * config.head_dim
-    layer = tokens * itemsize * (max(experts, 3 * config.mlp_size, 3 * heads) + 8 * hidden)
+    dense = 3 * max(config.mlp_size, config.shared_expert_size, heads)
+    layer = tokens * itemsize * (max(experts, dense) + 8 * hidden)
     logits = _LOGITS_COPIES * max(limits.max_num_seqs, SCORED_ROWS) * config.vocab_size * 4
     # The layers are done with their memory before the logits need theirs.
-    return int(_MARGIN * max(layer, logits)) + _FIXED_BYTES
+    return int(_MARGIN * max(layer, logits)) + _FIXED_BYTES + transit_bytes(model)
 
 
 @contextlib.contextmanager
@@ -73,7 +75,8 @@ def fit_cache(
     prefix_caching: bool,
 ) -> Limits:
     """Set `num_pages`, and cut `max_model_len` down to it, but not below `min_tokens`."""
-    page = jax.tree.leaves(jax.eval_shape(lambda: model.init_pages(1, limits.page_size)))
+    options = limits.page_size, limits.kv_cache_dtype
+    page = jax.tree.leaves(jax.eval_shape(lambda: model.init_pages(1, *options)))
     parts = model.layout.size(model.layout.data + model.layout.kv)
     page_bytes = _bytes(page) // parts
     indexable = _MAX_ELEMENTS // (max(array.size for array in page) // parts)

@@ -5,12 +5,14 @@ from dataclasses import dataclass
 from numbers import Integral, Real
 
 import jax
+from jax.typing import DTypeLike
 
 from mojax.engine import backend, hosts, memory
 from mojax.engine.limits import CPU_LADDER, Limits
 from mojax.engine.loop import Engine
 from mojax.engine.runner import Progress, Runner
 from mojax.models import Config, Decoder
+from mojax.models.attention import cache_dtype
 
 logger = logging.getLogger("mojax")
 
@@ -26,6 +28,7 @@ class EngineOptions:
     max_num_seqs: int | None = None
     max_num_batched_tokens: int | None = None
     kv_cache_tokens: int | None = None
+    kv_cache_dtype: str = "auto"
     block_size: int | None = None
     gpu_memory_utilization: float = backend.DEFAULT_MEMORY_SHARE
     enable_prefix_caching: bool = True
@@ -50,8 +53,9 @@ class EngineOptions:
         for name in ("enable_prefix_caching", "enable_return_routed_experts"):
             check_flag(name, getattr(self, name))
 
-    def check_model(self, config: Config) -> None:
-        """Refuse a length that the model was not made for."""
+    def check_model(self, config: Config, dtype: DTypeLike) -> None:
+        """Refuse a length that the model was not made for, or a cache that it cannot have."""
+        cache_dtype(self.kv_cache_dtype, dtype)
         if self.max_model_len and self.max_model_len > config.max_length:
             raise ValueError(
                 f"max_model_len={self.max_model_len} is more than the model's "
@@ -74,6 +78,7 @@ class EngineOptions:
             ladder=CPU_LADDER if on_cpu else Limits.ladder,
             replicas=model.layout.size(model.layout.data),
             returns_experts=bool(self.enable_return_routed_experts),
+            kv_cache_dtype=self.kv_cache_dtype,
         )
         return memory.fit_cache(
             model,

@@ -105,7 +105,8 @@ class Programs:
         limits, vocab_size = self._limits, self.structure.config.vocab_size
         slots = limits.replicas * limits.max_num_seqs
         state = sampling.init_state(slots, limits.max_model_len, vocab_size)
-        return self.structure.merge(weights).init_pages(limits.num_pages, limits.page_size), state
+        model = self.structure.merge(weights)
+        return model.init_pages(limits.num_pages, limits.page_size, limits.kv_cache_dtype), state
 
     def _hidden(self, rows: int, spec: PartitionSpec = _WHOLE) -> jax.ShapeDtypeStruct:
         return self._array((rows, self.structure.config.hidden_size), self.structure.dtype, spec)

@@ -26,6 +26,8 @@ from jax.experimental import serialize_executable
 import pallas_kernels
 from mojax import models
 from mojax.engine.limits import Limits
+from mojax.models.offload import on_host
+from mojax.models.quantized import Frozen
 from pallas_kernels.dispatch import Choice
 
 logger = logging.getLogger("mojax")
@@ -137,14 +139,14 @@ def _describe(value: Any, seen: dict[int, int]) -> Any:
         return value
     if kind is jax.sharding.Mesh:
         return value.axis_names, value.device_ids.tolist()
-    if kind is tuple:
+    if kind in (tuple, pallas_kernels.ClampedSwiglu):
         return [_describe(item, seen) for item in value]
     if isinstance(value, nnx.Module | nnx.Variable):
         if id(value) in seen:
             return "shared", seen[id(value)]
         seen[id(value)] = len(seen)
-    if kind is nnx.Param and isinstance(array := value.get_raw_value(), jax.Array):
-        fields = {**value.get_metadata(), "array": (array.shape, str(array.dtype))}
+    if kind in (nnx.Param, Frozen) and isinstance(array := value.get_raw_value(), jax.Array):
+        fields = {**value.get_metadata(), "array": (array.shape, str(array.dtype), on_host(array))}
     elif kind is nnx.List or _is_ours(kind):
         fields = {k: v for k, v in vars(value).items() if not k.startswith("_pytree__")}
         if kind is models.Decoder:

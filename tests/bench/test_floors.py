@@ -1,23 +1,26 @@
 import dataclasses
+import math
 import random
 from pathlib import Path
 
+import jax
 import pytest
 
 from mojax.bench import floors
 from mojax.bench.ceilings import KNOWN
-from mojax.models.checkpoint import read_config
+from mojax.models.checkpoint import read_config, read_outline
 
 CONFIGS = Path(__file__).parents[1] / "configs"
 H100 = KNOWN["NVIDIA H100 80GB HBM3", "bfloat16"]
-H100_FP8_FLOPS = 1488e12
 PROMPTS = {1: 1024, 8: 1024, 32: 1024, 128: 256}
 
 
-def decode_ms(config, batch):
+def decode_ms(config, batch, **options):
     spans = [(PROMPTS[batch] + 32, PROMPTS[batch] + 160)] * batch
     experts = floors.even_experts(config, batch)
-    return floors.Floors(config, 2, H100).memory_seconds(128, experts, spans) * 1000 / 128
+    return (
+        floors.Floors(config, 2, H100, **options).memory_seconds(128, experts, spans) * 1000 / 128
+    )
 
 
 def test_qwen3_on_an_h100():
@@ -26,21 +29,33 @@ def test_qwen3_on_an_h100():
     assert round(8192 / floors.Floors(config, 2, H100).compute_seconds(8192), -2) == 83_600
 
 
-def test_mixtral_on_an_h100_with_its_layers_in_fp8():
-    """FP8 saves a byte a weight in the layers, and speeds up only their matrix products."""
+def test_mixtral_on_an_h100_in_fp8():
     config = read_config(CONFIGS / "mixtral-8x7b")
-
-    def saved_ms(batch):
-        weights = floors.layer_weights(config, floors.even_experts(config, batch))
-        return 1000 * weights / H100.read_bytes_per_s
-
-    steps = [round(decode_ms(config, batch) - saved_ms(batch), 1) for batch in PROMPTS]
+    steps = [round(decode_ms(config, batch, quantization="fp8"), 1) for batch in PROMPTS]
     assert steps == [4.2, 14.0, 16.6, 17.0]
+    assert round(8192 / floors.Floors(config, 2, H100, "fp8").compute_seconds(8192), -3) == 50_000
+    saved = decode_ms(config, 32) - decode_ms(config, 32, kv_cache_dtype="fp8")
+    assert saved == pytest.approx(32 * 1120.5 * 32 * 2 * 8 * 128 / 3.10e9)
 
-    operations = 2 * 8192 * floors.layer_weights(config, config.experts_per_token)
-    saved = operations / H100.matmul_flops - operations / H100_FP8_FLOPS
-    seconds = floors.Floors(config, 2, H100).compute_seconds(8192) - saved
-    assert round(8192 / seconds, -3) == 50_000
+
+def test_gpt_oss_reads_about_its_whole_size_at_a_large_batch():
+    model = read_outline(CONFIGS / "gpt-oss-120b")
+    size = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves((model.layers, model.head)))
+    seconds = floors.Floors(model.config, 2, H100, model.quantization).memory_seconds(1, 128, [])
+    assert seconds * H100.read_bytes_per_s == pytest.approx(size, rel=0.002)
+
+
+def test_offloaded_experts_are_bound_by_the_link(monkeypatch):
+    monkeypatch.setattr(floors, "ceilings", lambda dtype: H100)
+    model, expert = read_outline(CONFIGS / "mixtral-8x7b", cpu_offload_gb=28), 3 * 14336 * 4096 * 2
+    measured = floors.Floors.of(model, "auto")
+    assert 0 < measured.link_bytes_per_s < math.inf
+    own = dataclasses.replace(measured, link_bytes_per_s=41e9)
+    added = own.memory_seconds(1, 2, []) - floors.Floors(model.config, 2, H100).memory_seconds(
+        1, 2, []
+    )
+    assert added == pytest.approx(10 * 2 * expert * (1 / 41e9 - 1 / 3.10e12))
+    assert own.compute_seconds(8192) == pytest.approx(10 * 8 * expert / 41e9)
 
 
 def test_even_routing_matches_a_simulation():
@@ -60,4 +75,4 @@ def test_windows_and_dense_layers():
         mlp_size=10,
     )
     assert floors.attended_pairs(config, 1, 5) == (2 + 3 + 3 + 3) + (2 + 3 + 4 + 5)
-    assert floors.layer_weights(config, 8) == 2 * 4096 * (2 * 4096 + 2 * 1024 + 3 * 10)
+    assert floors.projection_weights(config) == 2 * 4096 * (2 * 4096 + 2 * 1024 + 3 * 10)

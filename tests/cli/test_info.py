@@ -6,7 +6,7 @@ from jax.sharding import AbstractDevice, AbstractMesh, use_abstract_mesh
 from mojax.bench.choices import find_choices
 from mojax.cli import main
 from mojax.cli.info import describe
-from mojax.models.checkpoint import read_config
+from mojax.models.checkpoint import read_outline
 from pallas_kernels.dispatch import Choice
 from tests.cli.tiny import write_model
 
@@ -14,16 +14,19 @@ H100 = AbstractDevice("NVIDIA H100 80GB HBM3", 132, "cuda")
 
 
 def test_lists_the_device_the_versions_and_every_choice(tmp_path, capsys):
-    assert main(["info", str(write_model(tmp_path))]) == 0
+    assert main(["info", str(write_model(tmp_path)), "--quantization", "fp8"]) == 0
     lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
-    assert lines[0].startswith("cpu:0 cpu,") and f"jax {jax.__version__}" in lines[1]
+    assert (
+        lines[0].startswith("cpu:0 cpu,") and f"jax {jax.__version__}" in lines[jax.device_count()]
+    )
     assert "fused_moe xla cpu is not Hopper 1, 8, 64, 256, 1024" in lines
+    assert lines[jax.device_count() + 2].endswith("in bfloat16 and fp8 (0.0 GB of weights):")
     assert "softmax xla cpu is not Hopper" in lines
 
 
 def test_choices_on_hopper_follow_the_models_shapes(tmp_path):
     with use_abstract_mesh(AbstractMesh((), (), abstract_device=H100)):
-        found = find_choices(read_config(write_model(tmp_path)), "bfloat16")
+        found = find_choices(read_outline(write_model(tmp_path), dtype="bfloat16"))
     assert 8192 in found[Choice("paged_attention", "xla", "head_dim is 16, not 64 or 128")]
 
 

@@ -19,15 +19,16 @@ def run(script, cache_home, **settings):
 
 def test_imports_start_no_backend_so_the_pool_can_still_be_sized(tmp_path):
     script = """
-import sys, mojax, mojax.engine.loop
+import os, psutil, sys, types, mojax, mojax.engine.loop
+psutil.virtual_memory = lambda: types.SimpleNamespace(total=256 * 2**30)
 mojax.SamplingParams()
 print("jax" in sys.modules)
 mojax.LLM, mojax.load, mojax.models.Decoder
 from mojax.engine import backend
 backend.prepare(0.9)
-print(backend.pool_share())
+print(backend.pool_share(), os.environ[backend.PINNED_VARIABLE])
 """
-    assert run(script, tmp_path) == ["False", "0.9"]
+    assert run(script, tmp_path) == ["False", "0.9", "179"]
 
 
 def test_a_running_backend_keeps_its_pool_and_gains_the_compilation_cache(tmp_path):
