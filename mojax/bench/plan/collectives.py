@@ -1,0 +1,125 @@
+"""The collectives of one step of the engine, and the bytes that they move."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from mojax.bench.floors import sparse_layers
+from mojax.bench.plan.hardware import Cluster
+from mojax.bench.plan.share import Share
+from mojax.engine.plan import scores_size
+from mojax.models import Config
+from mojax.models.expert_parallel import ROWS_TO_HALVE
+
+ALL_REDUCE, ALL_GATHER, ALL_TO_ALL = "all-reduce", "all-gather", "all-to-all"
+_WORD = 4  # bytes of a float32 or an int32
+
+
+class Batch(NamedTuple):
+    """A replica's work in one step."""
+
+    tokens: int
+    bucket: int  # the tokens with their padding
+    rows: int  # of logits
+    all_tokens: int  # of all replicas
+    pairs: float  # of a query and a key, over all layers
+    keys: float  # read from the cache, over all layers
+
+
+@dataclass(frozen=True)
+class Collective:
+    """`count` equal calls. The sizes are for one call on one device."""
+
+    kind: str
+    purpose: str
+    count: int
+    devices: int
+    buffer_bytes: int  # of the result; for an all-to-all, room for the most uneven routing
+    bytes_within_hosts: int  # sent; for an all-to-all, expected under even routing
+    bytes_between_hosts: int
+
+    @property
+    def wire_bytes(self) -> int:
+        return self.bytes_within_hosts + self.bytes_between_hosts
+
+    def seconds(self, cluster: Cluster) -> float:
+        """The time of all the calls. The two kinds of link work side by side."""
+        links = (
+            (self.bytes_within_hosts, cluster.within_hosts),
+            (self.bytes_between_hosts, cluster.between_hosts),
+        )
+        times = (link.latency_s + size / link.bytes_per_s for size, link in links if size)
+        return self.count * max(times, default=0.0)
+
+
+def chance_to_visit(config: Config, devices: int) -> float:
+    """How likely a token that chooses at random is to want any of one device's experts."""
+    experts, k = config.num_experts, config.experts_per_token
+    return 1 - math.comb(experts - experts // devices, k) / math.comb(experts, k)
+
+
+def trips(share: Share, batch: Batch) -> list[int]:
+    """The rows, with padding, that a device sends to the experts: all at once, or in halves."""
+    config, (tensor, data, _) = share.config, share.split
+    rows = -(-batch.bucket // tensor)
+    is_large = rows * config.experts_per_token * data * tensor >= ROWS_TO_HALVE * config.num_experts
+    return [rows // 2, rows - rows // 2] if is_large else [rows]
+
+
+def step_collectives(share: Share, batch: Batch, cluster: Cluster) -> list[Collective]:
+    """Every collective in the step, as the device that sends the most sees it."""
+    config, (tensor, data, spread) = share.config, share.split
+    layout, sparse = share.model.layout, sparse_layers(config)
+    row = config.hidden_size * share.model.dtype.itemsize
+    found: list[Collective] = []
+
+    def add(
+        kind: str, purpose: str, count: int, devices: int, buffer: int,
+        *, hosts: int = 1, to_each: float = 0,
+    ) -> None:  # fmt: skip
+        # An all-reduce scatters its parts to be summed, then gathers the sums.
+        parts = {ALL_REDUCE: 2 * buffer / devices, ALL_GATHER: buffer / devices}
+        to_each, near = parts.get(kind, to_each), devices // hosts
+        sent = math.ceil(to_each * (near - 1)), math.ceil(to_each * (devices - near))
+        if count and devices > 1:
+            found.append(Collective(kind, purpose, count, devices, buffer, *sent))
+
+    sums = {
+        "embedding": 1,
+        "attention": config.num_layers,
+        "MLP": config.num_layers - sparse,
+        "experts": 0 if spread else sparse,
+        "shared expert": sparse if config.shared_expert_size else 0,
+    }
+    for purpose, count in sums.items():
+        add(ALL_REDUCE, purpose, count, tensor, batch.bucket * row)
+    if config.qk_norm_across_heads:
+        for purpose, axes in ("query norm", layout.tensor), ("key norm", layout.kv):
+            add(ALL_REDUCE, purpose, config.num_layers, layout.size(axes), batch.bucket * _WORD)
+    if spread:
+        devices, parts = data * tensor, trips(share, batch)
+        for rows in sorted(set(parts)):
+            count = sparse * parts.count(rows)
+            for kind, purpose, buffer, to_each in _round_trip(share, batch, rows, row):
+                add(kind, purpose, count, devices, buffer, hosts=cluster.hosts, to_each=to_each)
+        add(ALL_GATHER, "experts' results", sparse, tensor, tensor * sum(parts) * row)
+    vocabulary = share.model.embedding.weight.shape[0]
+    add(ALL_GATHER, "logits", 1, tensor, batch.rows * vocabulary * _WORD)
+    result = scores_size(batch.rows) + sparse * config.num_experts
+    add(ALL_GATHER, "sampled tokens", 1, data, data * result * _WORD, hosts=cluster.hosts)
+    return found
+
+
+def _round_trip(
+    share: Share, batch: Batch, rows: int, row_bytes: int
+) -> Iterator[tuple[str, str, int, float]]:
+    """Each collective's kind, purpose and buffer, and an all-to-all's bytes for each device."""
+    config, (tensor, data, _) = share.config, share.split
+    devices, k = data * tensor, config.experts_per_token
+    # Padding comes last and stays at home, so a replica's first device has the most to send.
+    live = rows * min(1, batch.tokens / -(-batch.bucket // tensor))
+    to_each = live * chance_to_visit(config, devices) * row_bytes
+    yield ALL_GATHER, "routers' choices", devices * rows * 2 * k * _WORD, 0
+    yield ALL_TO_ALL, "to the experts", devices * rows * row_bytes, to_each
+    yield ALL_TO_ALL, "from the experts", min(k, devices) * rows * row_bytes, to_each

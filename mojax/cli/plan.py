@@ -1,0 +1,114 @@
+"""`mojax plan`."""
+
+import json
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated, Literal
+
+from rich.console import Console
+from typer import Option
+
+from mojax.cli.options import Model, OptionGroup
+
+if TYPE_CHECKING:
+    from mojax.bench.plan import Cluster
+
+_MAX_GPUS, _MAX_COUNT = 4096, 2**24
+_BATCH, _CONTEXT = 32, 2048
+
+
+@dataclass(frozen=True)
+class ClusterOptions(OptionGroup):
+    """The hardware to plan for."""
+
+    gpus: Annotated[int, Option(min=1, max=_MAX_GPUS, help="GPUs in all.")] = 1
+    gpu: Annotated[
+        Literal["h100", "h200"], Option(case_sensitive=False, help="The kind of GPU.")
+    ] = "h100"
+    gpus_per_host: Annotated[int, Option(min=1, help="GPUs that share a host's NVLink.")] = 8
+    fabric: Annotated[
+        Literal["nvlink", "infiniband", "roce"],
+        Option(case_sensitive=False, help="The link between hosts."),
+    ] = "infiniband"
+    fabric_bandwidth: Annotated[
+        float | None, Option(help="GB/s that a GPU can send to other hosts.")
+    ] = None
+    fabric_latency: Annotated[
+        float | None, Option(help="Microseconds of a small collective across hosts.")
+    ] = None
+    host_bandwidth: Annotated[
+        float | None, Option(help="GB/s that a GPU can send within its host.")
+    ] = None
+    host_latency: Annotated[
+        float | None, Option(help="Microseconds of a small collective within a host.")
+    ] = None
+
+    def cluster(self) -> "Cluster":
+        """These options, checked."""
+        from mojax.bench.plan import FABRICS, GPUS, NVLINK, Cluster
+
+        return Cluster(
+            gpu=GPUS[self.gpu],
+            gpus=self.gpus,
+            gpus_per_host=self.gpus_per_host,
+            within_hosts=NVLINK.overridden(self.host_bandwidth, self.host_latency),
+            between_hosts=FABRICS[self.fabric].overridden(
+                self.fabric_bandwidth, self.fabric_latency
+            ),
+        )
+
+
+@dataclass(frozen=True)
+class MemoryOptions(OptionGroup):
+    """The arguments of `LLM` that decide what fits."""
+
+    dtype: Annotated[str | None, Option(help="By default, the checkpoint's.")] = None
+    quantization: Annotated[str | None, Option(help="fp8: plan for FP8 weights.")] = None
+    kv_cache_dtype: Annotated[str | None, Option(help="fp8: plan for an FP8 cache.")] = None
+    max_num_batched_tokens: Annotated[
+        int | None, Option(min=1, max=_MAX_COUNT, help="A replica's tokens in the prefill step.")
+    ] = None
+    gpu_memory_utilization: Annotated[
+        float | None, Option(help="The share of each card that the engine may use.")
+    ] = None
+
+
+def plan(
+    model: Model,
+    *,
+    batch: Annotated[
+        int, Option(min=1, max=_MAX_COUNT, help="Requests in the decode step, over all replicas.")
+    ] = _BATCH,
+    context: Annotated[
+        int | None, Option(min=1, help=f"Tokens in each request: {_CONTEXT:,} if the model allows.")
+    ] = None,
+    goal: Annotated[
+        Literal["decode", "prefill"], Option(help="The step whose speed decides which is best.")
+    ] = "decode",
+    revision: Annotated[str | None, Option(help="Plan for this revision on the Hub.")] = None,
+    as_json: Annotated[bool, Option("--json", help="Print all the figures as JSON.")] = False,
+    hardware: ClusterOptions,
+    memory: MemoryOptions,
+) -> None:
+    """Estimate how each layout would fit and run on some GPUs, and print the best one's arguments.
+
+    It needs no GPU and no weights. The exit status is 1 if no layout fits.
+    """
+    from mojax.bench.plan import Blueprint, Workload, compare_layouts, report
+    from mojax.engine.options import EngineOptions
+    from mojax.models import checkpoint
+
+    cluster, given = hardware.cluster(), memory.given()
+    loading = {name: given[name] for name in given.keys() & {"dtype", "quantization"}}
+    options = EngineOptions(**{name: given[name] for name in given.keys() - loading.keys()})
+    folder = checkpoint.resolve(model, revision=revision, weights=False)
+    blueprint = Blueprint.read(folder, **loading)
+    workload = Workload(batch, context or min(_CONTEXT, blueprint.config.max_length))
+    comparison = compare_layouts(blueprint, cluster, workload, options, goal)
+    if as_json:
+        print(json.dumps(report.record(comparison, given), indent=2))
+    else:
+        console = Console(width=120, markup=False, highlight=False)
+        for part in report.describe(comparison, given):
+            console.print(part, soft_wrap=isinstance(part, str))
+    if comparison.best is None:
+        raise ValueError(report.shortfall(comparison))

@@ -1,0 +1,230 @@
+"""The figures of `mojax plan`, against the engine's own and against measurements."""
+
+import functools
+import json
+import math
+import re
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import AbstractDevice, AbstractMesh, PartitionSpec
+
+from mojax.bench.plan import FABRICS, GPUS, Blueprint, Cluster, Workload, compare_layouts
+from mojax.bench.plan.collectives import ALL_TO_ALL
+from mojax.bench.plan.share import Split
+from mojax.bench.plan.timing import busiest
+from mojax.engine import backend
+from mojax.engine.options import EngineOptions
+from mojax.engine.step import Programs
+from mojax.models import checkpoint, expert_parallel
+from mojax.models.checkpoint.outline import outline, share_bytes
+from mojax.models.mesh import make_mesh
+from pallas_kernels import dispatch
+from tests.parallel import helpers
+
+CONFIGS = Path(__file__).parents[1] / "configs"
+H100 = AbstractDevice("NVIDIA H100 80GB HBM3", 132, "cuda")
+EXTRAS = replace(helpers.CONFIG, shared_expert_size=8, qk_norm_across_heads=True)
+
+
+@functools.cache
+def published(name):
+    return Blueprint.read(CONFIGS / name)
+
+
+def estimate(blueprint, split, workload=(5, 16), *, hosts=1, **options):
+    gpus = split[0] * split[1]
+    cluster = Cluster(gpu=GPUS["h100"], gpus=gpus, gpus_per_host=gpus // hosts)
+    found = compare_layouts(blueprint, cluster, Workload(*workload), EngineOptions(**options))
+    return next(each for each in found.estimates if each.split == split)
+
+
+def on_mesh(config, split, mesh=None, **options):
+    tensor, data, spread = split
+    mesh = mesh or make_mesh(data, tensor)
+    return outline(config, mesh=mesh, enable_expert_parallel=spread, **options)
+
+
+def traced_step(model, planned, step):
+    programs = Programs(model, replace(planned.limits, num_pages=4))
+    return programs.step(planned.steps[step].batch.bucket)
+
+
+@pytest.mark.parametrize(
+    ("config", "split"),
+    [
+        (helpers.CONFIG, Split(2, 2, True)),
+        pytest.param(helpers.CONFIG, Split(1, 4, True), marks=pytest.mark.slow),
+        pytest.param(EXTRAS, Split(4, 1, False), marks=pytest.mark.slow),
+    ],
+)
+def test_bytes_are_those_of_the_compiled_step(config, split):
+    planned = estimate(Blueprint(outline(config)), split)
+    lowered = traced_step(on_mesh(config, split), planned, "decode").lower()
+    compiled = helpers.collectives(lowered.compile({"xla_backend_optimization_level": 0}))
+
+    # XLA may merge calls of a kind. A CPU's exchange is padded: both ways are as the way out.
+    found, wanted = Counter(), Counter()
+    for kind, size in compiled:
+        found[kind] += size
+    collectives = {each.purpose: each for each in planned.steps["decode"].collectives}
+    for each in collectives.values():
+        buffer = collectives["to the experts"] if each.kind == ALL_TO_ALL else each
+        wanted[each.kind] += each.count * buffer.buffer_bytes
+    assert found == wanted and found
+
+
+@pytest.mark.parametrize(
+    ("tokens", "exchanges"), [(341, 4), pytest.param(340, 2, marks=pytest.mark.slow)]
+)
+def test_each_call_is_in_the_step_lowered_for_a_gpu(tokens, exchanges):
+    """171 rows a device are the fewest that go in halves."""
+    split, options = Split(2, 4, True), {"dtype": jnp.bfloat16, "implementation": "xla"}
+    blueprint = Blueprint(outline(EXTRAS, **options))
+    planned = estimate(blueprint, split, max_num_batched_tokens=tokens)
+    traced = traced_step(on_mesh(EXTRAS, split, **options), planned, "prefill")
+    text = traced.lower(lowering_platforms=("cuda",)).as_text()
+
+    # The two layers differ, so no function in the text is called twice.
+    names = r"stablehlo\.(all_reduce|all_gather)|@ragged_(all_to_all)"
+    calls = re.findall(rf"(?:{names}).*?-> tensor<([\dx]+)x(?:bf|f|i)(\d+)>", text, re.DOTALL)
+    found = Counter(
+        (
+            (dense or ragged).replace("_", "-"),
+            math.prod(map(int, shape.split("x"))) * int(bits) // 8,
+        )
+        for dense, ragged, shape, bits in calls
+    )
+    wanted = Counter()
+    for each in planned.steps["prefill"].collectives:
+        wanted[each.kind, each.buffer_bytes] += each.count
+    assert found == wanted
+    assert sum(n for (kind, _), n in found.items() if kind == ALL_TO_ALL) == exchanges
+
+
+def test_bytes_on_the_wire_are_what_an_exchange_sends_under_even_routing(monkeypatch):
+    config, devices, tokens = replace(helpers.CONFIG, num_experts=32, experts_per_token=6), 4, 512
+    sent = []
+
+    def exchange(rows, sizes, axes, most, capacity):
+        jax.debug.callback(sent.append, sizes)
+        return jnp.zeros((capacity, rows.shape[1]))
+
+    def send(ids):
+        x, weights = jnp.zeros((len(ids), 1)), jnp.ones(ids.shape)
+        return expert_parallel.send_to_experts(lambda x, *_: x, x, weights, ids, ("data",), 8)
+
+    monkeypatch.setattr(expert_parallel, "exchange", exchange)
+    ids = np.random.default_rng(0).random((devices * tokens, 32)).argsort()[:, :6]
+    rows = PartitionSpec("data")
+    mapped = jax.shard_map(
+        send, mesh=make_mesh(devices), in_specs=rows, out_specs=rows, check_vma=False
+    )
+    jax.block_until_ready(jax.jit(mapped)(ids.astype(np.int32)))
+    jax.effects_barrier()
+
+    split, blueprint = Split(1, devices, True), Blueprint(outline(config))
+    step = estimate(blueprint, split, hosts=2, max_num_batched_tokens=tokens).steps["prefill"]
+    out, back = (each for each in step.collectives if each.kind == ALL_TO_ALL)
+    size, host = np.asarray(sent[0]) * config.hidden_size * 4, np.arange(devices) // 2
+    crosses = host[:, None] != host
+    within, between = size[~crosses].sum() - size.trace(), size[crosses].sum()
+    assert out.bytes_within_hosts == pytest.approx(within / devices, rel=0.02)
+    assert out.bytes_between_hosts == pytest.approx(between / devices, rel=0.02)
+    assert back.wire_bytes == out.wire_bytes
+
+
+@pytest.mark.parametrize(
+    ("batch", "prompt", "measured_ms"),
+    [(1, 1024, 3.92), (8, 1024, 7.77), (32, 1024, 15.07), (128, 256, 17.94)],
+)
+def test_decode_on_an_h200_is_near_what_was_measured(batch, prompt, measured_ms):
+    """The measurements are those of docs/performance.md, 96 tokens into an answer on average."""
+    cluster, workload = Cluster(gpu=GPUS["h200"], gpus=1), Workload(batch, prompt + 96)
+    times = (
+        compare_layouts(published("qwen3-30b-a3b"), cluster, workload).best.steps["decode"].times
+    )
+    assert times.step * 1e3 == pytest.approx(measured_ms, rel=0.25)
+    assert (times.host > times.device) == (batch == 1)
+
+
+def test_prefill_and_the_cache_on_an_h200_are_near_what_was_measured():
+    cluster = Cluster(gpu=GPUS["h200"], gpus=1)
+    best = compare_layouts(published("qwen3-30b-a3b"), cluster, Workload(1, 8192)).best
+    assert best.steps["prefill"].times.step == pytest.approx(8192 / 58_700, rel=0.25)
+    assert best.cache_tokens == pytest.approx(766_208, rel=0.002)
+
+
+BLOCKS = {"quant_method": "fp8", "weight_block_size": [128, 128], "ignore": ["model.layers.2"]}
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "split", "quantization", "kv_cache_dtype"),
+    [
+        ("qwen3-235b-a22b", {"mlp_only_layers": [1]}, Split(8, 1, False), "fp8", "fp8"),
+        ("qwen3-235b-a22b", {"quantization_config": BLOCKS}, Split(2, 2, True), None, "auto"),
+        ("gpt-oss-120b", {"layer_types": ["full_attention"] * 4}, Split(2, 1, False), None, "auto"),
+    ],
+)
+def test_the_cache_is_the_one_that_the_engine_would_allocate(
+    name, changes, split, quantization, kv_cache_dtype, tmp_path, monkeypatch
+):
+    settings = json.loads((CONFIGS / name / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(settings | changes | {"num_hidden_layers": 4}))
+    options = {"kv_cache_dtype": kv_cache_dtype, "gpu_memory_utilization": 0.25}
+    planned = estimate(Blueprint.read(tmp_path, quantization=quantization), split, **options)
+
+    tensor, data, spread = split
+    layout = {"mesh": make_mesh(data, tensor), "enable_expert_parallel": spread}
+    model = checkpoint.read_outline(tmp_path, quantization=quantization, **layout)
+    monkeypatch.setenv(backend.POOL_VARIABLE, "0.25")
+    stats = {"bytes_limit": GPUS["h100"].memory_bytes // 4, "bytes_in_use": share_bytes(model)}
+    card = SimpleNamespace(platform="gpu", memory_stats=lambda: stats)
+    assert planned.cache.weights == share_bytes(model)
+    limits = EngineOptions(**options).limits(model, card)
+    assert limits == replace(planned.limits, num_pages=planned.cache.pages)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "sizes",
+    [
+        {"head_dim": 32, "expert_size": 96},
+        {"head_dim": 64, "expert_size": 192},
+    ],
+)
+def test_the_warnings_are_the_choices_of_the_traced_step(sizes):
+    config = replace(helpers.CONFIG, hidden_size=128, num_layers=1, dense_layers=(), **sizes)
+    split, mesh = Split(2, 1, False), AbstractMesh((1, 2), ("data", "tensor"), abstract_device=H100)
+    planned = estimate(Blueprint(outline(config, dtype=jnp.bfloat16)), split)
+    with dispatch.record_choices() as choices:
+        traced_step(on_mesh(config, split, mesh, dtype=jnp.bfloat16), planned, "decode")
+    main = [choice for choice in choices if choice.operation in ("paged_attention", "fused_moe")]
+    assert len(main) == 2
+    assert planned.off_kernels == {name: why for name, path, why in main if path == "xla"}
+
+
+def test_the_busiest_device_is_that_of_a_simulation():
+    wanted = np.random.default_rng(0).binomial(16, 0.1, (20_000, 8))
+    assert busiest(16, 0.1, 8) == pytest.approx(wanted.max(1).mean(), rel=0.01)
+    assert busiest(16, 0.1, 1) == pytest.approx(1.6)
+    assert busiest(16, 1.0, 8) == 16
+
+
+def test_tensor_stays_inside_a_host_and_only_the_exchange_feels_the_fabric():
+    def layouts(fabric):
+        cluster = Cluster(gpu=GPUS["h100"], gpus=8, gpus_per_host=2, between_hosts=FABRICS[fabric])
+        found = compare_layouts(published("qwen3-30b-a3b"), cluster, Workload(64, 1024))
+        return {each.split: each.steps["prefill"].times.step for each in found.estimates}
+
+    fast, slow = layouts("nvlink"), layouts("roce")
+    assert set(fast) == {(n, 8 // n, spread) for n in (1, 2) for spread in (False, True)}
+    for split in fast:
+        ratio = slow[split] / fast[split]
+        assert ratio > 1.5 if split.enable_expert_parallel else 1 < ratio < 1.01
