@@ -1,7 +1,8 @@
-"""The speed and memory of the step that `mojax train` runs, on random weights and tokens.
+r"""The speed and memory of the step that `mojax train` runs, on random weights and tokens.
 
     python benchmarks/training_step.py tests/configs/granite-1b-a400m --out mojax.json
-    python benchmarks/training_step.py tests/configs/olmoe-1b-7b --layers 11 --offload stream
+    python benchmarks/training_step.py tests/configs/olmoe-1b-7b --layers=11 --offload=stream \
+        --remat
 
 With `--offload` the gradients are also timed alone, to show what the update adds.
 """

@@ -216,3 +216,18 @@ def test_a_full_disk_is_refused_at_the_start(tmp_path, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda path: Bag(free=10**6))
     with pytest.raises(ValueError, match=r"has 1.0 MB free, .* 3 x 0.3 MB of checkpoints"):
         like_pytorch("llama", tmp_path, save_every=1)
+
+
+@pytest.mark.parametrize(("remat", "compiled"), [(None, [False, True]), (False, [False])])
+def test_layers_are_recomputed_if_memory_is_short(remat, compiled, tmp_path, monkeypatch):
+    tried = []
+
+    def compile_too_large(step, remat):
+        tried.append(remat)
+        analysis = Bag(temp_size_in_bytes=10**15, host_temp_size_in_bytes=0)
+        return Bag(memory_analysis=lambda: analysis)
+
+    monkeypatch.setattr(Step, "compile", compile_too_large)
+    with pytest.raises(ValueError, match=r"gradients and activations 1,000,000.0 GB"):
+        like_pytorch("llama", tmp_path, remat=remat)
+    assert tried == compiled
