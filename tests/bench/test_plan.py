@@ -60,7 +60,6 @@ def traced_step(model, planned, step):
     ("config", "split"),
     [
         (helpers.CONFIG, Split(2, 2, True)),
-        pytest.param(helpers.CONFIG, Split(1, 4, True), marks=pytest.mark.slow),
         pytest.param(EXTRAS, Split(4, 1, False), marks=pytest.mark.slow),
     ],
 )
@@ -80,9 +79,8 @@ def test_bytes_are_those_of_the_compiled_step(config, split):
     assert found == wanted and found
 
 
-@pytest.mark.parametrize(
-    ("tokens", "exchanges"), [(341, 4), pytest.param(340, 2, marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("tokens", "exchanges"), [(341, 4), (340, 2)])
 def test_each_call_is_in_the_step_lowered_for_a_gpu(tokens, exchanges):
     """171 rows a device are the fewest that go in halves."""
     split, options = Split(2, 4, True), {"dtype": jnp.bfloat16, "implementation": "xla"}

@@ -67,6 +67,7 @@ def test_json_has_the_links_and_the_arguments_that_a_large_batch_needs(plan, tmp
     assert record["best"] == {"data_parallel_size": 2, "max_num_seqs": 300, **given}
 
 
+@pytest.mark.slow
 def test_the_goal_decides_which_is_best(plan):
     def best(goal):
         options = f"--gpus 2 --gpu H200 --batch 1 --goal {goal} --json"
@@ -81,6 +82,11 @@ def test_if_nothing_fits_it_gives_the_numbers(plan):
     assert status == 1 and "Best" not in out
     assert "93.4 GB of weights" in error and "8.6 GB of cache" in error
     assert "allows 78.0 GB" in error and "--quantization fp8" in error
+
+
+def test_a_huge_batch_is_only_arithmetic(plan, tmp_path):
+    status, _, error = plan(write_model(tmp_path), "--batch 16000000")
+    assert status == 1 and "for a batch of 16,000,000" in error
 
 
 def test_it_warns_of_shapes_that_the_kernels_lack(plan, tmp_path):

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from mojax.bench.ceilings import KNOWN
+from mojax.bench.floors import FP8_SPEEDUP
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,20 +41,19 @@ class Link:
         )
 
 
-def _hopper(name: str, gib: float, fp8_flops: float | None = None) -> Gpu:
-    """FP8's ceiling, where it has not been measured, is the data sheet's twice bfloat16's."""
+def _hopper(name: str, gib: float) -> Gpu:
     ceilings = KNOWN[name, "bfloat16"]
     return Gpu(
         name=name,
         memory_bytes=int(gib * 2**30),
         read_bytes_per_s=ceilings.read_bytes_per_s,
         matmul_flops=ceilings.matmul_flops,
-        fp8_flops=fp8_flops or 2 * ceilings.matmul_flops,
+        fp8_flops=FP8_SPEEDUP * ceilings.matmul_flops,
     )
 
 
 GPUS = {
-    "h100": _hopper("NVIDIA H100 80GB HBM3", 79.0, fp8_flops=1488e12),
+    "h100": _hopper("NVIDIA H100 80GB HBM3", 79.0),
     "h200": _hopper("NVIDIA H200", 139.8),
 }
 

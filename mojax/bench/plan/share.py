@@ -18,6 +18,7 @@ from mojax.models.mesh import DATA, TENSOR, TILE, obstacle
 from mojax.models.quantized import QuantizedWeight
 from pallas_kernels.attention import hopper as attention
 from pallas_kernels.dispatch import needs_half_precision, needs_multiple
+from pallas_kernels.quantized.weight import Format
 
 
 class Split(NamedTuple):
@@ -51,8 +52,12 @@ class Blueprint:
 
     def __init__(self, model: Decoder) -> None:
         self.config, self.dtype, self.quantization = model.config, model.dtype, model.quantization
+        formats: list[list[tuple[str, Format]]] = [[] for _ in model.layers]
+        for path, format in formats_of(model).items():
+            _, index, name = path.split(".", 2)  # only layers have quantized weights
+            formats[int(index)].append((name, format))
         self._kinds = Counter(
-            (layer.moe is None, tuple(formats_of(layer).items())) for layer in model.layers
+            (layer.moe is None, tuple(own)) for layer, own in zip(model.layers, formats)
         )
 
     @classmethod
@@ -127,8 +132,9 @@ class Share:
         """The engine's own account of the memory, for an engine that may use this much."""
         repeats = sum((count - 1) * share_bytes(layer) for count, layer in self.layers)
         weights = share_bytes(self.model) + repeats
-        sizes = limits.max_num_seqs, limits.max_model_len, self.config.vocab_size
-        sampler = share_bytes(jax.eval_shape(lambda: sampling.init_state(*sizes)))
+        sizes = limits.max_model_len, self.config.vocab_size
+        slot = jax.eval_shape(lambda: sampling.init_state(1, *sizes))
+        sampler = limits.max_num_seqs * share_bytes(slot)
         working = memory.working_bytes(self.model, limits) + sampler + memory._SLACK_BYTES
         left, page = allowed_bytes - weights - working, self.page(limits)
         page_bytes = share_bytes(page) * self.config.num_layers
