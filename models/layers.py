@@ -60,10 +60,13 @@ class Linear(Sharded):
         out = (*[None] * (len(self.weight.shape) - 2), "tensor")
         return {"weight": (*out, "hidden"), "bias": out}
 
-    def __call__(self, x: jax.Array) -> jax.Array:
-        *out_shape, _ = self.weight.shape
+    def product(self, x: jax.Array) -> jax.Array:
+        """`x` times this device's share of the weight, as [T, columns]."""
         ys = linear(x, as_matrices(self.weight[...]), implementation=self.implementation)
-        y = jnp.concatenate(ys, axis=1)
+        return jnp.concatenate(ys, axis=1)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        y, out_shape = self.product(x), self.weight.shape[:-1]
         y = psum(y, self.layout.tensor) if self.split == "in" else y.reshape(len(x), *out_shape)
         return y if self.bias is None else y + self.bias[...]
 
@@ -86,9 +89,11 @@ class MLP(nnx.Module):
         self.down = project(width, (hidden_size,), split="in")
 
     def __call__(self, x: jax.Array) -> jax.Array:
+        return self.down(self.activate(x))
+
+    def activate(self, x: jax.Array) -> jax.Array:
         both = self.gate_up(x).astype(jnp.float32)
-        activation = (jax.nn.silu(both[:, 0]) * both[:, 1]).astype(x.dtype)
-        return self.down(activation)
+        return (jax.nn.silu(both[:, 0]) * both[:, 1]).astype(x.dtype)
 
 
 class AddNorm(nnx.Module):

@@ -77,10 +77,11 @@ class SharedExpert(MLP):
         super().__init__(hidden_size, width, bias=False, **options)
         self.gate = normal((1, hidden_size), options["dtype"], options["rngs"])
 
-    def __call__(self, x: jax.Array) -> jax.Array:
-        """The output in float32."""
+    def __call__(self, x: jax.Array, *, summed: bool = True) -> jax.Array:
+        """The output in float32: whole, or this device's part of the sum."""
         logit = (x.astype(jnp.float32) * self.gate[...]).sum(1, keepdims=True)
-        return jax.nn.sigmoid(logit) * super().__call__(x)
+        down = self.down if summed else self.down.product
+        return jax.nn.sigmoid(logit) * down(self.activate(x))
 
 
 class MoE(Sharded):
@@ -171,7 +172,7 @@ class MoE(Sharded):
         whole = sharding.gather_weights(self, self.layout)
         x = jnp.where(is_live[:, None], x, 0).astype(self.down.dtype)
         weights, routed = whole._route(x, is_live, None)
-        return whole._add_shared(whole._experts(x, weights, routed.ids, None), x)
+        return whole._experts(x, weights, routed.ids, None)
 
     def forward(
         self,
@@ -195,8 +196,7 @@ class MoE(Sharded):
                 eps=norm.eps, scale=norm.scale, num_tokens=count, **self._options(),
             )  # fmt: skip
         else:
-            branch = self._experts(x, weights, routed.ids, count)
-            stream, x = norm(stream, self._add_shared(branch, x))
+            stream, x = norm(stream, self._experts(x, weights, routed.ids, count))
         return stream, x, routed._replace(ids=_without_padding(routed.ids, count))
 
     def _route(
@@ -223,7 +223,7 @@ class MoE(Sharded):
     def _experts(
         self, x: jax.Array, weights: jax.Array, ids: jax.Array, count: jax.Array | None
     ) -> jax.Array:
-        """The weighted sum of the chosen experts, wherever those are."""
+        """The weighted sum of the chosen experts, wherever those are, and the shared one."""
         tensor, spread = self.layout.tensor, sharding.live(self.layout.experts)
 
         def local(x: jax.Array, weights: jax.Array, ids: jax.Array, rows: Any) -> jax.Array:
@@ -233,12 +233,16 @@ class MoE(Sharded):
             )  # fmt: skip
 
         if not spread:
-            return sharding.psum(local(x, weights, ids, count), tensor)
+            y = local(x, weights, ids, count)
+            if type(self.shared) is SharedExpert and self.shared.down.layout.tensor == tensor:
+                both = y + self.shared(x, summed=False)  # so that one all-reduce serves both
+                return sharding.psum(both.astype(y.dtype), tensor)
+            return self._add_shared(sharding.psum(y, tensor), x)
         # The devices of a replica hold the same tokens, so each sends a part of them.
         own = sharding.share(x, tensor), sharding.share(weights, tensor)
         ids = sharding.share(_without_padding(ids, count), tensor, fill=-1)
         y = send_to_experts(local, *own, ids, spread, per_device=self.down.shape[0])
-        return sharding.all_gather(y, tensor)[: len(x)]
+        return self._add_shared(sharding.all_gather(y, tensor)[: len(x)], x)
 
     def _matrices(self, ids: jax.Array, count: jax.Array | None) -> tuple[Weight, Weight]:
         """The experts' weights on the device. Generation, which has a `count`, may fetch fewer."""

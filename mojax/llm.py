@@ -1,9 +1,10 @@
 """`mojax.LLM`: generate text from a model, with vLLM's names and defaults."""
 
+import contextlib
 import os
 import random
 import weakref
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
@@ -47,6 +48,7 @@ class LLM:
     `progress(stage, done, total)` hears of "download", "load" and "compile".
     """
 
+    @backend.without_users_mesh()
     def __init__(
         self,
         model: str | os.PathLike[str] | Decoder,
@@ -119,17 +121,16 @@ class LLM:
 
         # Where `wake_up` finds the weights that `sleep` let go of.
         self._recall: Callable[[], Decoder | None] = lambda: None
-        self._load: Callable[[], Decoder] | None = None
+        self._reload: Callable[[], Decoder] | None = None
         if not isinstance(model, Decoder):
-            self._load = partial(
-                checkpoint.load,
+            how |= parallelism.load_options(config)
+            model = checkpoint.load(
                 model,
                 **how,
                 progress=partial(progress, "load") if progress else None,
                 download_progress=partial(progress, "download") if progress else None,
-                **parallelism.load_options(config),
             )
-            model = self._load()
+            self._reload = partial(checkpoint.load, str(folder), **how | {"revision": None})
         self._model: Decoder | None = model
         self._config, self._layout = config, model.layout
         self._open: Engine | None = options.start(model, progress)
@@ -144,6 +145,7 @@ class LLM:
         if (model := self._model or self._recall()) is None:
             runner.check_ready()
         assert model is not None
+        self._reload = None  # the caller may train it, and the checkpoint's weights be stale
         return model
 
     def generate(
@@ -154,7 +156,7 @@ class LLM:
         use_tqdm: bool = True,
     ) -> list[RequestOutput]:
         """Answer one prompt or a list of them, each a text or token ids. Results keep the order."""
-        read = [read_prompt(prompt, self._tokenizer) for prompt in split_prompts(prompts)]
+        read = (read_prompt(prompt, self._tokenizer) for prompt in split_prompts(prompts))
         return self._run(read, sampling_params, use_tqdm)
 
     def chat(
@@ -167,10 +169,10 @@ class LLM:
     ) -> list[RequestOutput]:
         """Answer one conversation or a list of them, through the model's chat template."""
         several = isinstance(messages, list | tuple) and any(map(is_conversation, messages))
-        read = [
+        read = (
             read_conversation(conversation, self._tokenizer, chat_template_kwargs)
             for conversation in (messages if several else [messages])
-        ]
+        )
         return self._run(read, sampling_params, use_tqdm)
 
     def stream(
@@ -191,14 +193,14 @@ class LLM:
                 "a stream is the text of one answer: it needs n=1 and detokenize=True, "
                 f"not n={params.n} and detokenize={params.detokenize}"
             )
-        if is_conversation(prompt):
-            read = read_conversation(prompt, self._tokenizer, chat_template_kwargs)
-        else:
-            read = read_prompt(prompt, self._tokenizer)
-        self._check(read, params)
-        [request] = self._requests(read, params)
-        self._check_start([request])
-        return self._pieces(request)
+        with self._starting() as requests:
+            if is_conversation(prompt):
+                read = read_conversation(prompt, self._tokenizer, chat_template_kwargs)
+            else:
+                read = read_prompt(prompt, self._tokenizer)
+            self._check(read, params)
+            requests += self._requests(read, params)
+        return self._pieces(*requests)
 
     def warmup(self) -> None:
         """Compile every bucket now instead of at its first use. Afterwards nothing compiles."""
@@ -212,7 +214,7 @@ class LLM:
         if not isinstance(model, Decoder):
             raise ValueError(f"model must be a Decoder, not {type(model)}")
         self._engine.update_weights(model)
-        self._model, self._load = model, None
+        self._model, self._reload = model, None
 
     def sleep(self) -> None:
         """Let go of the cache and the weights, to leave room for a training step."""
@@ -220,14 +222,16 @@ class LLM:
         if self._model is not None:
             self._recall, self._model = weakref.ref(self._model), None
 
+    @backend.without_users_mesh()
     def wake_up(self) -> None:
         """Bring the cache back, and the weights unless `update_weights` has brought new ones.
 
-        Those are the model's present arrays if it still exists, or else the checkpoint's.
+        Those are the model's present arrays if it still exists. A model that only this engine has
+        ever held is loaded again.
         """
         engine = self._engine
         if self._model is None:
-            model = self._recall() or (self._load and self._load())
+            model = self._recall() or (self._reload and self._reload())
             if model and not are_deleted(jax.tree.leaves(model)):
                 engine.update_weights(model)
                 self._model = model
@@ -260,9 +264,17 @@ class LLM:
         if params.stop:
             need_tokenizer(self._tokenizer, f"stop={params.stop!r}")
 
-    def _check_start(self, requests: list[Request]) -> None:
+    @contextlib.contextmanager
+    def _starting(self) -> Iterator[list[Request]]:
+        """Collect a call's requests. A call that is refused, on any host, uses up no seeds."""
         self._engine.runner.check_ready()
-        hosts.check_requests(requests, self._layout)
+        seeds = self._seeds.getstate()
+        try:
+            with hosts.agreeing(self._layout) as requests:
+                yield requests
+        except Exception:
+            self._seeds.setstate(seeds)
+            raise
 
     def _requests(self, prompt: Prompt, params: SamplingParams) -> list[Request]:
         """A request for each of a prompt's `n` answers. The first also scores the prompt."""
@@ -282,16 +294,19 @@ class LLM:
             requests.append(Request(answer, seed=seed))
         return requests
 
-    def _run(self, read: list[Prompt], params: ParamsLike, use_tqdm: bool) -> list[RequestOutput]:
+    def _run(
+        self, prompts: Iterable[Prompt], params: ParamsLike, use_tqdm: bool
+    ) -> list[RequestOutput]:
         engine = self._engine
-        jobs = list(zip(read, params_for_each(params, len(read))))
-        for job in jobs:
-            self._check(*job)
-        groups = [self._requests(*job) for job in jobs]
-        requests = [request for group in groups for request in group]
+        with self._starting() as requests:
+            read = list(prompts)
+            jobs = list(zip(read, params_for_each(params, len(read))))
+            for job in jobs:
+                self._check(*job)
+            groups = [self._requests(*job) for job in jobs]
+            requests += [request for group in groups for request in group]
         # Long answers first: one that starts late, or is preempted, runs on alone at the end.
         requests.sort(key=lambda request: -request.answer.max_tokens)
-        self._check_start(requests)
         try:
             for request in requests:
                 engine.add(request)

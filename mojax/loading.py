@@ -22,6 +22,7 @@ from pallas_kernels import Implementation
 Folder = str | os.PathLike[str]
 
 
+@backend.without_users_mesh()
 def load(
     name_or_folder: Folder,
     *,

@@ -1,7 +1,9 @@
 """Process-wide JAX settings that an engine needs. Whatever the user has set is left alone."""
 
+import contextlib
 import logging
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 import jax
@@ -30,6 +32,14 @@ def prepare(memory_share: float = DEFAULT_MEMORY_SHARE) -> None:
         os.environ[PINNED_VARIABLE] = str(max(gib, JAX_PINNED_LIMIT_GIB))
     if jax.config.jax_enable_compilation_cache and jax.config.jax_compilation_cache_dir is None:
         _use_compilation_cache()
+
+
+@contextlib.contextmanager
+def without_users_mesh() -> Iterator[None]:
+    """Suspend `jax.set_mesh`, under which JAX refuses programs for any other mesh."""
+    is_set = not jax.sharding.get_abstract_mesh().empty
+    with jax.set_mesh(None) if is_set else contextlib.nullcontext():
+        yield
 
 
 def pool_share() -> float:

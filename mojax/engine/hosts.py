@@ -1,11 +1,13 @@
 """Keeping the hosts of one engine in step. Each runs the same script and plans every replica."""
 
+import contextlib
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Iterator
 
 import numpy as np
 from jax.experimental import multihost_utils
 
+from mojax.engine.backend import without_users_mesh
 from mojax.engine.request import Request
 from mojax.models.sharding import Layout
 
@@ -22,6 +24,7 @@ def least(value: int, layout: Layout) -> int:
     return int(multihost_utils.process_allgather(np.int32(value)).min())
 
 
+@without_users_mesh()
 def check_same(what: str, value: object, layout: Layout) -> None:
     """Refuse, on every host, a value whose `repr` differs between them."""
     if not are_several(layout):
@@ -35,8 +38,22 @@ def check_same(what: str, value: object, layout: Layout) -> None:
         )
 
 
-def check_requests(requests: Iterable[Request], layout: Layout) -> None:
-    """Hosts that plan different steps would wait for each other for ever, or mix up answers."""
+@contextlib.contextmanager
+def agreeing(layout: Layout) -> Iterator[list[Request]]:
+    """Fill the list with a call's requests. Unless all hosts make the same, all raise.
+
+    Hosts that plan different steps would wait for each other for ever, or mix up answers.
+    """
+    requests: list[Request] = []
+    what = "prompts and sampling parameters"
+    try:
+        yield requests
+    except Exception:
+        check_same(what, "refused", layout)
+        raise
     if are_several(layout):
-        seen = [(r.token_ids, r.answer.params, r.options.tobytes()) for r in requests]
-        check_same("prompts and sampling parameters", seen, layout)
+        seen = [
+            (r.token_ids, r.answer.params, sorted(r.answer.stop_ids), r.options.tobytes())
+            for r in requests
+        ]
+        check_same(what, seen, layout)

@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from flax import nnx
 
 from mojax.engine import backend, hosts, sampling
 from mojax.engine.limits import Limits
@@ -18,10 +19,10 @@ from mojax.models.checkpoint.memory import transit_bytes
 
 _CPU_CACHE_BYTES = 2**30
 _PREFIX_CACHE_ROOM = 4  # a cache may be this many times what the running requests can fill
-_MAX_ELEMENTS = 2**31 - 1  # of one layer's pages, which are indexed with int32
+MAX_ELEMENTS = 2**31 - 1  # of one layer's pages, which are indexed with int32
 _LOGITS_COPIES = 6
 _GAP_BYTES = 2**22
-_SLACK_BYTES = 2**28  # for the gap, and for holes in the pool that no layer of the cache fits
+SLACK_BYTES = 2**28  # for the gap, and for holes in the pool that no layer of the cache fits
 _MARGIN, _FIXED_BYTES = 1.25, 2**28  # for the error of the estimate, and libraries' workspaces
 
 
@@ -37,7 +38,22 @@ def working_bytes(model: Decoder, limits: Limits) -> int:
     layer = tokens * itemsize * (max(experts, dense) + 8 * hidden)
     logits = _LOGITS_COPIES * max(limits.max_num_seqs, SCORED_ROWS) * config.vocab_size * 4
     # The layers are done with their memory before the logits need theirs.
-    return int(_MARGIN * max(layer, logits)) + _FIXED_BYTES + transit_bytes(model)
+    own = int(_MARGIN * max(layer, logits)) + _FIXED_BYTES
+    return own + transit_bytes(model) + _gathered_bytes(model)
+
+
+def _gathered_bytes(model: Decoder) -> int:
+    """What `fully_sharded` puts together at a time: one part in use, and the next on its way."""
+    layout = model.layout
+    if not (layout.fully_sharded and layout.data):
+        return 0
+
+    def gathered(part: nnx.Module) -> int:
+        # Experts that are spread over the devices stay where they are.
+        arrays = [x for x in jax.tree.leaves(part) if not (layout.experts and x.ndim > 2)]
+        return _bytes(arrays) // layout.size(layout.tensor)
+
+    return 2 * max(map(gathered, [model.embedding, *model.layers]))
 
 
 @contextlib.contextmanager
@@ -79,7 +95,7 @@ def fit_cache(
     page = jax.tree.leaves(jax.eval_shape(lambda: model.init_pages(1, *options)))
     parts = model.layout.size(model.layout.data + model.layout.kv)
     page_bytes = _bytes(page) // parts
-    indexable = _MAX_ELEMENTS // (max(array.size for array in page) // parts)
+    indexable = MAX_ELEMENTS // (max(array.size for array in page) // parts)
     room, budget = _room(model, limits, device, memory_share)
     fitting = hosts.least(min(max(room, 0) // page_bytes, indexable), model.layout)
     least = limits.pages_for(min_tokens or 2)
@@ -100,7 +116,7 @@ def fit_cache(
         pages = max(pages, least)
     if pages > fitting:
         if fitting == indexable:
-            budget = f"a layer's cache is limited to {_MAX_ELEMENTS:,} elements"
+            budget = f"a layer's cache is limited to {MAX_ELEMENTS:,} elements"
         raise ValueError(
             f"{name}={tokens} needs {_gb(pages * page_bytes)} of cache, but there is room for "
             f"only {fitting * limits.page_size:,} tokens ({_gb(fitting * page_bytes)}): {budget}"
@@ -134,7 +150,7 @@ def _room(model: Decoder, limits: Limits, device: jax.Device, share: float) -> t
     """The bytes left for the cache, and an account of the rest."""
     sizes = limits.max_num_seqs, limits.max_model_len, model.config.vocab_size
     sampler = jax.eval_shape(lambda: sampling.init_state(*sizes))
-    working = working_bytes(model, limits) + _bytes(sampler) + _SLACK_BYTES
+    working = working_bytes(model, limits) + _bytes(sampler) + SLACK_BYTES
     jax.block_until_ready(model)  # so that the loader's temporary arrays are gone
     if pool := _pool(device):
         allowed = int(share * pool["bytes_limit"] / backend.pool_share())

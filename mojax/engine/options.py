@@ -13,10 +13,12 @@ from mojax.engine.loop import Engine
 from mojax.engine.runner import Progress, Runner
 from mojax.models import Config, Decoder
 from mojax.models.attention import cache_dtype
+from mojax.models.sharding import Layout
 
 logger = logging.getLogger("mojax")
 
 _CPU_NUM_SEQS, _CPU_BATCHED_TOKENS = 32, 256
+_LEAST_BATCHED_TOKENS = 512
 _ALLOCATION_ATTEMPTS = 3
 
 
@@ -65,9 +67,8 @@ class EngineOptions:
     def limits(self, model: Decoder, device: jax.Device) -> Limits:
         """Fill in the defaults for this model and device, and size the cache."""
         on_cpu = device.platform == "cpu"
-        tokens = self.max_num_batched_tokens or max(
-            _CPU_BATCHED_TOKENS if on_cpu else Limits.max_num_batched_tokens, self.max_num_seqs or 1
-        )
+        usual = _CPU_BATCHED_TOKENS if on_cpu else gpu_batched_tokens(model.layout)
+        tokens = self.max_num_batched_tokens or max(usual, self.max_num_seqs or 1)
         sequences = self.max_num_seqs or (_CPU_NUM_SEQS if on_cpu else Limits.max_num_seqs)
         wanted = Limits(
             num_pages=0,
@@ -92,7 +93,8 @@ class EngineOptions:
 
     def start(self, model: Decoder, progress: Progress | None) -> Engine:
         """Allocate an engine on the model's devices."""
-        hosts.check_same("options", (self, model.config, model.dtype), model.layout)
+        shapes = [(leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(model)]
+        hosts.check_same("options", (self, model.config, model.layout, shapes), model.layout)
         if mesh := model.layout.mesh:
             device = memory.fullest(mesh.local_devices)
         else:
@@ -129,6 +131,12 @@ class EngineOptions:
             f"there is no room for a cache of {tokens:,} tokens: {memory.describe_pool(device)}. "
             "Lower kv_cache_tokens or max_model_len"
         )
+
+
+def gpu_batched_tokens(layout: Layout) -> int:
+    """A replica's default. A device with whole experts needs room for all replicas' tokens."""
+    sharing = layout.size(layout.data) if layout.experts else 1
+    return max(Limits.max_num_batched_tokens // sharing, _LEAST_BATCHED_TOKENS)
 
 
 def check_flag(name: str, value: object) -> None:

@@ -12,6 +12,8 @@ import jax
 import numpy as np
 
 from mojax.engine import memory, sampling
+from mojax.engine.backend import without_users_mesh
+from mojax.engine.compiler import compiler_options
 from mojax.engine.experts import Experts
 from mojax.engine.limits import Limits
 from mojax.engine.params import SamplingParams
@@ -23,30 +25,6 @@ from mojax.models import Decoder
 from pallas_kernels import dispatch
 
 logger = logging.getLogger("mojax")
-
-# Passed to XLA with each program on a GPU. Unlike XLA_FLAGS, they leave the user's programs alone.
-GPU_COMPILER_OPTIONS: dict[str, Any] = {
-    # By default a loop keeps the sampler out of the CUDA graph, and the host then waits for the
-    # device to learn which of the sampler's branches to launch.
-    "xla_gpu_enable_command_buffer": (
-        "CONDITIONAL,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,DYNAMIC_SLICE_FUSION,FUSION,WHILE"
-    ),
-    # Trying out matmuls takes most of a cold start, and cuBLAS's own first choice is as fast.
-    "xla_gpu_enable_triton_gemm": False,
-    "xla_gpu_autotune_level": 0,
-    # Merging the q, k and v matmuls would copy their weights and their results at every step.
-    "xla_gpu_dot_merger_threshold_mb": 0,
-    # Padding a vocabulary to a multiple of 8 would copy the output layer at every step.
-    "xla_disable_hlo_passes": "cublas-pad-for-gemms",
-}
-
-_COMMAND_BUFFER = "xla_gpu_enable_command_buffer"
-MULTI_GPU_COMPILER_OPTIONS = GPU_COMPILER_OPTIONS | {
-    # By default each collective ends a CUDA graph.
-    _COMMAND_BUFFER: GPU_COMPILER_OPTIONS[_COMMAND_BUFFER] + ",COLLECTIVES",
-    # Lets one half of a batch travel to its experts while the other is computed.
-    "xla_gpu_enable_latency_hiding_scheduler": True,
-}
 
 Progress = Callable[[str, int, int], None]
 _Key = tuple[str, *tuple[int, ...]]  # a method of `Programs`, and its arguments
@@ -71,10 +49,7 @@ class Runner:
         self._programs = Programs(model, limits, device)
         layout = model.layout
         self._devices = layout.mesh.local_devices if layout.mesh else [device]
-        options = (
-            MULTI_GPU_COMPILER_OPTIONS if layout.data or layout.tensor else GPU_COMPILER_OPTIONS
-        )
-        self._store = Store(model, limits, device, options if device.platform == "gpu" else None)
+        self._store = Store(model, limits, device, compiler_options(device, layout))
         self.experts = Experts(
             layers=sum(layer.moe is not None for layer in model.layers),
             count=model.config.num_experts,
@@ -111,6 +86,7 @@ class Runner:
             no_slot = self.limits.replicas * self.limits.max_num_seqs  # so it writes nothing
             self.install(no_slot, [0], SamplingParams(), [])
 
+    @without_users_mesh()
     def load(self, model: Decoder) -> None:
         """Read another model's arrays from now on."""
         self._weights = self._programs.structure.weights_of(model)
@@ -141,6 +117,7 @@ class Runner:
         if self._weights is None or are_deleted(self._weights):
             raise ValueError(DELETED)
 
+    @without_users_mesh()
     def install(
         self, slot: int, token_ids: Sequence[int], params: SamplingParams, stop_ids: Collection[int]
     ) -> None:
@@ -149,6 +126,7 @@ class Runner:
             self.check_ready()
         self._state = sampling.install(self._state, slot, token_ids, params, stop_ids)
 
+    @without_users_mesh()
     def run(self, plan: Plan) -> tuple[jax.Array, jax.Array]:
         """Launch a step. Returns its packed result, on its way to the host, and hidden states."""
         step, where = self.executable(plan.bucket), self._inputs
@@ -168,6 +146,7 @@ class Runner:
         result.copy_to_host_async()
         return result, hidden
 
+    @without_users_mesh()
     def score(self, hidden: jax.Array, first_row: int, tokens: Sequence[int]) -> jax.Array:
         """Launch the scoring of up to `SCORED_ROWS` tokens, which follow rows of `hidden`."""
         padded = np.zeros(SCORED_ROWS, np.int32)
@@ -198,6 +177,7 @@ class Runner:
             array.delete()
         self._gaps = []
 
+    @without_users_mesh()
     def _allocate(self) -> None:
         programs = self._programs
         with jax.default_device(self._device), contextlib.ExitStack() as stack:
@@ -213,6 +193,7 @@ class Runner:
             self._compile([key])
         return self._compiled[key]
 
+    @without_users_mesh()
     def _compile(self, keys: list[_Key]) -> None:
         """Lower in turn, since that is Python; load and compile in threads, since they are not."""
         keys = [key for key in keys if key not in self._compiled]

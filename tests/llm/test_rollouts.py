@@ -118,6 +118,13 @@ def test_weights_that_only_the_engine_held_come_back_from_their_checkpoint():
     llm.wake_up()
     assert answer(llm) == wanted
 
+    model = llm.model  # from here on the checkpoint may be stale
+    llm.sleep()
+    model = donating_step(model)
+    llm.wake_up()
+    with pytest.raises(ValueError, match="call update_weights"):
+        answer(llm)
+
 
 def test_routed_experts_survive_prefix_hits_and_preemption_and_can_be_replayed(llm):
     params = SamplingParams(max_tokens=16, n=2, seed=0, ignore_eos=True, logprobs=0)

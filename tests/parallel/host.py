@@ -1,4 +1,4 @@
-"""One of two hosts: `python -m tests.parallel.host PORT RANK FILE`. It writes a JSON line an event."""
+"""One of two hosts: `python -m tests.parallel.host PORT RANK FILE`. FILE gets a line an event."""
 
 import json
 import os
@@ -47,12 +47,16 @@ def main(port, rank, file):
     llm = engine(data_parallel_size=2, tensor_parallel_size=2, enable_expert_parallel=True)
     say([[device.process_index for device in row] for row in llm.model.mesh.devices])
     say(sum(shard.size for shard in read if shard.ndim > 2))
-    say(answers(llm))
-    for mistake in (lambda: llm.generate([rank]), lambda: engine(tensor_parallel_size=4)):
+    for mistake in (
+        lambda: llm.generate([[1]] * (1 + rank)),
+        lambda: llm.generate([10**6 * rank]),  # which one host alone refuses
+        lambda: engine(tensor_parallel_size=4),
+    ):
         try:
             mistake()
         except ValueError as error:
             say(str(error))
+    say(answers(llm))
 
     if rank == int(os.environ["LOST_RANK"]):
         threading.Timer(1, os._exit, [9]).start()

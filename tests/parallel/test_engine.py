@@ -4,13 +4,16 @@ import dataclasses
 import functools
 import re
 from collections import Counter
+from types import SimpleNamespace
 
 import jax
 import numpy as np
 import pytest
 
 from mojax import LLM, SamplingParams
+from mojax.engine.compiler import compiler_options
 from mojax.engine.limits import Limits
+from mojax.engine.memory import working_bytes
 from mojax.engine.step import Programs
 from mojax.models import expert_parallel
 from tests import fixtures
@@ -88,8 +91,11 @@ def test_nothing_compiles_after_the_warm_up(caplog):
 
 def test_one_argument_shards_a_checkpoint():
     expected, folder = fixtures.expected("mixtral"), fixtures.checkpoint("mixtral")
-    llm = LLM(folder, tensor_parallel_size=2, enable_expert_parallel=True, max_num_batched_tokens=8)
-    results = llm.generate(expected["tokens"].tolist(), greedy(len(expected["greedy"])))
+    params = greedy(len(expected["greedy"]), min_tokens=1, prompt_logprobs=0)
+    options = {"tensor_parallel_size": 2, "enable_expert_parallel": True}
+    with jax.set_mesh(jax.make_mesh((4,), ("users",))):  # which is none of the engine's business
+        llm = LLM(folder, max_num_batched_tokens=8, **options)
+        results = llm.generate(expected["tokens"].tolist(), params)
     assert tokens_of(results) == [expected["greedy"].tolist()]
     assert llm.model.mesh.shape == {"data": 1, "tensor": 2}
 
@@ -105,8 +111,8 @@ def test_options_that_cannot_apply_are_refused():
     make_llm(model_on(2, 2, True), tensor_parallel_size=2, enable_expert_parallel=True)
 
 
-def compiled_step(*layout, bucket=8):
-    config = dataclasses.replace(CONFIG, num_layers=1, dense_layers=())
+def compiled_step(*layout, bucket=8, **changes):
+    config = dataclasses.replace(CONFIG, num_layers=1, dense_layers=(), **changes)
     limits = Limits(num_pages=8, max_model_len=64, max_num_seqs=2, replicas=layout[0])
     return Programs(abstract(*layout, config=config), limits).step(bucket).lower().compile()
 
@@ -122,6 +128,29 @@ def test_the_collectives_of_a_step():
     # The sparse layer's choices, its tokens out and back, and the result.
     spread = engine_on(4, 1, True)._engine.runner.executable(8)
     assert kinds(spread) == {"all-gather": 2, "all-to-all": 2}
+
+
+def test_a_shared_expert_adds_no_all_reduce():
+    found = collectives(compiled_step(1, 2, shared_expert_size=8))
+    assert [kind for kind, _ in found].count("all-reduce") == 3
+
+
+def test_the_users_xla_flags_win(monkeypatch):
+    gpu, layout = SimpleNamespace(platform="gpu"), abstract(1, 2).layout
+    assert "COLLECTIVES" in compiler_options(gpu, layout)["xla_gpu_enable_command_buffer"]
+    monkeypatch.setenv("XLA_FLAGS", "--xla_dump_to=x --xla_gpu_enable_command_buffer=")
+    assert compiler_options(gpu, layout).keys() >= {"xla_gpu_autotune_level"}
+    assert "xla_gpu_enable_command_buffer" not in compiler_options(gpu, layout)
+
+
+def test_working_memory_has_room_for_a_gathered_layer():
+    config, limits = (
+        dataclasses.replace(CONFIG, expert_size=4096),
+        Limits(num_pages=1, max_model_len=8),
+    )
+    plain, split = (abstract(4, config=config, fully_sharded=flag) for flag in (False, True))
+    layer = sum(4 * leaf.size for leaf in jax.tree.leaves(plain.layers[1]))
+    assert working_bytes(split, limits) - working_bytes(plain, limits) >= layer
 
 
 def test_each_device_holds_its_share_of_the_cache():

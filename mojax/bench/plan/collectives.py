@@ -90,7 +90,7 @@ def step_collectives(share: Share, batch: Batch, cluster: Cluster) -> list[Colle
         "attention": config.num_layers,
         "MLP": config.num_layers - sparse,
         "experts": 0 if spread else sparse,
-        "shared expert": sparse if config.shared_expert_size else 0,
+        "shared expert": sparse if config.shared_expert_size and spread else 0,
     }
     for purpose, count in sums.items():
         add(ALL_REDUCE, purpose, count, tensor, batch.bucket * row)

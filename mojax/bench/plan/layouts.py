@@ -9,7 +9,7 @@ from mojax.bench.plan.hardware import Cluster
 from mojax.bench.plan.share import Blueprint, Cache, Share, Split
 from mojax.bench.plan.timing import Times, step_times
 from mojax.engine.limits import Limits
-from mojax.engine.options import EngineOptions
+from mojax.engine.options import EngineOptions, gpu_batched_tokens
 
 type Goal = Literal["decode", "prefill"]
 
@@ -124,7 +124,7 @@ def _estimate(
 ) -> Estimate:
     config, replicas, context = share.config, share.split.data_parallel_size, workload.context
     requests = -(-workload.batch // replicas)
-    tokens = max(options.max_num_batched_tokens or Limits.max_num_batched_tokens, requests)
+    tokens = max(options.max_num_batched_tokens or gpu_batched_tokens(share.model.layout), requests)
     limits = Limits(
         num_pages=0,
         max_model_len=config.max_length,

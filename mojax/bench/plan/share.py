@@ -135,10 +135,10 @@ class Share:
         sizes = limits.max_model_len, self.config.vocab_size
         slot = jax.eval_shape(lambda: sampling.init_state(1, *sizes))
         sampler = limits.max_num_seqs * share_bytes(slot)
-        working = memory.working_bytes(self.model, limits) + sampler + memory._SLACK_BYTES
+        working = memory.working_bytes(self.model, limits) + sampler + memory.SLACK_BYTES
         left, page = allowed_bytes - weights - working, self.page(limits)
         page_bytes = share_bytes(page) * self.config.num_layers
-        pages = min(max(left, 0) // page_bytes, memory._MAX_ELEMENTS // math.prod(page.shape))
+        pages = min(max(left, 0) // page_bytes, memory.MAX_ELEMENTS // math.prod(page.shape))
         return Cache(weights, working, left, page_bytes, pages)
 
     def off_kernels(self, limits: Limits) -> dict[str, str]:

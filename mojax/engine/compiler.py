@@ -1,0 +1,42 @@
+"""XLA's options for the engine's programs."""
+
+import os
+import re
+from typing import Any
+
+import jax
+
+from mojax.models.sharding import Layout
+
+# Passed to XLA with each program on a GPU. Unlike XLA_FLAGS, they leave the user's programs alone.
+GPU_COMPILER_OPTIONS: dict[str, Any] = {
+    # By default a loop keeps the sampler out of the CUDA graph, and the host then waits for the
+    # device to learn which of the sampler's branches to launch.
+    "xla_gpu_enable_command_buffer": (
+        "CONDITIONAL,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,DYNAMIC_SLICE_FUSION,FUSION,WHILE"
+    ),
+    # Trying out matmuls takes most of a cold start, and cuBLAS's own first choice is as fast.
+    "xla_gpu_enable_triton_gemm": False,
+    "xla_gpu_autotune_level": 0,
+    # Merging the q, k and v matmuls would copy their weights and their results at every step.
+    "xla_gpu_dot_merger_threshold_mb": 0,
+    # Padding a vocabulary to a multiple of 8 would copy the output layer at every step.
+    "xla_disable_hlo_passes": "cublas-pad-for-gemms",
+}
+
+_COMMAND_BUFFER = "xla_gpu_enable_command_buffer"
+_MULTI_GPU_OPTIONS = {
+    # By default each collective ends a CUDA graph.
+    _COMMAND_BUFFER: GPU_COMPILER_OPTIONS[_COMMAND_BUFFER] + ",COLLECTIVES",
+    # Lets one half of a batch travel to its experts while the other is computed.
+    "xla_gpu_enable_latency_hiding_scheduler": True,
+}
+
+
+def compiler_options(device: jax.Device, layout: Layout) -> dict[str, Any] | None:
+    """The options for a model on such devices, but for those that the user's XLA_FLAGS set."""
+    if device.platform != "gpu":
+        return None
+    options = GPU_COMPILER_OPTIONS | (_MULTI_GPU_OPTIONS if layout.data or layout.tensor else {})
+    given = re.findall(r"--(\w+)", os.environ.get("XLA_FLAGS", ""))
+    return {name: value for name, value in options.items() if name not in given}
