@@ -129,10 +129,10 @@ def _assumptions(comparison: Comparison) -> Iterator[str]:
             f"Links:    {_link(cluster.within_hosts)} within a host; "
             f"{_link(cluster.between_hosts)} between hosts{' (unused)' * (hosts == 1)}"
         )
-    prefill = comparison.estimates[0].steps["prefill"].batch.tokens
+    prefill = max(each.steps["prefill"].batch.tokens for each in comparison.estimates)
     yield (
         f"Workload: a batch of {workload.batch:,} with {workload.context:,} tokens each; "
-        f"prefill steps of {prefill:,} tokens a replica; "
+        f"prefill steps of up to {prefill:,} tokens a replica; "
         f"{model.quantization or model.dtype.name} weights"
     )
     yield "Times are estimates. Those for several GPUs have not been checked against a measurement."
