@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = ["LLM", "CompletionOutput", "Logprob", "RequestOutput", "SamplingParams", "load", "save"]
 
+_PACKAGES = ("models", "training")
 _MODULES = {
     "LLM": "mojax.llm",
     "CompletionOutput": "mojax.engine.outputs",
@@ -25,12 +26,12 @@ _MODULES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name == "models":
-        return importlib.import_module("mojax.models")
+    if name in _PACKAGES:
+        return importlib.import_module(f"mojax.{name}")
     if name not in _MODULES:
         raise AttributeError(f"module 'mojax' has no attribute {name!r}")
     return getattr(importlib.import_module(_MODULES[name]), name)
 
 
 def __dir__() -> list[str]:
-    return [*__all__, "models"]
+    return [*__all__, *_PACKAGES]
