@@ -11,19 +11,20 @@ os.environ["JAX_COMPILATION_CACHE_DIR"] = _compilation_cache.name
 # The Mosaic interpreter's threads wait for each other, and deadlock in a pool as small as 2 cores.
 os.environ.setdefault("PJRT_NPROC", "16")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
+# Tiny models run for microseconds, so optimizing their programs is time lost.
+os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
 # Lets several test processes share one GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 
-def _has_hopper():
+def pytest_runtest_setup(item):
     import jax
 
-    return getattr(jax.devices()[0], "compute_capability", None) == "9.0"
-
-
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not _has_hopper():
+    on_gpu = item.get_closest_marker("gpu")
+    if on_gpu and getattr(jax.devices()[0], "compute_capability", None) != "9.0":
         pytest.skip("needs a Hopper GPU")
+    is_real = on_gpu or item.get_closest_marker("hub")
+    jax.config.update("jax_disable_most_optimizations", not is_real)
 
 
 def pytest_unconfigure():

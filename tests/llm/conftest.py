@@ -1,19 +1,9 @@
 import json
 
-import jax
 import pytest
 
 from tests.llm.helpers import make_llm, random_model
 from tests.text.tiny import write_tokenizer
-
-
-@pytest.fixture(autouse=True, scope="module")
-def quick_compilation(request):
-    """Tiny models run for microseconds, so optimizing their programs is time lost."""
-    before = jax.config.read("jax_disable_most_optimizations")
-    jax.config.update("jax_disable_most_optimizations", not request.node.get_closest_marker("hub"))
-    yield
-    jax.config.update("jax_disable_most_optimizations", before)
 
 
 @pytest.fixture(scope="package")

@@ -21,7 +21,6 @@ def test_two_hosts_answer_as_one_and_a_lost_one_ends_the_other(lost, monkeypatch
     settings = {
         "JAX_PLATFORMS": "cpu",
         "JAX_NUM_CPU_DEVICES": "2",
-        "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",
         "LOST_RANK": str(lost),
     }
     options = {"cwd": Path(__file__).parents[2], "env": os.environ | settings}

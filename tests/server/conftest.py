@@ -3,7 +3,6 @@ from importlib.util import find_spec
 
 import pytest
 
-from tests.llm.conftest import quick_compilation  # noqa: F401 (as in the server)
 from tests.server.process import Server
 from tests.server.tiny import LIMITS, start_server, write_model
 

@@ -40,7 +40,7 @@ def write_model(folder):
 def start_server(folder, *more, **limits):
     options = [f"--{name.replace('_', '-')}={value}" for name, value in (LIMITS | limits).items()]
     options += ["--port=0", f"--served-model-name={NAME}", *more]
-    env = {"JAX_LOG_COMPILES": "1", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
+    env = {"JAX_LOG_COMPILES": "1"}
     return Server("mojax", "serve", folder, *options, env=env)
 
 
