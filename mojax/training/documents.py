@@ -23,6 +23,7 @@ TABLE_SUFFIXES = {".csv", ".tsv", ".parquet", ".arrow", ".xlsx"}
 KEYS = ("messages", "text", "input_ids")  # the first that a record has is used
 BLOCK = 1 << 16  # characters of plain text that are encoded at a time
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")  # the latter stand for bytes that did not decode
+_OTHER_ANSWER = {"role": "assistant", "content": "\ufffd"}  # shows where a real one begins
 
 Line = tuple[int, str]
 
@@ -67,7 +68,8 @@ class Reader:
         for number, block in _blocks(lines):
             with _at(f"{path}, from line {number}"):
                 parts.append(self._ids(self._continuation(block) if parts else self._encode(block)))
-        return self._ended(np.concatenate(parts))
+        with _at(str(path)):
+            return self._ended(np.concatenate(parts))
 
     def _continuation(self, block: str) -> list[int]:
         """A later block's ids, without the marks that a tokenizer puts at the start of a text."""
@@ -108,6 +110,12 @@ class Reader:
             return [self._ended(tokens)] if value.strip() else []
         if not isinstance(value, list) or any(type(token) is not int for token in value):
             raise ValueError(f"input_ids must be a list of integers, got {value!r:.80}")
+        for name, whole in ("labels", value), ("attention_mask", [1] * len(value)):
+            if record.get(name) not in (None, whole):
+                raise ValueError(
+                    f"{name!r} is not supported, as all of input_ids is learned; leave out the "
+                    "padding, or use 'messages' to learn only the answers"
+                )
         return [Document(self._ids(value), np.ones(len(value), bool))]
 
     def _conversation(self, messages: Any, tools: Any) -> list[Document]:
@@ -117,9 +125,11 @@ class Reader:
         reasoning do. Each rewrite then starts another.
         """
         tokenizer = self._tokenizer()
+        if not isinstance(tools, list | None):
+            raise ValueError(f"tools must be a list, got {tools!r:.80}")
 
         def render(turns: Any, prompt: bool = False) -> np.ndarray:
-            options = {"tools": tools, "strftime_now": self.today.strftime}
+            options: dict[str, Any] = {"tools": tools, "strftime_now": self.today.strftime}
             return self._ids(
                 tokenizer.apply_chat_template(turns, add_generation_prompt=prompt, **options)
             )
@@ -130,7 +140,13 @@ class Reader:
             if not _is_learned(message, index):
                 continue
             tokens = whole if index == len(messages) - 1 else render(messages[: index + 1])
-            start = _common_length(render(messages[:index], prompt=True), tokens)
+            prompt = render(messages[:index], prompt=True)
+            start = _common_length(prompt, tokens)
+            if start < len(prompt):
+                # Mistral's templates write the system message only into a question that is last.
+                opening = _common_length(render([*messages[:index], _OTHER_ANSWER]), tokens)
+                if end := _end_of(prompt[start:], tokens[start:opening]):
+                    tokens, start = np.append(prompt, tokens[start + end :]), len(prompt)
             learned = np.arange(len(tokens)) >= start
             if documents:
                 earlier = documents[-1]
@@ -158,7 +174,7 @@ class Reader:
 
     def _ended(self, tokens: np.ndarray) -> Document:
         if self.eos_id is not None and self.eos_id not in tokens[-1:]:
-            tokens = np.append(tokens, np.int32(self.eos_id))
+            tokens = np.append(tokens, self._ids([self.eos_id]))
         return Document(tokens, np.ones(len(tokens), bool))
 
 
@@ -226,6 +242,12 @@ def _is_learned(message: dict[str, Any], index: int) -> bool:
 def _common_length(a: np.ndarray, b: np.ndarray) -> int:
     length = min(len(a), len(b))
     return int(np.append(a[:length] != b[:length], True).argmax())
+
+
+def _end_of(prompt: np.ndarray, tokens: np.ndarray) -> int:
+    """Where in `tokens` the longest copy of the prompt's ending stops, or 0 if they have none."""
+    ends: list[int] = (np.flatnonzero(tokens == prompt[-1]) + 1).tolist()
+    return max(ends, key=lambda end: _common_length(prompt[::-1], tokens[:end][::-1]), default=0)
 
 
 @contextlib.contextmanager

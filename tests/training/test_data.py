@@ -88,7 +88,7 @@ def test_a_long_text_gets_no_marks_between_its_blocks(read, monkeypatch):
 
 
 def test_token_ids_and_a_final_eos_stay_as_they_are(read):
-    found = read('{"input_ids": [5, 6]}\n{"text": "a</s>", "messages": null}')
+    found = read('{"input_ids": [5, 6], "labels": [5, 6]}\n{"text": "a</s>", "messages": null}')
     assert [d.tokens.tolist() for d in found] == [[5, 6], [BOS, ord("a"), EOS]]
 
 
@@ -112,6 +112,33 @@ def test_a_template_that_rewrites_history_gives_a_document_for_each_answer(read)
     ]
 
 
+def test_a_template_that_moves_the_system_message_teaches_no_question(read):
+    template = (
+        "{% for message in messages[1:] %}{% if message.role == 'user' %}"
+        "[{{ messages[0].content + ':' if loop.last }}{{ message.content }}]"
+        "{% else %}{{ message.content }}{{ eos_token }}{% endif %}{% endfor %}"
+    )
+    chat = [*CHAT[:3], {"role": "user", "content": "q]2"}, {"role": "assistant", "content": "q]2]"}]
+    assert shown(read({"messages": chat}, template=template)) == [
+        "[s:q1]THINK|A1#",
+        "[q1]think|a1$[s:q]2]Q]2]#",
+    ]
+
+
+def test_a_prompt_that_opens_what_the_answer_lacks_is_cut_short(read):
+    template = CHAT_TEMPLATE.replace("%}assistant: {%", "%}assistant: <|{%")
+    assert shown(read({"messages": CHAT[1:3]}, template=template)) == [
+        "^user: q1$assistant: THINK|A1#"
+    ]
+
+
+def test_an_eos_that_the_model_lacks_is_refused(tmp_path):
+    tokenizer = Tokenizer.from_folder(write_tokenizer(tmp_path, add_bos=False))
+    (tmp_path / "data.txt").write_text("a")
+    with pytest.raises(ValueError, match=f"data.txt.*token id {EOS} is outside"):
+        list(Reader(tokenizer, 128, EOS, datetime.now()).read(tmp_path / "data.txt"))
+
+
 def test_templates_get_the_tools_and_the_runs_date(read):
     template = "{{ strftime_now('%Y') }} {{ tools[0] }}" + CHAT_TEMPLATE
     [text] = shown(read({"messages": CHAT[1:3], "tools": ["saw"]}, template=template))
@@ -131,6 +158,9 @@ def test_templates_get_the_tools_and_the_runs_date(read):
         (b'{"text": "caf\xe9"}', "byte 0xE9 at column 14 is not UTF-8"),
         (b'{"input_ids": [1, 256]}', "token id 256 is outside"),
         (b'{"input_ids": [1.5]}', "list of integers"),
+        (b'{"input_ids": [1, 2], "labels": [-100, 2]}', "'labels' is not supported"),
+        (b'{"input_ids": [1, 0], "attention_mask": [1, 0]}', "'attention_mask' is not supported"),
+        (json.dumps({"messages": CHAT, "tools": "[]"}).encode(), "tools must be a list"),
         (b'{"messages": "hi"}', "non-empty list"),
         (b'{"messages": [{"from": "human"}]}', "'role'"),
         (json.dumps({"messages": CHAT[:2]}).encode(), "no 'assistant' answer.*'system', 'user'"),
