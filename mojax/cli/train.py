@@ -107,6 +107,7 @@ def train(
 ) -> None:
     """Fine-tune a model, or train one from a config. The same command resumes a stopped run."""
     settings = Settings(**options.given())
+    data, eval_data = data.expanduser(), eval_data and eval_data.expanduser()
     for path in filter(None, (data, eval_data)):
         if not path.exists():
             raise FileNotFoundError(f"there is no data file {path}")

@@ -2,6 +2,8 @@
 
 import contextlib
 import dataclasses
+import functools
+import hashlib
 import json
 import os
 import tempfile
@@ -24,6 +26,7 @@ from mojax.models.checkpoint.metadata import (
     stated_dtype,
 )
 from mojax.models.checkpoint.outline import outline
+from mojax.models.checkpoint.tensors import FLOATS, find_tensors
 from mojax.models.mesh import make_mesh
 from mojax.training.settings import Settings
 
@@ -38,6 +41,7 @@ class Blueprint:
     """A model's config, tokenizer, dtype and mesh. `shapes` stand in for its weights."""
 
     def __init__(self, name: str, settings: Settings) -> None:
+        name = os.path.expanduser(name)
         self._name = str(Path(name).parent) if Path(name).name == CONFIG else name
         self._settings = settings
         self.folder = checkpoint.resolve(self._name, revision=settings.revision, weights=False)
@@ -71,15 +75,16 @@ class Blueprint:
     def mesh(self) -> Any:
         return self.layout.mesh
 
-    @property
+    @functools.cached_property
     def identity(self) -> dict[str, Any]:
         """What tells this model from another, as JSON, even after its folder has moved."""
-        return {
-            "name": "random weights"
-            if self.from_scratch
-            else Path(os.path.abspath(self._name)).name,
-            "config": json.loads(json.dumps(dataclasses.asdict(self.config))),
-        }
+        if self.from_scratch:
+            weights = "random weights"
+        elif Path(self._name).is_dir():
+            weights = f"weights with the digest {_digest(self.folder)}"
+        else:
+            weights = "@".join(filter(None, (self._name, self._settings.revision)))
+        return {"name": weights, "config": json.loads(json.dumps(dataclasses.asdict(self.config)))}
 
     @property
     def eos_id(self) -> int | None:
@@ -129,6 +134,15 @@ def _weights(model: Decoder) -> Weights:
         jax.tree_util.keystr(path, simple=True, separator=".").removesuffix(".value"): leaf
         for path, leaf in jax.tree.leaves_with_path(model)
     }
+
+
+def _digest(folder: Path) -> str:
+    """Of the start of each tensor, which tells two tunings of one model apart."""
+    digest = hashlib.sha256()
+    for _, tensor in sorted(find_tensors(folder).items()):
+        if tensor.dtype in FLOATS:
+            digest.update(tensor.map()[:256].tobytes())
+    return digest.hexdigest()[:16]
 
 
 def _choose_dtype(dtype: str, folder: Path) -> jnp.dtype:

@@ -46,6 +46,7 @@ def train(
 ) -> None:
     """Train, or go on from the last checkpoint in `out`, and write the model to `out`/model."""
     watcher = watcher or Watcher()
+    out = out.expanduser()  # as `mojax.save` does; a shell leaves the ~ in --out=~/run
     blueprint = Blueprint(model, settings)
     in_background = not settings.offload_optimizer and memory.host_can_copy(blueprint)
     with RunFolder(out, keep=settings.keep_checkpoints, in_background=in_background) as folder:
@@ -104,11 +105,12 @@ class Trainer:
                 if self._is_due(settings.save_every):
                     self._save(weights, state)
             self._report()
-            if signals and settings.save_every:
+            is_stopped = self.done < self.steps
+            if is_stopped and settings.save_every:
                 self._watcher.note(f"Saving step {self.done}; the same command resumes the run.")
                 self._save(weights, state)
             self._folder.wait()
-        if signals:
+        if is_stopped:
             raise SystemExit(128 + signals[0])
         return weights
 

@@ -6,12 +6,15 @@ import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 from types import SimpleNamespace as Bag
 
 import pytest
+from safetensors.numpy import load_file, save_file
 
+from mojax.training.blueprint import Blueprint
 from mojax.training.folder import RunFolder
-from mojax.training.settings import flag
+from mojax.training.settings import Settings, flag
 from tests.cli.tiny import write_model
 from tests.training.helpers import metrics, run
 
@@ -105,6 +108,31 @@ def test_another_run_is_not_taken_for_this_one(whole, copy, tmp_path, changes, m
     assert_same_run(copy, whole.out)
 
 
+def test_a_model_is_known_by_its_weights_and_not_by_its_folder(whole, tmp_path):
+    moved = shutil.copytree(whole.out / "model", tmp_path / "moved")
+    tuned = shutil.copytree(moved, tmp_path / "model")
+    tensors = load_file(tuned / "model.safetensors")
+    tensors["model.norm.weight"] *= 2
+    save_file(tensors, tuned / "model.safetensors")
+    first, *others = (
+        Blueprint(str(folder), Settings()).identity
+        for folder in (whole.out / "model", moved, tuned)
+    )
+    assert [other == first for other in others] == [True, False]
+
+
+def test_a_signal_in_the_last_step_loses_no_model(whole, copy):
+    shutil.rmtree(copy / "checkpoints" / "12")
+    shutil.rmtree(copy / "model")
+
+    def terminate(line):
+        if line["step"] == 12 and "loss" in line:
+            signal.raise_signal(signal.SIGTERM)
+
+    run(whole.model, whole.data, copy, terminate, **SETTINGS | {"save_every": 0})
+    assert_same_run(copy, whole.out)
+
+
 def test_a_checkpoint_that_cannot_be_read_is_named(whole, copy):
     shutil.rmtree(copy / "checkpoints" / "12" / "arrays")
     with pytest.raises(OSError, match=r"checkpoints/12 .* remove it to resume from the one before"):
@@ -115,10 +143,13 @@ def test_a_checkpoint_that_cannot_be_read_is_named(whole, copy):
         run(whole.model, whole.data, copy, **SETTINGS)
 
 
-def test_a_folder_in_other_use_is_left_alone(whole, copy, tmp_path):
+def test_a_folder_in_other_use_is_left_alone(whole, copy, tmp_path, monkeypatch):
     (tmp_path / "model").mkdir()
-    with pytest.raises(FileExistsError, match="is not from mojax train"):
-        run(whole.model, whole.data, tmp_path, **SETTINGS)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(copy)
+    for out in tmp_path, Path("~"):
+        with pytest.raises(FileExistsError, match="is not from mojax train"):
+            run(whole.model, whole.data, out, **SETTINGS)
     with (
         RunFolder(copy, keep=2, in_background=False),
         pytest.raises(OSError, match="another process is training"),
