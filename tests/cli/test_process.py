@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from mojax.cli import COMMANDS
 from tests.cli.tiny import LIMIT_OPTIONS, write_model
 
 ROOT = Path(__file__).parents[2]
@@ -19,7 +20,7 @@ def start(*arguments, **streams):
     return subprocess.Popen([sys.executable, *arguments], cwd=ROOT, text=True, **streams)
 
 
-@pytest.mark.parametrize("command", [[], ["generate"], ["chat"], ["bench"], ["profile"], ["info"]])
+@pytest.mark.parametrize("command", [[], *([command.__name__] for command in COMMANDS)], ids=str)
 def test_help_does_not_import_jax(command):
     process = start("-X", "importtime", "-m", "mojax", *command, "--help")
     out, err = process.communicate()
