@@ -21,7 +21,7 @@ _FP8 = "F8_E4M3"
 _SCALE_DTYPES = (*FLOATS, "F8_E8M0", "U8")
 # RoPE's frequencies follow from the config. Activations are scaled as they come, the cache never.
 _UNUSED = ("rotary_emb.inv_freq",)
-_UNUSED_IN_FP8 = ("input_scale", "activation_scale", ".k_scale", ".v_scale", ".kv_scale")
+_UNUSED_IN_FP8 = ("input_scale", "activation_scale", ".q_scale", ".k_scale", ".v_scale", "kv_scale")
 
 
 class Stored(NamedTuple):

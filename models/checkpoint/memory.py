@@ -28,6 +28,11 @@ def transit_bytes(model: Decoder) -> int:
     return sum(sizes[-LAYERS_IN_TRANSIT:])
 
 
+def pinned_limit() -> int:
+    """The bytes of host memory that JAX may pin."""
+    return int(float(os.environ.get(PINNED_VARIABLE) or JAX_PINNED_LIMIT_GIB) * 2**30)
+
+
 def check_fits(name: str, model: Decoder) -> None:
     """Refuse an `outline` if a device has no room for its share, or the host for the rest."""
     sharding = model.norm.weight.get_value().sharding
@@ -82,7 +87,7 @@ def _remedies(model: Decoder, room: int, on_cpu: bool) -> list[str]:
 
 
 def _check_host(needed: int) -> None:
-    limit = int(float(os.environ.get(PINNED_VARIABLE) or JAX_PINNED_LIMIT_GIB) * 2**30)
+    limit = pinned_limit()
     if needed > (free := psutil.virtual_memory().available):
         raise ValueError(
             f"cpu_offload_gb asks for {_size(needed)}, but the host has only {_size(free)} free"

@@ -35,8 +35,8 @@ def outline(
     """`Decoder(config, **options)` with `ShapeDtypeStruct`s, which have shardings, for arrays."""
     model: Decoder = nnx.eval_shape(lambda: Decoder(config, rngs=nnx.Rngs(0), **options))
     chosen = {path: formats(path, shape) for path, shape in stored_shapes(model).items()}
-    for format in filter(None, set(chosen.values())):
-        _check_layout(model, format)
+    for used in filter(None, set(chosen.values())):
+        _check_layout(model, used)
     for path, (owner, name) in _owners(model).items():
         if format := chosen[path]:
             shapes = _quantized_shapes(getattr(owner, name).shape, format)

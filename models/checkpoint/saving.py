@@ -74,13 +74,19 @@ def save(model: Decoder, folder: str | os.PathLike[str]) -> None:
         raise ValueError(f"folder must be a path, got {folder!r}")
     _check_structure(model, outline(model.config, dtype=model.dtype), "model")
     source = _find_source(model)
+    target = Path(folder).expanduser().resolve()
+    if model.quantization and source and source.resolve() == target:
+        raise ValueError(
+            f"the {model.quantization} weights would replace those in {folder} that they were "
+            "loaded from; save to another folder"
+        )
     settings = _settings(model, source)
     entries = _entries(model, settings["model_type"])
     arrays = (_gather(entry) for entry in entries)
     failure = None
     if jax.process_index() == 0:
         try:
-            _write(Path(folder).expanduser().resolve(), settings, source, entries, arrays)
+            _write(target, settings, source, entries, arrays)
         except Exception as error:
             if jax.process_count() == 1:
                 raise
@@ -178,6 +184,7 @@ def _write(
     copied = [n for n in (*TOKENIZER_FILES, GENERATION_CONFIG) if source and (source / n).exists()]
     # Another tokenizer's template would override that of the new one.
     replaced = _WEIGHT_FILES + (TOKENIZER_FILES if set(copied) & set(TOKENIZER_FILES) else ())
+    replaced += (GENERATION_CONFIG,) if source else ()
     files: list[list[_Entry]] = [[]]
     for entry in entries:
         if files[-1] and sum(each.bytes for each in [*files[-1], entry]) > FILE_BYTES:
@@ -191,9 +198,8 @@ def _write(
             raise OSError(f"the model takes {total:,} bytes, but {target} has room for {free:,}")
         for name in copied:
             path = Path(source or "", name)
-            shutil.copytree(path, folder / name) if path.is_dir() else shutil.copyfile(
-                path, folder / name
-            )
+            copy = shutil.copytree if path.is_dir() else shutil.copyfile
+            copy(path, folder / name)
         for name, own in zip(names, files):
             _write_tensors(folder / (name if len(files) > 1 else WEIGHTS), own, arrays)
         if len(files) > 1:

@@ -44,10 +44,11 @@ def place(read: Reader, target: Any, stored: Shape) -> Any:
             parts = jax.tree.leaves(read(index, _cpu() if on_host(target) else devices[0]))
         for device in devices:
             shards.append([_put(part, leaf, device) for part, leaf in zip(parts, leaves)])
-    return tree.unflatten(
+    joined = (
         jax.make_array_from_single_device_arrays(leaf.shape, leaf.sharding, list(arrays))
         for leaf, arrays in zip(leaves, zip(*shards))
     )
+    return jax.tree.unflatten(tree, joined)
 
 
 def _put(values: Any, target: Any, device: Any) -> jax.Array:

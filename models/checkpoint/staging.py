@@ -16,9 +16,10 @@ from .metadata import CONFIG
 def staged(target: Path, replaced: Sequence[str]) -> Iterator[Path]:
     """An empty folder whose files, unless there is an error, then move to `target`.
 
-    They take the place of the files there that have their names or match a pattern in `replaced`.
+    If a model is there, they take the place of the files that have their names or match a pattern
+    in `replaced`. Elsewhere such files are someone else's, and are refused.
     """
-    _check_target(target)
+    _check_target(target, replaced)
     exists = target.exists()
     home, prefix = (target, ".saving-") if exists else (target.parent, f".{target.name}.saving-")
     work = home / f"{prefix}{uuid.uuid4().hex[:8]}"
@@ -38,20 +39,26 @@ def staged(target: Path, replaced: Sequence[str]) -> Iterator[Path]:
         raise
     _sync(home)
     # Also what killed saves have left. After the renaming, none can be finished in part.
-    for other in set(home.glob(f"{glob.escape(prefix)}*")) - {work}:
+    for other in set(home.glob(glob.escape(prefix) + "[0-9a-f]" * 8)) - {work}:
         with contextlib.suppress(OSError):
             other.rename(work / other.name)
     shutil.rmtree(work, ignore_errors=True)
 
 
-def _check_target(target: Path) -> None:
+def _check_target(target: Path, replaced: Sequence[str]) -> None:
     if target.exists() and not target.is_dir():
         raise NotADirectoryError(f"{target} is a file; a model is saved as a folder")
+    if target.parent.name == "snapshots" and target.parent.parent.name.startswith("models--"):
+        raise FileExistsError(f"{target} is the Hub's cached copy of a model; save it elsewhere")
     if (target / CONFIG).exists():
         with contextlib.suppress(ValueError, TypeError):
             if "model_type" in json.loads((target / CONFIG).read_bytes()):
                 return
         raise FileExistsError(f"{target / CONFIG} is not a model's, and saving would replace it")
+    if others := sorted(path.name for pattern in replaced for path in target.glob(pattern)):
+        raise FileExistsError(
+            f"{target} holds no model, but saving would replace its {', '.join(others)}"
+        )
 
 
 def _exchange(target: Path, new: Path, old: Path, replaced: Sequence[str]) -> None:

@@ -11,36 +11,60 @@ from flax import nnx
 
 from mojax import LLM, SamplingParams
 from mojax.engine.limits import Limits
-from mojax.models import Decoder
 from mojax.models.checkpoint import read_config
 from mojax.models.checkpoint.dummy import draw_weights
+from mojax.models.checkpoint.formats import Scheme, formats_under
+from mojax.models.checkpoint.outline import formats_of, outline, parameters_of
+from pallas_kernels import quantize
 
 PUBLISHED = ("qwen3-30b-a3b", "mixtral-8x7b", "granite-1b-a400m")
+# A published model, the format of its weights, and that of its cache.
+VARIANTS = (
+    ("gpt-oss-20b", "mxfp4", "auto"),
+    ("gpt-oss-20b", None, "fp8"),
+    ("olmoe-1b-7b", None, "auto"),
+    ("qwen1.5-moe-a2.7b", None, "auto"),
+    ("mixtral-8x7b", "fp8", "auto"),
+    ("qwen3-30b-a3b", "fp8_block", "fp8"),
+)
 IN_EVERY_STEP = {"add_rms_norm", "paged_attention", "route", "fused_moe"}
 
 # Errors are measured in standard deviations of the logits, which makes them relative errors of
 # the last hidden state. One rounding to bfloat16 adds about 2**-9, and independent errors add in
 # squares: two paths of 32 roundings each give 8 * 2**-9. A lost branch gives about 0.3.
 RMS_ERROR = 8 * 2**-9
-WORST_ERROR = 5 * RMS_ERROR
+# Where two paths differ by that much, about a tenth of the values round to neighbours in FP8, which
+# are 2**-3.5 apart: 2**-5 for each of a path's 8 or so such roundings.
+FP8_RMS_ERROR = 8**0.5 * 2**-5
 
 
 def published_config(name, **changes):
     return dataclasses.replace(read_config(Path(__file__).parents[1] / "configs" / name), **changes)
 
 
-def abstract_model(config, implementation="auto"):
-    return nnx.eval_shape(
-        lambda: Decoder(config, dtype=jnp.bfloat16, implementation=implementation, rngs=nnx.Rngs(0))
-    )
+def two_layers(name):
+    full = tuple(layer for layer in published_config(name).full_attention_layers if layer < 2)
+    return published_config(name, num_layers=2, full_attention_layers=full)
+
+
+def bound(format, cache):
+    return FP8_RMS_ERROR if "fp8" in (format, cache) or format == "fp8_block" else RMS_ERROR
+
+
+def abstract_model(config, implementation="auto", format=None, **options):
+    formats = formats_under(format and Scheme(format, format))
+    return outline(config, formats, dtype=jnp.bfloat16, implementation=implementation, **options)
 
 
 def with_implementation(model, implementation):
     """The same arrays, run another way."""
-    return nnx.merge(nnx.graphdef(abstract_model(model.config, implementation)), nnx.state(model))
+    other = abstract_model(
+        model.config, implementation, max(formats_of(model).values(), default=None)
+    )
+    return nnx.merge(nnx.graphdef(other), nnx.state(model))
 
 
-def sensitive_model(config, implementation="auto"):
+def sensitive_model(config, implementation="auto", format=None):
     """Dummy weights, changed so that every branch matters and no routing is close to a tie.
 
     At a near-tie, rounding may choose another expert, and no tight bound holds for that token. So
@@ -48,14 +72,20 @@ def sensitive_model(config, implementation="auto"):
     spaced values in a random order.
     """
     model = abstract_model(config, implementation)
-    parameters = {".".join(map(str, p)): x for p, x in nnx.to_flat_state(nnx.state(model))}
+    parameters = parameters_of(model)
     shapes = {path: parameter.shape for path, parameter in parameters.items()}
     for path, weight in draw_weights(shapes, model.dtype):
-        parameters[path].set_value(weight)
+        parameters[path].set_value(weight.astype(parameters[path].dtype))
     levels = np.linspace(-2, 2, config.num_experts, dtype=np.float32)
     levels = np.tile(levels, (config.vocab_size, config.num_layers, 1))
     votes = np.random.default_rng(0).permuted(levels, axis=2).reshape(config.vocab_size, -1)
-    return jax.jit(_sensitize, donate_argnums=0)(model, votes)
+    model = jax.jit(_sensitize, donate_argnums=0)(model, votes)
+    plain, model = parameters_of(model), abstract_model(config, implementation, format)
+    formats = formats_of(model)
+    for path, parameter in parameters_of(model).items():
+        weight = plain[path][...]
+        parameter.set_value(quantize(weight, format) if path in formats else weight)
+    return model
 
 
 def _sensitize(model, votes):
@@ -80,6 +110,14 @@ def _sensitize(model, votes):
             set_gain(parameter, 1)
         set_gain(attention.out.weight, written)
         set_gain(moe.down, written * config.experts_per_token**0.5)
+        if moe.shared is not None:
+            set_gain(moe.shared.gate_up.weight, 1)
+            set_gain(moe.shared.down.weight, written)
+        if config.attention_sinks:
+            attention.sinks.set_value(jnp.linspace(0, 6, config.num_heads))
+        for bias in attention.qkv.v_bias, moe.gate_up_bias:
+            if bias is not None:
+                bias.set_value(jax.random.normal(jax.random.key(index), bias.shape, bias.dtype) / 4)
         shape = moe.router.weight.shape
         moe.router.weight.set_value(jnp.eye(*shape, index * shape[0], dtype=model.dtype))
     return model
@@ -133,11 +171,11 @@ def assert_mosaic(choices):
     assert all(choice.operation == "linear" and "cuBLAS" in choice.reason for choice in others)
 
 
-def assert_close(logprobs, expected):
+def assert_close(logprobs, expected, bound=RMS_ERROR):
     errors = np.abs(logprobs - expected) / expected.std()
     rms = np.sqrt(np.square(errors).mean())
-    far = np.flatnonzero(~(errors < WORST_ERROR))
-    assert rms < RMS_ERROR and not far.size, (
+    far = np.flatnonzero(~(errors < 5 * bound))
+    assert rms < bound and not far.size, (
         f"rms error {rms:.4f}, worst {errors.max():.4f}; "
         f"{far.size} of {errors.size} tokens are far off: {far[:20]}"
     )

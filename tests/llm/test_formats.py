@@ -45,7 +45,7 @@ def test_options_must_agree_with_a_loaded_model():
     for name, value in ("quantization", "fp8"), ("cpu_offload_gb", 1e-6):
         with pytest.raises(ValueError, match=f"{name}=.* cannot be applied to a loaded model"):
             make_llm(model, **{name: value})
-    with pytest.raises(ValueError, match="kv_cache_dtype must be .* got 'int8'"):
+    with pytest.raises(ValueError, match=r"kv_cache_dtype must be .* got 'int8'"):
         make_llm(FOLDER, kv_cache_dtype="int8", progress=lambda *_: pytest.fail("loaded"))
 
 

@@ -6,14 +6,20 @@ import re
 import jax
 import pytest
 
+from mojax.engine.compiler import GPU_COMPILER_OPTIONS
 from mojax.engine.limits import Limits
-from mojax.engine.runner import GPU_COMPILER_OPTIONS
 from mojax.engine.step import Programs
+from mojax.models.checkpoint.outline import expert_matrices
+from mojax.models.offload import host_sharding
+from mojax.models.state import variables
 from pallas_kernels.dispatch import record_choices
 from tests.llm import comparison
-from tests.llm.comparison import PUBLISHED, published_config
+from tests.llm.comparison import PUBLISHED, VARIANTS, two_layers
 
-pytestmark = [pytest.mark.gpu, pytest.mark.parametrize("name", PUBLISHED)]
+pytestmark = pytest.mark.gpu
+every_variant = pytest.mark.parametrize(
+    ("name", "format", "cache"), [*((name, None, "auto") for name in PUBLISHED), *VARIANTS]
+)
 
 # (prompt, answer). The longest answers start first, and so decode beside the others' chunks.
 # There are more requests than slots, and lengths on both sides of a page's and a chunk's end.
@@ -23,31 +29,48 @@ LENGTHS = [
 ]  # fmt: skip
 
 
-def test_mosaic_agrees_with_xla(name):
+@every_variant
+def test_mosaic_agrees_with_xla(name, format, cache):
     jax.clear_caches()  # choices are made while tracing
-    model = comparison.sensitive_model(published_config(name, num_layers=2))
+    model = comparison.sensitive_model(two_layers(name), format=format)
     with record_choices() as choices:
-        llm = comparison.engine(model, (8, 128))
+        llm = comparison.engine(model, (8, 128), kv_cache_dtype=cache)
         sequences, logprobs = comparison.generate(llm, LENGTHS)
     comparison.assert_mosaic(choices)
 
     with record_choices() as choices:
-        portable = comparison.engine(comparison.with_implementation(model, "xla"), (512,))
+        portable = comparison.engine(
+            comparison.with_implementation(model, "xla"), (512,), kv_cache_dtype=cache
+        )
         expected = comparison.score(portable, sequences)
     assert {c.implementation for c in choices} == {"xla"}
-    comparison.assert_close(logprobs, expected)
+    comparison.assert_close(logprobs, expected, comparison.bound(format, cache))
 
 
-def test_a_decode_step_is_one_command_buffer_and_copies_nothing(name, tmp_path):
-    model = comparison.abstract_model(published_config(name, num_layers=2))
+@pytest.mark.parametrize(("name", "format"), [("mixtral-8x7b", None), ("gpt-oss-20b", "mxfp4")])
+def test_offload_changes_no_bit(name, format):
+    model = comparison.sensitive_model(two_layers(name), format=format)
+    buckets = 8, 128  # one fetches the chosen experts, the other all of them
+    wanted = comparison.generate(comparison.engine(model, buckets), LENGTHS)
+    for variable in variables(expert_matrices(model)):
+        weight = variable.get_value()
+        variable.set_value(jax.device_put(weight, host_sharding(weight.sharding)))
+    sequences, logprobs = comparison.generate(comparison.engine(model, buckets), LENGTHS)
+    assert sequences == wanted[0]
+    assert logprobs.tolist() == wanted[1].tolist()
+
+
+@every_variant
+def test_a_decode_step_is_one_command_buffer_and_copies_nothing(name, format, cache, tmp_path):
+    model = comparison.abstract_model(two_layers(name), format=format)
     # No other test has these limits: a program from the compilation cache would dump nothing.
-    limits = Limits(num_pages=4001, max_model_len=4096)
-    lowered = Programs(model, limits, jax.devices()[0]).step(8).lower()
+    limits = Limits(num_pages=4001, max_model_len=4096, kv_cache_dtype=cache)
+    programs = Programs(model, limits, jax.devices()[0])
+    lowered = programs.step(8).lower()
     step = lowered.compile(GPU_COMPILER_OPTIONS | {"xla_dump_to": str(tmp_path)})
 
-    pages = jax.eval_shape(lambda m: m.init_pages(limits.num_pages, limits.page_size), model)
-    memory, layer = step.memory_analysis(), model.layers[0]
-    assert memory.alias_size_in_bytes >= sum(2 * entry.size for entry in pages)
+    pages, memory, layer = programs.pages, step.memory_analysis(), model.layers[0]
+    assert memory.alias_size_in_bytes >= sum(entry.size * entry.dtype.itemsize for entry in pages)
     # This has to leave room for cuBLAS's 32 MiB of workspace; the next check finds smaller copies.
     assert memory.temp_size_in_bytes < 2 * min(pages[0].size, math.prod(layer.moe.gate_up.shape))
     assert written_by_xla(step.as_text(), math.prod(layer.attention.qkv.k.shape)) == []
@@ -57,7 +80,7 @@ def test_a_decode_step_is_one_command_buffer_and_copies_nothing(name, tmp_path):
 
 
 def written_by_xla(hlo, least):
-    """The step's own instructions, kernels apart, that write `least` bfloat16 values or more."""
+    """The step's own instructions, kernels apart, that write `least` narrow values or more."""
     entry = hlo[hlo.index("\nENTRY") :]
     instructions = re.findall(r"^ +(?:ROOT )?(\S+) = (.*?) ([a-z-]+)\(", entry, re.MULTILINE)
     assert any(operation == "custom-call" for _, _, operation in instructions)
@@ -65,6 +88,6 @@ def written_by_xla(hlo, least):
         f"{name} = {result} {operation}"
         for name, result, operation in instructions
         if operation not in ("parameter", "bitcast", "tuple", "get-tuple-element", "custom-call")
-        for shape in re.findall(r"bf16\[([\d,]+)\]", result)
+        for shape in re.findall(r"(?:bf16|f8e4m3fn|u8|u32)\[([\d,]+)\]", result)
         if math.prod(map(int, shape.split(","))) >= least
     ]

@@ -97,6 +97,7 @@ def test_the_answers_do_not_change(poisoned, family, layout, spread):
     assert_logits(prefill_then_decode(model, expected["tokens"][None]), expected["logits"])
 
 
+@pytest.mark.slow
 def test_a_call_on_a_few_tokens():
     model = load(fixtures.checkpoint("mixtral"), cpu_offload_gb=1e-6)
     expected = fixtures.expected("mixtral")

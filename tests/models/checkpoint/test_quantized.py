@@ -161,7 +161,7 @@ def test_blocks_are_sharded_whole_or_refused_before_loading(tmp_path):
     message = "384 columns of an expert .* cutting a block of 128.* Valid: tensor_parallel_size 1 "
     with pytest.raises(ValueError, match=message + ".*tensor_parallel_size 1, 2 on 1, 2, 3, 6"):
         load(tmp_path / "fp8", mesh=make_mesh(1, 2), progress=lambda *_: pytest.fail("loaded"))
-    with pytest.raises(ValueError, match="fully_sharded needs .* whole blocks of 128"):
+    with pytest.raises(ValueError, match=r"fully_sharded needs .* whole blocks of 128"):
         load(tmp_path / "fp8", mesh=make_mesh(2, 1), fully_sharded=True)
     sharded = load(tmp_path / "fp8", mesh=make_mesh(1, 2), enable_expert_parallel=True)
     assert_stands_for(sharded, plain)
@@ -223,7 +223,8 @@ def test_mxfp4_matches_transformers(mxfp4, layout):
 
 def test_a_quantized_model_is_saved_in_its_dtype(mxfp4, tmp_path):
     mojax.save(model := load(mxfp4), tmp_path)
-    assert (saved := load(tmp_path)).quantization is None
+    saved = load(tmp_path)
+    assert saved.quantization is None
     assert_stands_for(model, saved)
 
 

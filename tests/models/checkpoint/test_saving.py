@@ -1,6 +1,10 @@
 import dataclasses
 import json
+import os
 import shutil
+import socket
+import subprocess
+import sys
 import tracemalloc
 from pathlib import Path
 
@@ -84,7 +88,7 @@ def test_the_dtype_is_the_models_and_the_other_files_are_the_sources(tmp_path):
 def test_a_model_replaces_the_one_in_the_folder_and_nothing_else(tmp_path, monkeypatch):
     folder = write_checkpoint(tmp_path, "llama")
     (folder / "notes.txt").write_text("mine")
-    (folder / ".saving-killed").mkdir()
+    (folder / ".saving-0123abcd").mkdir()
     monkeypatch.setattr(saving, "FILE_BYTES", 50_000)
     mojax.save(shared_model("mixtral"), folder)
     assert len(list(folder.glob("*.safetensors"))) > 2
@@ -119,6 +123,7 @@ def test_a_failure_at_any_moment_leaves_all_as_it_was(tmp_path, monkeypatch, exi
         assert contents(tmp_path) == before
 
 
+@pytest.mark.slow
 def test_the_host_holds_one_parameter_at_a_time(tmp_path):
     model = mojax.load(
         write_checkpoint(tmp_path, "gpt_oss", intermediate_size=4096), load_format="dummy"
@@ -147,7 +152,7 @@ def test_a_plain_config_finds_its_family(fields, family):
 
 
 def test_a_config_of_no_family_is_refused_by_name():
-    with pytest.raises(ValueError, match="the closest, llama, cannot have attention_sinks=True$"):
+    with pytest.raises(ValueError, match=r"the closest, llama, cannot have attention_sinks=True$"):
         settings_for(Config(**SIZES, mlp_size=8, attention_sinks=True))
 
 
@@ -197,3 +202,43 @@ def test_a_source_that_is_gone_or_stale_loses_no_weights(tmp_path, caplog):
     mojax.save(model, tmp_path / "gone")
     assert_holds(tmp_path / "gone", "llama")
     assert "without a tokenizer" in caplog.text
+
+
+HOST = """
+import sys, jax, mojax
+from mojax.models.mesh import make_mesh
+
+address, rank, source, folder = sys.argv[1:]
+jax.distributed.initialize(address, 2, int(rank), coordinator_bind_address=address)
+model = mojax.load(source, mesh=make_mesh(2, 2), enable_expert_parallel=True, fully_sharded=True)
+mojax.save(model, folder)
+try:
+    mojax.save(model, f"{folder}/config.json")
+except OSError as error:
+    print(error)
+"""
+
+
+@pytest.mark.slow
+def test_two_hosts_succeed_and_fail_together(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        command = [sys.executable, "-c", HOST, f"127.0.0.1:{free.getsockname()[1]}"]
+    env = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2"}
+    options = {
+        "env": env,
+        "cwd": fixtures.FOLDER.parents[1],
+        "stdout": subprocess.PIPE,
+        "text": True,
+    }
+    hosts = [
+        subprocess.Popen([*command, rank, fixtures.checkpoint("olmoe"), tmp_path], **options)
+        for rank in "01"
+    ]
+    try:
+        first, second = (host.communicate(timeout=240)[0] for host in hosts)
+    finally:
+        for host in hosts:
+            host.kill()
+    assert "is a file" in first
+    assert "the first host could not save" in second
+    assert_holds(tmp_path, "olmoe")
