@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
@@ -70,6 +71,15 @@ def operand(shape: tuple[int, ...], dtype: DTypeLike) -> Any:
     )
     transforms = plgpu.TilingTransform((8, columns)), plgpu.SwizzleTransform(swizzle)  # type: ignore[abstract]
     return plgpu.SMEM(shape, dtype, transforms=transforms)
+
+
+def drain(used: jax.Array, stages: int, *frees: Ref) -> None:
+    """After `used` fetches, wait for the last release of each stage, which no refill awaited."""
+
+    @pl.loop(jnp.maximum(used - stages, 0), used)
+    def _(step: jax.Array) -> None:
+        for free in frees:
+            plgpu.barrier_wait(free.at[lax.rem(step, stages)])
 
 
 def store(ref: Ref, value: jax.Array) -> None:

@@ -15,7 +15,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from ..mosaic import LOG2_E, PER_COLUMN, PER_ROW, Ref, iota, launch, load, operand, spread
+from ..mosaic import LOG2_E, PER_COLUMN, PER_ROW, Ref, drain, iota, launch, load, operand, spread
 from .hopper_blocks import Mask
 
 ROWS = 128  # a block
@@ -147,10 +147,7 @@ def sweep(
         def _produce() -> None:
             plgpu.set_max_registers(24, action="decrease")
             pl.loop(0, steps)(fetch)
-
-            @pl.loop(jnp.maximum(steps - t.stages, 0), steps)
-            def _(step: jax.Array) -> None:
-                plgpu.barrier_wait(free.at[lax.rem(step, t.stages)])
+            drain(steps, t.stages, free)
 
         @pl.when(warpgroup < 2)
         def _consume() -> None:

@@ -16,6 +16,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from ..kv_cache.reference import FP8_CACHE, from_cache
 from ..mosaic import (
     LOG2_E,
+    PER_COLUMN,
     Exchange,
     Ref,
     ceil_div,
@@ -73,7 +74,6 @@ def decode(
     # Queries are fetched from a row that is a multiple of 8, along with their neighbours.
     width = 8 if 8 % group == 0 else round_up(group + (7 if group % 8 else 0), 8)
     q_rows = pad_rows(q.reshape(-1, dim), width)
-    per_head = plgpu.Layout.WGMMA.reduce(0)
 
     def attend(sequence: Sequence, first_row: jax.Array, q: Ref, mine: Ref, *scratch: Ref) -> None:
         """Write the unnormalized output of this block's keys, then their top score and sum."""
@@ -129,7 +129,11 @@ def decode(
             pl.when(i + t.stages < steps)(lambda: fetch(i + t.stages))
             return result, new_top, total * spread(fade, total, 1) + p
 
-        empty = full((dim, width), 0), full((width,), NO_SCORE, per_head), full((t.keys, width), 0)
+        empty = (
+            full((dim, width), 0),
+            full((width,), NO_SCORE, PER_COLUMN),
+            full((t.keys, width), 0),
+        )
         result, top, total = lax.fori_loop(0, steps, step, empty)
         store_transposed(mine.at[pl.ds(0, width)], result)
         store(mine.at[width, pl.ds(0, width)], top)

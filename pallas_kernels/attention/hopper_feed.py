@@ -11,7 +11,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
 from ..kv_cache.reference import FP8_CACHE
-from ..mosaic import Ref, operand
+from ..mosaic import Ref, drain, operand
 from .hopper_pages import Sequence, copies_per_block, widen
 
 KEYS = 128  # a step
@@ -89,10 +89,7 @@ class Feed(NamedTuple):
                     span.keys.fetch(start, {part: blocks.at[stage]}, ready.at[stage])
 
     def finish(self, done: jax.Array) -> None:
-        @pl.loop(jnp.maximum(done - STAGES, 0), done)
-        def _(step: jax.Array) -> None:
-            for stages in self:
-                plgpu.barrier_wait(stages.free.at[lax.rem(step, STAGES)])
+        drain(done, STAGES, self.keys.free, self.values.free)
 
 
 def _widen_in_pieces(source: Ref, target: Ref) -> None:

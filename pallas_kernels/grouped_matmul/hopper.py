@@ -22,6 +22,7 @@ from ..mosaic import (
     Ref,
     block_layout,
     ceil_div,
+    drain,
     launch,
     load,
     multiprocessors,
@@ -35,7 +36,7 @@ from ..quantized.hopper_fp8 import SCALE_WINDOW, Rounded, flat_scales
 from ..quantized.weight import format_of
 from .hopper_products import Tile, product_type
 from .hopper_tiles import Tiles, choose_tiles
-from .hopper_work import Groups, Work, find_work, plan
+from .hopper_work import Groups, Work, find_work, group_bounds, plan
 
 # A consumer's registers, by the number of consumers; the producer keeps 40.
 REGISTERS = {2: 232, 3: 152}
@@ -230,11 +231,7 @@ def multiply_groups(
             plgpu.barrier_arrive(planned)
             if t.consumers > 1:
                 plgpu.set_max_registers(40, action="decrease")
-            used = for_own_work(fetch)
-
-            @pl.loop(jnp.maximum(used - t.stages, 0), used)
-            def _(last: jax.Array) -> None:
-                plgpu.barrier_wait(free.at[lax.rem(last, t.stages)])
+            drain(for_own_work(fetch), t.stages, free)
 
         @pl.when(warpgroup < t.consumers)
         def _consume() -> None:
@@ -282,8 +279,7 @@ def grouped_matmul(
     width = w.shape[1 if transpose_rhs else 2]
     tiles = tiles or choose_tiles(rows / len(w) + 3.5, width, depth, gated=False)
     # The rows left over form one more group, which has no matrix.
-    sizes = jnp.maximum(group_sizes, 0)
-    bounds = jnp.minimum(jnp.cumsum(jnp.pad(sizes, (1, 0))), rows)
+    bounds = group_bounds(group_sizes, rows)
     table = [pad_rows(part, WARPGROUP) for part in (bounds, jnp.diff(bounds, append=rows))]
     return multiply_groups(
         pad_rows(x, 8), w, Groups.listed(jnp.stack(table)), tiles,

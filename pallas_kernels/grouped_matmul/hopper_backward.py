@@ -18,6 +18,7 @@ from ..dispatch import Gradient
 from ..mosaic import (
     Ref,
     ceil_div,
+    drain,
     iota,
     launch,
     load,
@@ -27,6 +28,7 @@ from ..mosaic import (
     rows_layout,
 )
 from . import hopper
+from .hopper_work import group_bounds
 
 DEPTH = 64  # rows a stage
 
@@ -192,11 +194,7 @@ def sum_outer_products(
         def _produce() -> None:
             if t.consumers > 1:
                 plgpu.set_max_registers(40, action="decrease")
-            used = for_own_work(fetch)
-
-            @pl.loop(jnp.maximum(used - t.stages, 0), used)
-            def _(last: jax.Array) -> None:
-                plgpu.barrier_wait(free.at[lax.rem(last, t.stages)])
+            drain(for_own_work(fetch), t.stages, free)
 
         @pl.when(warpgroup < t.consumers)
         def _consume() -> None:
@@ -240,7 +238,7 @@ def _backward(
 ) -> tuple[jax.Array, jax.Array, None]:
     x, w, sizes = saved
     dx = hopper.grouped_matmul(dy, w, sizes, transpose_rhs=not transpose_rhs, interpret=interpret)
-    bounds = jnp.minimum(jnp.cumsum(jnp.pad(jnp.maximum(sizes, 0), (1, 0))), len(x))
+    bounds = group_bounds(sizes, len(x))
     a, b = (dy, x) if transpose_rhs else (x, dy)
     dw = sum_outer_products(
         a, b, bounds[:-1], jnp.diff(bounds), name="grouped_matmul_d_w", interpret=interpret

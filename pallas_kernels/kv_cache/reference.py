@@ -5,11 +5,11 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from ..norm.reference import rms_norm
+from ..quantized.weight import FP8, FP8_MAX
 
 # An FP8 cache holds float8_e4m3fn as bytes. To write one row of an array of that dtype itself,
 # XLA's CPU backend converts all of it, there and back.
 FP8_CACHE = jnp.dtype(jnp.uint8)
-FP8_MAX = 448.0
 
 
 def for_cache(x: jax.Array, dtype: DTypeLike) -> jax.Array:
@@ -17,13 +17,13 @@ def for_cache(x: jax.Array, dtype: DTypeLike) -> jax.Array:
     if dtype != FP8_CACHE:
         return x.astype(dtype)
     clipped = jnp.clip(x.astype(jnp.float32), -FP8_MAX, FP8_MAX)
-    return jax.lax.bitcast_convert_type(clipped.astype(jnp.float8_e4m3fn), FP8_CACHE)
+    return jax.lax.bitcast_convert_type(clipped.astype(FP8), FP8_CACHE)
 
 
 def from_cache(x: jax.Array, dtype: DTypeLike) -> jax.Array:
     """Entries of a cache as `dtype`, exactly."""
     if x.dtype == FP8_CACHE:
-        x = jax.lax.bitcast_convert_type(x, jnp.float8_e4m3fn)
+        x = jax.lax.bitcast_convert_type(x, FP8)
         if dtype == jnp.bfloat16:  # Hopper has no instruction for that
             x = x.astype(jnp.float32)
     return x.astype(dtype)
