@@ -130,7 +130,8 @@ class LLM:
                 progress=partial(progress, "load") if progress else None,
                 download_progress=partial(progress, "download") if progress else None,
             )
-            self._reload = partial(checkpoint.load, str(folder), **how | {"revision": None})
+            how["revision"] = None
+            self._reload = partial(checkpoint.load, str(folder), **how)
         self._model: Decoder | None = model
         self._config, self._layout = config, model.layout
         self._open: Engine | None = options.start(model, progress)

@@ -11,6 +11,8 @@ from pathlib import Path
 
 from .metadata import CONFIG
 
+_SUFFIX = "[0-9a-f]" * 8  # of a work folder's name
+
 
 @contextlib.contextmanager
 def staged(target: Path, replaced: Sequence[str]) -> Iterator[Path]:
@@ -39,7 +41,7 @@ def staged(target: Path, replaced: Sequence[str]) -> Iterator[Path]:
         raise
     _sync(home)
     # Also what killed saves have left. After the renaming, none can be finished in part.
-    for other in set(home.glob(glob.escape(prefix) + "[0-9a-f]" * 8)) - {work}:
+    for other in set(home.glob(glob.escape(prefix) + _SUFFIX)) - {work}:
         with contextlib.suppress(OSError):
             other.rename(work / other.name)
     shutil.rmtree(work, ignore_errors=True)
@@ -55,6 +57,8 @@ def _check_target(target: Path, replaced: Sequence[str]) -> None:
             if "model_type" in json.loads((target / CONFIG).read_bytes()):
                 return
         raise FileExistsError(f"{target / CONFIG} is not a model's, and saving would replace it")
+    if any(target.glob(f".saving-{_SUFFIX}/old/{CONFIG}")):  # killed while replacing a model
+        return
     if others := sorted(path.name for pattern in replaced for path in target.glob(pattern)):
         raise FileExistsError(
             f"{target} holds no model, but saving would replace its {', '.join(others)}"

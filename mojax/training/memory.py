@@ -1,12 +1,10 @@
 """Whether a run fits the devices and the host, before any weight is loaded."""
 
-import os
-
 import jax
 import psutil
 
 from mojax.engine.backend import POOL_VARIABLE
-from mojax.models.checkpoint.memory import JAX_PINNED_LIMIT_GIB, PINNED_VARIABLE
+from mojax.models.checkpoint.memory import PINNED_VARIABLE, pinned_limit
 from mojax.models.checkpoint.outline import share_bytes
 from mojax.training.blueprint import Blueprint
 from mojax.training.settings import Settings
@@ -53,7 +51,7 @@ def check_fits(
     if free := [s["bytes_limit"] - s.get("bytes_in_use", 0) for s in stats if "bytes_limit" in s]:
         place = f"on each {devices[0].device_kind} (in JAX's pool, which {POOL_VARIABLE} sets)"
         _check(device, 1, min(free), place, remedies)
-    limit = int(float(os.environ.get(PINNED_VARIABLE) or JAX_PINNED_LIMIT_GIB) * 2**30)
+    limit = pinned_limit()
     _check(host, len(devices), available, "of the host's memory", [])
     _check(host, len(devices), limit, "of pinned host memory", [f"a larger {PINNED_VARIABLE}"])
 

@@ -24,6 +24,14 @@ def test_a_folder_without_a_model_loses_nothing(tmp_path):
     assert contents(tmp_path).items() > before.items()
 
 
+def test_saving_again_mends_a_replacement_that_was_killed(tmp_path):
+    folder = shutil.copytree(fixtures.checkpoint("mixtral"), tmp_path / "model")
+    (old := folder / ".saving-0123abcd" / "old").mkdir(parents=True)
+    (folder / "config.json").rename(old / "config.json")
+    mojax.save(shared_model("llama"), folder)
+    assert contents(folder).keys() == contents(fixtures.checkpoint("llama")).keys()
+
+
 def test_rounded_weights_do_not_replace_their_originals(tmp_path):
     folder = shutil.copytree(fixtures.checkpoint("llama"), tmp_path / "model")
     with pytest.raises(ValueError, match="fp8 weights would replace those in"):
