@@ -3,13 +3,14 @@
 import logging
 
 import jax
+import numpy as np
 import pytest
 
 from mojax.engine.limits import Limits
 from mojax.engine.step import Programs
 from pallas_kernels import dispatch
 from tests.llm import comparison
-from tests.llm.comparison import IN_EVERY_STEP, PUBLISHED, published_config
+from tests.llm.comparison import IN_EVERY_STEP, PUBLISHED, VARIANTS, published_config, two_layers
 from tests.llm.helpers import greedy, make_llm
 
 H100 = jax.sharding.AbstractDevice("NVIDIA H100 80GB HBM3", 132, "cuda")
@@ -19,9 +20,31 @@ H100 = jax.sharding.AbstractDevice("NVIDIA H100 80GB HBM3", 132, "cuda")
 @pytest.mark.parametrize("bucket", [8, 128, 8192])
 @pytest.mark.parametrize("name", PUBLISHED)
 def test_the_whole_step_lowers_for_an_h100(name, bucket):
-    model = comparison.abstract_model(published_config(name))
-    programs = Programs(model, Limits(num_pages=4096, max_model_len=16384))
-    mesh = jax.sharding.AbstractMesh((), (), abstract_device=H100)
+    assert_lowers(comparison.abstract_model(published_config(name)), bucket)
+
+
+@pytest.mark.lowering
+@pytest.mark.parametrize("bucket", [8, pytest.param(8192, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("name", "format", "cache"),
+    [pytest.param(*each, marks=[] if each[1] else pytest.mark.slow) for each in VARIANTS],
+)
+def test_each_family_and_format_lowers_for_an_h100(name, format, cache, bucket):
+    assert_lowers(comparison.abstract_model(two_layers(name), format=format), bucket, cache)
+
+
+@pytest.mark.lowering
+@pytest.mark.slow
+@pytest.mark.parametrize(("tensor", "spread"), [(8, False), (2, True)])
+def test_gpt_oss_keeps_its_kernels_when_it_is_sharded(tensor, spread):
+    mesh = jax.sharding.AbstractMesh((1, tensor), ("data", "tensor"), abstract_device=H100)
+    options = {"format": "mxfp4", "mesh": mesh, "enable_expert_parallel": spread}
+    assert_lowers(comparison.abstract_model(two_layers("gpt-oss-120b"), **options), 32)
+
+
+def assert_lowers(model, bucket, cache="auto"):
+    programs = Programs(model, Limits(num_pages=4096, max_model_len=16384, kv_cache_dtype=cache))
+    mesh = model.layout.mesh or jax.sharding.AbstractMesh((), (), abstract_device=H100)
     with jax.sharding.use_abstract_mesh(mesh), dispatch.record_choices() as choices:
         text = programs.step(bucket).lower(lowering_platforms=("cuda",)).as_text()
     comparison.assert_mosaic(choices)
@@ -41,6 +64,24 @@ def test_the_interpreted_kernels_agree_with_xla():
     sequences, logprobs = comparison.generate(llm, [(3, 2), (40, 1)])
     portable = comparison.engine(comparison.with_implementation(model, "xla"), (64,), **options)
     comparison.assert_close(logprobs, comparison.score(portable, sequences))
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(jax.__version_info__ < (0, 12, 1), reason="the interpreter needs JAX 0.12.1")
+@pytest.mark.parametrize(
+    ("name", "format", "cache"), [("gpt-oss-20b", "mxfp4", "auto"), ("qwen3-30b-a3b", "fp8", "fp8")]
+)
+def test_an_interpreted_quantized_layer_agrees_with_xla(name, format, cache):
+    config = published_config(
+        name, num_layers=1, full_attention_layers=(), vocab_size=256, hidden_size=128,
+        num_heads=2, num_kv_heads=1, head_dim=64,
+        num_experts=2, experts_per_token=1, expert_size=64,
+    )  # fmt: skip
+    model, tokens = comparison.sensitive_model(config, "interpret", format), np.arange(8)
+    decode = jax.jit(lambda m: m.decode(tokens[None], tokens, m.init_cache(1, 8, cache))[0].ravel())
+    logits = np.asarray(decode(model))
+    wanted = np.asarray(decode(comparison.with_implementation(model, "xla")))
+    comparison.assert_close(logits, wanted, comparison.bound(format, cache))
 
 
 def test_each_choice_is_logged_once(model, caplog):
