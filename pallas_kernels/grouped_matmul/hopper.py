@@ -277,7 +277,7 @@ def grouped_matmul(
 ) -> jax.Array:
     rows, depth = x.shape
     width = w.shape[1 if transpose_rhs else 2]
-    tiles = tiles or choose_tiles(rows / len(w) + 3.5, width, depth, gated=False)
+    tiles = tiles or choose_tiles(len(w) + 1, rows / len(w) + 3.5, width, depth, gated=False)
     # The rows left over form one more group, which has no matrix.
     bounds = group_bounds(group_sizes, rows)
     table = [pad_rows(part, WARPGROUP) for part in (bounds, jnp.diff(bounds, append=rows))]

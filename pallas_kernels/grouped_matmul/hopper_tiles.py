@@ -1,5 +1,6 @@
 """Tile shapes of the grouped matmul, by a rule on the problem's shape."""
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -36,30 +37,39 @@ FEW_ROWS = 32
 
 
 def choose_tiles(
-    rows_per_group: float, width: int, depth: int, *, gated: bool, format: str | None = None
+    groups: int,
+    rows_per_group: float,
+    width: int,
+    depth: int,
+    *,
+    gated: bool,
+    format: str | None = None,
 ) -> Tiles:
-    """Tiles for groups of about `rows_per_group` rows, and matrices of `width` by `depth`."""
+    """Tiles for `groups` of about `rows_per_group` rows, and matrices of `width` by `depth`."""
     likely_most = rows_per_group + 3 * math.sqrt(rows_per_group)
     heights = next(heights for most, heights in HEIGHTS.items() if likely_most <= most)
     if format == "mxfp4":
-        return _mxfp4_tiles(heights, width, depth, gated)
+        return _mxfp4_tiles(groups, heights, width, depth, gated)
+    staged = functools.partial(_staged, groups)
     slabs = 2 if gated or width % 128 == 0 else 1
     consumers = 2 if width % (128 if gated else 128 * slabs) == 0 else 1
     if format is None:
         if heights[-1] <= FEW_ROWS:
-            return _staged(heights, 1, slabs, math.gcd(depth, 128), 2, 2)
-        return _staged(heights, consumers, slabs, 64, 2, 2)
+            return staged(heights, 1, slabs, math.gcd(depth, 128), 2, 2)
+        return staged(heights, consumers, slabs, 64, 2, 2)
     if heights[-1] <= FEW_ROWS:
         # Long rows make few tiles, and one token's experts would leave multiprocessors idle.
         narrow = heights == (8,) and not gated and depth > width
         slabs, step = (1, 512) if narrow else (slabs, 256)
-        return _staged(heights, 1, slabs, math.gcd(depth, step), 1, 2)
+        return staged(heights, 1, slabs, math.gcd(depth, step), 1, 2)
     if format == "fp8_block" and heights[-1] > 128:  # a step's own sums need registers too
         heights = HEIGHTS[128]
-    return _staged(heights, consumers, slabs, math.gcd(depth, 128), 1, 1)
+    return staged(heights, consumers, slabs, math.gcd(depth, 128), 1, 1)
 
 
-def _mxfp4_tiles(heights: tuple[int, ...], width: int, depth: int, gated: bool) -> Tiles:
+def _mxfp4_tiles(
+    groups: int, heights: tuple[int, ...], width: int, depth: int, gated: bool
+) -> Tiles:
     """Unpacking takes more than one warpgroup to keep up with memory."""
     consumers = next(count for count in (3, 2, 1) if width % (64 * count) == 0)
     slabs = 2 if gated else 1
@@ -67,13 +77,13 @@ def _mxfp4_tiles(heights: tuple[int, ...], width: int, depth: int, gated: bool) 
         heights = 64, 80
     size = (consumers * slabs * 64 * MXFP4_BYTES + heights[-1] * 2) * 64
     step = max(64 * n for n in range(1, 6) if depth % (64 * n) == 0 and n * size <= 54 * 1024)
-    return _staged(heights, consumers, slabs, step, MXFP4_BYTES, 2)
+    return _staged(groups, heights, consumers, slabs, step, MXFP4_BYTES, 2)
 
 
 def dense_tiles(rows: int, width: int, depth: int, format: str, blocks: int) -> Tiles:
     """For one FP8 matrix: the tiles with which the busiest of the `blocks` fetches least."""
     options = [
-        _staged((height,), consumers, slabs, math.gcd(depth, 128), 1, 1)
+        _staged(1, (height,), consumers, slabs, math.gcd(depth, 128), 1, 1)
         for height in ((192, 128) if format == "fp8" else (128,))
         for consumers, slabs in ((2, 2), (2, 1), (1, 1))
         if width % (64 * consumers * slabs) == 0
@@ -87,6 +97,7 @@ def dense_tiles(rows: int, width: int, depth: int, format: str, blocks: int) -> 
 
 
 def _staged(
+    groups: int,
     heights: tuple[int, ...],
     consumers: int,
     slabs: int,
@@ -100,5 +111,6 @@ def _staged(
     staging = consumers * rows * 64 * 2
     rounded = rows * step if (weight_bytes, row_bytes) == (1, 2) else 0
     scales = 0 if weight_bytes == 2 else consumers * 1024
-    room = SHARED_MEMORY - staging - rounded - scales - 4096
+    tables = 4096 if groups <= 256 else 16 * groups + 5120  # with the barriers, and padding
+    room = SHARED_MEMORY - staging - rounded - scales - tables
     return Tiles(heights, consumers, slabs, step, min(6, room // stage))

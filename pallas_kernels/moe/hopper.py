@@ -88,9 +88,10 @@ def fused_moe(
     experts, hidden, width = down.shape
     unsorted = len(x) <= HANDFUL
     rows_per_expert = 0 if unsorted else fill * expert_ids.size / experts
+    choose = functools.partial(choose_tiles, experts, rows_per_expert)
     up_tiles, down_tiles = tiles or (
-        choose_tiles(rows_per_expert, width, hidden, gated=True, format=format_of(gate_up)),
-        choose_tiles(rows_per_expert, hidden, width, gated=False, format=format_of(down)),
+        choose(width, hidden, gated=True, format=format_of(gate_up)),
+        choose(hidden, width, gated=False, format=format_of(down)),
     )
     rows: Any
     if unsorted:

@@ -43,9 +43,9 @@ def gradient(*, fill: float, eps: float = 0.0, scale: float = 1.0) -> Gradient:
     return Gradient(functools.partial(_forward, **options), functools.partial(_backward, **options))
 
 
-def _tiles(rows_per_expert: float, width: int, depth: int, gated: bool = False) -> Tiles:
+def _tiles(experts: int, choices: float, width: int, depth: int, gated: bool = False) -> Tiles:
     """The forward pass's tiles, but none lower than a chunk."""
-    return choose_tiles(max(rows_per_expert, CHUNK), width, depth, gated=gated)
+    return choose_tiles(experts, max(choices / experts, CHUNK), width, depth, gated=gated)
 
 
 def _activate_and_save(
@@ -127,8 +127,8 @@ def _forward(
     interpret: bool,
 ) -> tuple[Any, tuple[Saved, tuple[jax.Array, ...]]]:
     experts, hidden, width = down.shape
-    share = fill * expert_ids.size / experts
-    up_tiles, down_tiles = _tiles(share, width, hidden, gated=True), _tiles(share, hidden, width)
+    choose = functools.partial(_tiles, experts, fill * expert_ids.size)
+    up_tiles, down_tiles = choose(width, hidden, gated=True), choose(hidden, width)
     rows, places, table = scatter(x, expert_ids, num_tokens, experts, up_tiles.rows, interpret)
     multiply = functools.partial(
         multiply_groups, groups=Groups.listed(table), spaced=True, interpret=interpret
@@ -173,7 +173,7 @@ def _experts_backward(
 ) -> tuple[jax.Array, ...]:
     x, gate_up, down, weights, num_tokens, places, table, projected = saved
     (experts, hidden, width), size = down.shape, len(projected)
-    share = fill * places.size / experts
+    choose = functools.partial(_tiles, experts, fill * places.size)
     multiply = functools.partial(
         multiply_groups, groups=Groups.listed(table), spaced=True, transposed=False,
         interpret=interpret,
@@ -189,7 +189,7 @@ def _experts_backward(
         jax.ShapeDtypeStruct((width // 64, size), jnp.float32),
     )
     d_projected, weighted, parts = multiply(
-        dy_rows, down, tiles=_tiles(share, width, hidden), name="experts_d_projected",
+        dy_rows, down, tiles=choose(width, hidden), name="experts_d_projected",
         epilogue=Epilogue((projected, row_weights), outs, _differentiate),
     )  # fmt: skip
     d_weights = parts.sum(axis=0).at[rows_or_none].get(mode="fill", fill_value=0)
@@ -198,7 +198,7 @@ def _experts_backward(
     d_gate_up = outer(d_projected, x_rows, name="experts_d_gate_up").reshape(gate_up.shape)
     dx_rows = multiply(
         d_projected, gate_up.reshape(experts, 2 * width, hidden),
-        tiles=_tiles(share, hidden, 2 * width), name="experts_d_x",
+        tiles=choose(hidden, 2 * width), name="experts_d_x",
     )  # fmt: skip
     dx = combine(dx_rows, places, num_tokens, jnp.ones_like(weights), interpret=interpret)
     return dx, d_gate_up, d_down, d_weights

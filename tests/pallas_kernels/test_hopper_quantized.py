@@ -199,6 +199,8 @@ def lowered(operation, *arrays, **options):
         ("fp8_block", QWEN, 8, 3),
         pytest.param("fp8", QWEN, 32, 4, marks=pytest.mark.slow),
         ("mxfp4", GPT_OSS, 8, 3),
+        # The table of this many experts takes the room of a stage.
+        pytest.param("fp8_block", (384, 8, 7168, 2048), 8, 3, marks=pytest.mark.slow),
         pytest.param("fp8", QWEN, 8192, 5, marks=pytest.mark.slow),
         pytest.param("fp8_block", MIXTRAL, 8192, 5, marks=pytest.mark.slow),
         pytest.param("mxfp4", GPT_OSS, 8192, 4, marks=pytest.mark.slow),
