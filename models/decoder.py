@@ -172,6 +172,9 @@ class Decoder(nnx.Module):
         targets = jnp.where(counts, jnp.roll(tokens, -1, axis=1), 0).reshape(-1)
         with jax.named_scope("head"):
             logprobs = self._output().logprobs(hidden, targets, self.config.logit_scale)
+        if batch.routed_experts is not None:  # an unknown expert gives NaN, as a token does
+            is_unknown = (batch.routed_experts >= self.config.num_experts).any((2, 3))
+            logprobs = jnp.where(is_unknown.reshape(-1), jnp.nan, logprobs)
         routing = summarize(routed, segments >= 0, self.config.num_experts, self.layout.data)
         return jnp.where(counts, logprobs.reshape(tokens.shape), 0)[:, :-1], routing
 

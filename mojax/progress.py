@@ -3,6 +3,7 @@
 import contextlib
 import time
 from collections.abc import Callable, Iterator
+from importlib.util import find_spec
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
@@ -15,9 +16,14 @@ from mojax.engine.request import Request
 def answers_bar(
     requests: list[Request], *, enabled: bool
 ) -> Iterator[Callable[[list[Delta]], None]]:
-    """Yield a function to call with each step's deltas. Logs and pipes get no bar."""
+    """Yield a function to call with each step's deltas. Logs and pipes get no bar.
+
+    Nor does a notebook without ipywidgets, where rich would only print a warning.
+    """
     console = Console(stderr=True) if enabled else None
-    if console is None or not (console.is_terminal or console.is_jupyter):
+    if console is None or not (
+        console.is_terminal or (console.is_jupyter and find_spec("ipywidgets"))
+    ):
         yield lambda deltas: None
         return
     columns = (

@@ -23,8 +23,8 @@ def pytest_runtest_setup(item):
     on_gpu = item.get_closest_marker("gpu")
     if on_gpu and getattr(jax.devices()[0], "compute_capability", None) != "9.0":
         pytest.skip("needs a Hopper GPU")
-    is_real = on_gpu or item.get_closest_marker("hub")
-    jax.config.update("jax_disable_most_optimizations", not is_real)
+    is_heavy = any(map(item.get_closest_marker, ("gpu", "hub", "optimized")))
+    jax.config.update("jax_disable_most_optimizations", not is_heavy)
 
 
 def pytest_unconfigure():

@@ -155,7 +155,7 @@ def _bench_model(
     runner = Bench(llm, repeats=repeats)
     setup = {
         "model": Path(model).resolve().name,
-        "quantization": None,
+        "quantization": llm.model.quantization,
         "engine_args": engine.given(),
         "startup_seconds": startup_seconds,
         **_describe(llm, choices),

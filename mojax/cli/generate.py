@@ -55,4 +55,4 @@ def generate(
             [result] = llm.chat(messages, params, use_tqdm=False)
         else:
             [result] = llm.generate(prompt, params, use_tqdm=False)
-    print(json.dumps(dataclasses.asdict(result)), flush=True)
+    print(json.dumps(dataclasses.asdict(result), default=lambda array: array.tolist()), flush=True)

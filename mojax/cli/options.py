@@ -65,6 +65,9 @@ class EngineOptions(OptionGroup):
     enable_expert_parallel: Annotated[
         bool | None, Option(help="Give each device whole experts.")
     ] = None
+    enable_return_routed_experts: Annotated[
+        bool | None, Option(help="With generate --json: each token's experts.")
+    ] = None
     load_format: Annotated[
         Literal["auto", "dummy"] | None, Option(help="dummy: random weights from the config.")
     ] = None

@@ -78,6 +78,8 @@ def test_routed_experts_are_replayed(normalize):
     assert (replayed.experts[0, :-1] == others[0]).all()
     assert not np.allclose(changed[0], logprobs[0], atol=1e-2)
     np.testing.assert_allclose(changed[1], logprobs[1], atol=1e-5)
+    _, (unknown, _) = loss_and_grads(model, tokens, routed_experts=own.at[0, 2, 1, 0].set(8))
+    assert np.isnan(unknown[0, 2]) and np.isfinite(unknown[1]).all()
 
 
 def test_routed_experts_that_cannot_be_replayed_are_refused():

@@ -20,7 +20,7 @@ def test_call(family):
 
 
 @every_family
-@pytest.mark.parametrize("chunks", [1, 4])
+@pytest.mark.parametrize("chunks", [pytest.param(1, marks=pytest.mark.slow), 4])
 def test_decode(family, chunks):
     model, expected = shared_model(family), fixtures.expected(family)
     tokens = expected["tokens"]
@@ -30,7 +30,10 @@ def test_decode(family, chunks):
         assert_logits(logits[0], expected["logits"][positions])
 
 
-@every_family
+@pytest.mark.parametrize(
+    "family",
+    [pytest.param(f, marks=[pytest.mark.slow] * (f != "mixtral")) for f in fixtures.FAMILIES],
+)
 def test_decode_token_by_token_in_a_scan(family):
     """The second row holds another prompt, which must not leak into the first."""
     expected = fixtures.expected(family)

@@ -11,6 +11,8 @@ from mojax.engine.sampling.options import unpack
 from mojax.engine.sampling.selection import search_top
 from tests.engine.sampling.support import pack, probabilities
 
+pytestmark = pytest.mark.optimized
+
 DRAWS = 8192
 _normal = np.random.default_rng(0).normal(size=301)
 LOGITS = {
