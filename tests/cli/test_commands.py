@@ -9,7 +9,7 @@ import pytest
 import mojax
 from mojax.cli import main
 from mojax.cli.options import EngineOptions
-from tests.cli.tiny import LIMITS, write_model
+from tests.cli.tiny import LIMIT_OPTIONS, LIMITS, write_model
 from tests.text.tiny import BOS, EOS
 
 ALWAYS_A = ["--logit-bias", "65=100", "--max-tokens", "3"]
@@ -82,6 +82,14 @@ def test_json_has_every_answer_and_its_logprobs(folder, prompts, capsys):
     assert result["prompt_token_ids"] == [BOS, *b"user: Hi", EOS, *b"assistant: "]
     assert [output["text"] for output in result["outputs"]] == ["AAA", "AAA"]
     assert [list(entry) for entry in result["outputs"][1]["logprobs"]] == [["65"]] * 3
+
+
+def test_json_has_the_routed_experts(folder, capsys):
+    arguments = ["Hi", "--raw", "--json", "--enable-return-routed-experts", *ALWAYS_A]
+    assert main(["generate", folder, *arguments, "--load-format=dummy", *LIMIT_OPTIONS]) == 0
+    result = json.loads(capsys.readouterr().out)
+    experts = result["outputs"][0]["routed_experts"]
+    assert [len(experts), len(experts[0][0])] == [len(result["prompt_token_ids"]) + 2, 2]
 
 
 def test_chat_remembers_until_cleared(folder, prompts, monkeypatch, capsys):

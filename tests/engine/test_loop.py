@@ -88,6 +88,7 @@ def test_requests_go_to_the_idlest_replica_or_to_their_cached_prefix():
     assert (again.replica, again.num_cached) == (1, 2 * PAGE)
 
 
+@pytest.mark.slow
 def test_an_interrupt_at_any_line_harms_no_request():
     def start():
         engine = make_engine(pages=5, seqs=3, tokens=5)

@@ -10,7 +10,7 @@ from tests.llm.helpers import PAGE, greedy, make_llm, tokens_of
 TOLERANCE = 1e-4
 
 
-@pytest.mark.parametrize("family", fixtures.FAMILIES)
+@pytest.mark.parametrize("family", fixtures.families("qwen3_moe", "gpt_oss"))
 def test_matches_transformers(family):
     expected = fixtures.expected(family)
     prompt, answer = expected["tokens"].tolist(), expected["greedy"].tolist()

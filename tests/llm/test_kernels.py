@@ -17,8 +17,10 @@ H100 = jax.sharding.AbstractDevice("NVIDIA H100 80GB HBM3", 132, "cuda")
 
 
 @pytest.mark.lowering
-@pytest.mark.parametrize("bucket", [8, 128, 8192])
-@pytest.mark.parametrize("name", PUBLISHED)
+@pytest.mark.parametrize("bucket", [8, pytest.param(128, marks=pytest.mark.slow), 8192])
+@pytest.mark.parametrize(
+    "name", [PUBLISHED[0], *(pytest.param(name, marks=pytest.mark.slow) for name in PUBLISHED[1:])]
+)
 def test_the_whole_step_lowers_for_an_h100(name, bucket):
     assert_lowers(comparison.abstract_model(published_config(name)), bucket)
 
@@ -52,6 +54,7 @@ def assert_lowers(model, bucket, cache="auto"):
     assert text.count("custom_call @mosaic_gpu") >= len(kernels)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(jax.__version_info__ < (0, 12, 1), reason="the interpreter needs JAX 0.12.1")
 def test_the_interpreted_kernels_agree_with_xla():
     sizes = {"vocab_size": 256, "hidden_size": 128, "num_heads": 2, "num_kv_heads": 1}

@@ -30,10 +30,7 @@ def test_decode(family, chunks):
         assert_logits(logits[0], expected["logits"][positions])
 
 
-@pytest.mark.parametrize(
-    "family",
-    [pytest.param(f, marks=[pytest.mark.slow] * (f != "mixtral")) for f in fixtures.FAMILIES],
-)
+@pytest.mark.parametrize("family", fixtures.families("mixtral"))
 def test_decode_token_by_token_in_a_scan(family):
     """The second row holds another prompt, which must not leak into the first."""
     expected = fixtures.expected(family)

@@ -13,7 +13,8 @@ import pytest
 from tests.parallel import host
 
 
-@pytest.mark.parametrize("lost", [1, pytest.param(0, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("lost", [0, 1])
 def test_two_hosts_answer_as_one_and_a_lost_one_ends_the_other(lost, monkeypatch, tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
