@@ -97,6 +97,7 @@ def test_what_does_not_fit_is_refused(llm):
     stream.close()
 
 
+@pytest.mark.slow
 def test_command_prints_both_steps_and_writes_their_trace(folder, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(os, "environ", os.environ.copy())
     out = tmp_path / "trace.json"

@@ -22,6 +22,7 @@ def llm(folder):
     return LLM(folder, load_format="dummy", dtype="bfloat16", enable_prefix_caching=False, **LIMITS)
 
 
+@pytest.mark.slow
 def test_command_writes_and_prints_every_result(folder, tmp_path, capsys):
     jax.clear_caches()  # As in a new process: kernels report their choice when they are traced.
     out = tmp_path / "new" / "result.json"

@@ -29,6 +29,7 @@ def test_help_does_not_import_jax(command):
     assert "typer" in imported and "jax" not in imported
 
 
+@pytest.mark.slow
 def test_closed_pipe_ends_quietly_after_the_progress_lines(tmp_path):
     reader, writer = os.pipe()
     os.close(reader)

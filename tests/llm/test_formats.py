@@ -16,6 +16,7 @@ FOLDER = fixtures.checkpoint("gpt_oss")
 MIXTRAL = fixtures.FOLDER.parent / "configs" / "mixtral-8x7b"
 
 
+@pytest.mark.slow
 def test_all_three_together_give_the_models_own_log_probs():
     llm = make_llm(FOLDER, quantization="fp8", kv_cache_dtype="fp8", cpu_offload_gb=1)
     [result] = llm.generate(fixtures.expected("gpt_oss")["tokens"].tolist(), greedy(6, logprobs=0))

@@ -87,6 +87,7 @@ def test_an_interpreted_quantized_layer_agrees_with_xla(name, format, cache):
     comparison.assert_close(logits, wanted, comparison.bound(format, cache))
 
 
+@pytest.mark.slow
 def test_each_choice_is_logged_once(model, caplog):
     jax.clear_caches()
     dispatch._log_once.cache_clear()

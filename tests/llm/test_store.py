@@ -33,6 +33,7 @@ def path_of(model, limits=LIMITS, options=None, program=("step", 8)):
     return store.Store(model, limits, jax.devices()[0], options).path(program)
 
 
+@pytest.mark.slow
 def test_a_second_engine_traces_only_what_is_damaged(folder, monkeypatch, caplog):
     model, traced, trace = random_model(), [], Programs._trace
     expected = [plain_greedy(model, PROMPT, 4)]

@@ -251,6 +251,7 @@ def shaped(*shape, dtype=jnp.bfloat16):
         pytest.param((5, 3, 384, 192), 6, marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.slow
 def test_the_layer_lowers_under_checkpoint_and_shard_map(sizes, tokens):
     experts, k, hidden, width = sizes
 

@@ -22,7 +22,7 @@ H100 = jax.sharding.AbstractDevice("NVIDIA H100 80GB HBM3", 132, "cuda")
     ("data", "tensor", "spread", "bucket"),
     [
         (1, 8, False, 8),
-        (2, 4, True, 8192),
+        pytest.param(2, 4, True, 8192, marks=pytest.mark.slow),
         pytest.param(1, 8, False, 8192, marks=pytest.mark.slow),
         pytest.param(1, 8, True, 8, marks=pytest.mark.slow),
         pytest.param(8, 1, True, 128, marks=pytest.mark.slow),

@@ -120,6 +120,7 @@ def test_the_host_reads_one_shard_at_a_time_and_each_once(monkeypatch):
     assert max(x.size for x in read) == max(x.size for x in leaves) // 4
 
 
+@pytest.mark.slow
 def test_new_and_dummy_weights_do_not_depend_on_the_layout():
     config, mesh = dataclasses.replace(CONFIG, num_layers=1, dense_layers=()), make_mesh(2, 2)
     new = Decoder(config, mesh=mesh, fully_sharded=True, rngs=nnx.Rngs(0))
@@ -174,6 +175,7 @@ class Noisy(Router):
         return super().__call__(x + jax.random.normal(self.rngs(), x.shape[1:]))
 
 
+@pytest.mark.slow
 def test_a_users_router_works_under_their_mesh_and_advances_its_random_stream():
     plain, sharded = model_on(), model_on(1, 4, True)
     for model in plain, sharded:

@@ -46,6 +46,7 @@ def steps_saved(out):
     return sorted(path.name for path in (out / "checkpoints").iterdir())
 
 
+@pytest.mark.slow
 def test_a_kill_in_a_checkpoint_and_a_signal_lose_nothing(whole, copy):
     # What kills leave: a checkpoint that is not renamed yet, one half removed, and half a line.
     assert steps_saved(copy) == ["12", "9"]

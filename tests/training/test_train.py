@@ -122,6 +122,7 @@ def test_a_run_that_never_gets_finite_stops(tmp_path):
     assert not (tmp_path / "out" / "model").exists()
 
 
+@pytest.mark.slow
 def test_the_command_teaches_a_model_to_answer(tmp_path, capsys):
     (tmp_path / "config.json").write_text(json.dumps(CONFIG))
     question = {"role": "user", "content": "Hi"}
