@@ -25,6 +25,7 @@ from jax.experimental import serialize_executable
 
 import pallas_kernels
 from mojax import models
+from mojax.engine import hosts
 from mojax.engine.limits import Limits
 from mojax.models.offload import on_host
 from mojax.models.quantized import Frozen
@@ -59,6 +60,8 @@ class Store:
         self._device = device
         self._options = options
         self._engine: tuple | None = None
+        # CPU hosts hang in a collective if they start from a step in JAX's cache.
+        self._may_cache = device.platform != "cpu" or not hosts.are_several(model.layout)
         if device.platform not in PLATFORMS or model.layout.data or model.layout.tensor:
             return
         try:
@@ -103,10 +106,12 @@ class Store:
         self, lowered: jax.stages.Lowered, choices: list[Choice], path: Path | None
     ) -> Program:
         """Compile a program, and keep it at `path`, or without one in JAX's cache."""
-        if path is None:
+        if path is None and self._may_cache:
             return Program(lowered.compile(self._options), choices)
-        with persistent_cache_min_compile_time_secs(math.inf):  # no second copy in JAX's cache
+        with persistent_cache_min_compile_time_secs(math.inf):  # no copy in JAX's cache
             compiled = lowered.compile(self._options)
+        if path is None:
+            return Program(compiled, choices)
         try:
             entry = pickle.dumps((serialize_executable.serialize(compiled), choices))
             _write(path, zlib.compress(entry, 1))

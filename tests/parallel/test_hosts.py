@@ -1,4 +1,7 @@
-"""Two real processes on loopback, with two devices each."""
+"""Two real processes on loopback, with two devices each.
+
+The cases share a compilation cache, so the second is also a second start.
+"""
 
 import json
 import os
@@ -34,7 +37,7 @@ def test_two_hosts_answer_as_one_and_a_lost_one_ends_the_other(lost, monkeypatch
         alone = host.engine()
         wanted = host.answers(alone)
         for process in hosts:
-            process.wait(timeout=300)
+            process.wait(timeout=200)
     finally:
         for process in hosts:
             process.kill()
