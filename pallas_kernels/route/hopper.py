@@ -13,6 +13,12 @@ from ..mosaic import Ref, iota, launch, load, pad_rows, put, round_up, store, wa
 
 MAX_EXPERTS = 256  # the most rows of one bulk copy
 FUSED_TOKENS = 256  # every 8 tokens read all of the router's weights again
+_TAKEN = -(2**31)
+
+
+def _in_order(bits: jax.Array) -> jax.Array:
+    """A float's bits as an integer that compares as the float does, and back."""
+    return jnp.where(bits < 0, _TAKEN - bits, bits)
 
 
 def _choose(logits: jax.Array, weights_out: Ref, ids_out: Ref, normalize: bool) -> None:
@@ -20,15 +26,16 @@ def _choose(logits: jax.Array, weights_out: Ref, ids_out: Ref, normalize: bool) 
     (experts,), (k,) = logits.shape, ids_out.shape
     index = iota(logits.shape, 0, warp_layout(experts))
     choice = iota((k,), 0, warp_layout(k))
-    # NaN and -inf become the lowest number, which leaves -inf to mark the experts taken.
-    lowest = jnp.finfo(jnp.float32).min
-    left = jnp.where(logits > lowest, logits, lowest)
+    lowest = jnp.finfo(jnp.float32).min  # stands in for NaN and -inf
+    # A warp finds the largest integer in one instruction, and the largest float in five rounds.
+    left = _in_order(lax.bitcast_convert_type(jnp.where(logits > lowest, logits, lowest), "int32"))
     ids, chosen = choice, choice.astype(jnp.float32)
     total = jnp.float32(0)
     for j in range(k):
-        best = left.max()
-        expert = jnp.where(left == best, index, experts).min()
-        left = jnp.where(index == expert, -jnp.inf, left)
+        key = left.max()
+        expert = jnp.where(left == key, index, experts).min()
+        left = put(left, index == expert, _TAKEN)
+        best = lax.bitcast_convert_type(_in_order(key), jnp.float32)
         ids, chosen = put(ids, choice == j, expert), put(chosen, choice == j, best)
         if j == 0:
             top = jnp.where(best == lowest, jnp.nan, best)
