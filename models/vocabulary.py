@@ -47,8 +47,11 @@ class Vocabulary(Sharded):
     def logprobs(self, hidden: Array, tokens: Array, scale: float) -> Array:
         """The log-softmax of `scale * logits(hidden)` at `tokens` [T], by chunks of rows."""
         first = self._first_id()
-        is_token = first + jnp.arange(self.weight.shape[0]) < self.size
-        own = _chosen_and_total(hidden, self.weight[...], tokens - first, is_token, scale)
+        # cuBLAS needs a multiple of 8, and XLA would pad the logits of every chunk to get one.
+        rows = self.weight.shape[0]
+        weight = jnp.pad(self.weight[...], ((0, -rows % 8), (0, 0)))
+        is_token = jnp.arange(len(weight)) < jnp.minimum(rows, self.size - first)
+        own = _chosen_and_total(hidden, weight, tokens - first, is_token, scale)
         chosen, totals = all_gather(jnp.stack(own)[:, None], self.layout.tensor, 1)
         return jnp.where(self._knows(tokens), chosen.sum(0) - jax.nn.logsumexp(totals, 0), jnp.nan)
 
@@ -77,7 +80,7 @@ def _logits(
     hidden: Array, tokens: Array, weight: Array, is_token: Array, scale: float
 ) -> tuple[Array, Array]:
     logits = jnp.where(is_token, scale * einsum("th,vh->tv", hidden, weight), _NEVER)
-    return logits, tokens[:, None] == jnp.arange(len(weight))
+    return logits, is_token & (tokens[:, None] == jnp.arange(len(weight)))
 
 
 def _in_chunks(*arrays: Array) -> list[Array]:
