@@ -91,21 +91,24 @@ def _shortlist(logits: Array, k: int) -> tuple[Array, Array]:
     return values, starts
 
 
-def _best(values: Array, ids: Array, k: int) -> Array:
-    """The `ids` of the k largest `values`, in order, by comparing all pairs."""
+def _ranks(values: Array, ids: Array) -> Array:
+    """How many values come before each, by comparing all pairs. The lower id wins a tie."""
     mine, other = values[:, :, None], values[:, None, :]
     beaten = (other > mine) | ((other == mine) & (ids[:, None, :] < ids[:, :, None]))
-    ranks = beaten.sum(-1, dtype=jnp.int32)
+    return beaten.sum(-1, dtype=jnp.int32)
+
+
+def _best(values: Array, ids: Array, k: int) -> Array:
+    """The `ids` of the k largest `values`, in order."""
     places = jnp.arange(min(k, ids.shape[1]))[:, None]
-    return jnp.where(ranks[:, None, :] == places, ids[:, None, :], 0).max(-1)
+    return jnp.where(_ranks(values, ids)[:, None, :] == places, ids[:, None, :], 0).max(-1)
 
 
 def select_top(logits: Array, k: Array) -> Top:
     """For each row's k <= SMALL_K, in one pass over the logits."""
     values, ids = _shortlist(logits, SMALL_K)
     peak, _, best = largest(values, ids)
-    larger = (values[:, None, :] > values[:, :, None]).sum(-1, dtype=jnp.int32)
-    kth = jnp.where(larger < k[:, None], values, jnp.inf).min(1)
+    kth = jnp.where(_ranks(values, ids) < k[:, None], values, jnp.inf).min(1)
     return Top(peak, jnp.where(jnp.isfinite(peak), best, -1), jnp.where(k > 0, kth, -jnp.inf))
 
 
