@@ -8,13 +8,15 @@ import jax
 
 from mojax.models.sharding import Layout
 
-# Passed to XLA with each program on a GPU. Unlike XLA_FLAGS, they leave the user's programs alone.
-GPU_COMPILER_OPTIONS: dict[str, Any] = {
-    # By default a loop keeps the sampler out of the CUDA graph, and the host then waits for the
-    # device to learn which of the sampler's branches to launch.
-    "xla_gpu_enable_command_buffer": (
+_COMMAND_BUFFER = "xla_gpu_enable_command_buffer"
+# By default loops stay out of CUDA graphs, and the host then waits for the device at each turn.
+GRAPH_OPTIONS: dict[str, Any] = {
+    _COMMAND_BUFFER: (
         "CONDITIONAL,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,DYNAMIC_SLICE_FUSION,FUSION,WHILE"
-    ),
+    )
+}
+# Passed to XLA with each program on a GPU. Unlike XLA_FLAGS, they leave the user's programs alone.
+GPU_COMPILER_OPTIONS = GRAPH_OPTIONS | {
     # Trying out matmuls takes most of a cold start, and cuBLAS's own first choice is as fast.
     "xla_gpu_enable_triton_gemm": False,
     "xla_gpu_autotune_level": 0,
@@ -24,7 +26,6 @@ GPU_COMPILER_OPTIONS: dict[str, Any] = {
     "xla_disable_hlo_passes": "cublas-pad-for-gemms",
 }
 
-_COMMAND_BUFFER = "xla_gpu_enable_command_buffer"
 _MULTI_GPU_OPTIONS = {
     # By default each collective ends a CUDA graph.
     _COMMAND_BUFFER: GPU_COMPILER_OPTIONS[_COMMAND_BUFFER] + ",COLLECTIVES",
@@ -34,9 +35,14 @@ _MULTI_GPU_OPTIONS = {
 
 
 def compiler_options(device: jax.Device, layout: Layout) -> dict[str, Any] | None:
-    """The options for a model on such devices, but for those that the user's XLA_FLAGS set."""
+    """The options for a model on such devices."""
     if device.platform != "gpu":
         return None
-    options = GPU_COMPILER_OPTIONS | (_MULTI_GPU_OPTIONS if layout.data or layout.tensor else {})
+    is_split = layout.data or layout.tensor
+    return not_in_flags(GPU_COMPILER_OPTIONS | (_MULTI_GPU_OPTIONS if is_split else {}))
+
+
+def not_in_flags(options: dict[str, Any]) -> dict[str, Any]:
+    """The options that the user's XLA_FLAGS leave open."""
     given = re.findall(r"--(\w+)", os.environ.get("XLA_FLAGS", ""))
     return {name: value for name, value in options.items() if name not in given}

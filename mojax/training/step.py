@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from mojax.engine.compiler import not_in_flags
 from mojax.training.blueprint import Blueprint, Weights
 from mojax.training.master import master_weights
 from mojax.training.offloading import offload
@@ -78,7 +79,7 @@ class Step:
         )
         self._batch_shapes = Batch(rows(np.int32), rows(np.int32), rows(np.int32), rows(bool))
         is_gpu = blueprint.mesh.devices.flat[0].platform == "gpu"
-        self.compiler_options = GPU_COMPILER_OPTIONS if is_gpu else None
+        self.compiler_options = not_in_flags(GPU_COMPILER_OPTIONS) if is_gpu else None
         self._held_out = jax.jit(self._held_out_loss, compiler_options=self.compiler_options)
 
     def trace(self, remat: bool) -> jax.stages.Traced:

@@ -53,7 +53,7 @@ def test_every_call_is_computed_in_full_on_data_of_its_own():
     compiled = program.trace().lower().compile()
     turns, shared = program.inputs()
     assert compiled.cost_analysis()["flops"] >= 3 * 2 * 64**3
-    assert len(set(compiled(turns, shared).tolist())) == 3
+    assert len(set(compiled(2, turns, shared).tolist())) == 3
 
 
 def test_skew_gives_one_expert_many_times_its_share():

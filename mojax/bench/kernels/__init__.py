@@ -5,7 +5,6 @@ import importlib.util
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, as_completed
-from dataclasses import replace
 
 import jax
 from rich import box
@@ -15,11 +14,11 @@ from mojax.bench.ceilings import ceilings
 from mojax.bench.definitions import Record, check_names
 from mojax.bench.kernels.cases import CPU_SIZES, OPERATIONS, Case, Sizes
 from mojax.bench.kernels.programs import Program, sampler
+from mojax.engine.compiler import GRAPH_OPTIONS
 from pallas_kernels import Implementation
 from pallas_kernels.dispatch import record_choices
 
 PEERS = {"xla": "XLA", "cudnn": "cuDNN", "torch": "torch"}
-MAX_CALLS = 256  # in one program: the time to compile grows with the square
 
 type Timer = Callable[[], float]
 
@@ -41,9 +40,9 @@ def measure(
     sizes = CPU_SIZES if on_cpu else Sizes()
     rows: list[tuple[str, Case, str, dict[str, Timer]]] = []
     with _Compiler() as compiler:
+        timer = compiler.timer
         for operation in operations:
             for case in OPERATIONS[operation](sizes):
-                timer = functools.partial(compiler.timer, laps=sizes.laps(case.bytes_moved))
                 with record_choices() as choices:
                     timers = {"ours": timer(case.with_implementation(implementation))}
                 if "xla" in peers:
@@ -69,13 +68,14 @@ class _Compiler(ThreadPoolExecutor):
         super().__init__(os.cpu_count())
         self._futures: dict[object, Future] = {}
 
-    def timer(self, program: Program, laps: int) -> Timer:
-        program = replace(program, laps=min(laps, MAX_CALLS // len(program.turns)))
+    def timer(self, program: Program) -> Timer:
+        options = {} if jax.default_backend() == "cpu" else dict(GRAPH_OPTIONS)
+        options.update(program.compiler_options or {})
         for normal in program.normals() - self._futures.keys():
             self._futures[normal] = self.submit(sampler, normal)
         future: Future = Future()
         try:
-            future = self.submit(program.trace().lower().compile, program.compiler_options)
+            future = self.submit(program.trace().lower().compile, options)
         except Exception as error:
             future.set_exception(error)
         self._futures[future] = future

@@ -39,10 +39,6 @@ class Sizes:
     training: int = 16384  # tokens
     heads: tuple[int, int, int] = (32, 4, 128)  # query heads, KV heads, their size
     caches: tuple[tuple[int, int], ...] = ((128, 2048), (8, 32768), (1, 1024))  # sequences, length
-    short_laps: int = 4  # of a program whose calls each move under an eighth of the traffic
-
-    def laps(self, bytes_moved: float) -> int:
-        return self.short_laps if bytes_moved < self.traffic / 8 else 1
 
     def calls(self, bytes_moved: float, most: int = 64) -> int:
         return min(most, max(2, round(self.traffic / bytes_moved)))
@@ -59,7 +55,6 @@ CPU_SIZES = Sizes(
     training=64,
     heads=(4, 2, 64),
     caches=((4, 256),),
-    short_laps=1,
 )
 
 

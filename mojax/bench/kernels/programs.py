@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 
 ROUNDS = 5
-ROUND_SECONDS = 0.02
+ROUND_SECONDS = 0.04
 
 _seeds = itertools.count()
 
@@ -32,31 +32,31 @@ class Program:
     """`function(turn, *shared)` for each of `turns`, compiled as one. Inputs are NumPy or `Normal`.
 
     A turn holds the data that a call reads, or picks it out of `shared`. As each call has its own,
-    the compiler cannot merge calls, and none finds its data in L2. Going through the turns
-    for several `laps` keeps the device busy for longer than the host takes to launch them.
+    the compiler cannot merge calls, and none finds its data in L2. A loop on the device goes
+    through the turns for a given number of laps, so that the host's part can be taken out.
     """
 
     function: Callable[..., Any]
     turns: Sequence[Any]
     shared: tuple[Any, ...] = ()
-    laps: int = 1
     compiler_options: Mapping[str, Any] | None = None
 
     def trace(self) -> jax.stages.Traced:
         call = jax.jit(self.function)
 
-        def run(turns: Sequence[Any], shared: tuple[Any, ...]) -> jax.Array:
-            results: list[Any] = []
-            for _ in range(self.laps):
-                # Past the barrier the turns count as new data, and results are computed in full.
-                lap = [call(turn, *shared) for turn in turns]
-                turns, lap = jax.lax.optimization_barrier((turns, lap))
-                results += jax.tree.leaves(lap)
-            # One small array, as many would be slow to return.
-            return jnp.stack([x[(0,) * x.ndim].astype(jnp.float32) for x in results])
+        def run(laps: jax.Array, turns: Sequence[Any], shared: tuple[Any, ...]) -> jax.Array:
+            def lap(index: jax.Array) -> jax.Array:
+                # Past a barrier the turns count as new data, and results are computed in full.
+                fresh, _ = jax.lax.optimization_barrier((turns, index))
+                results = jax.lax.optimization_barrier([call(turn, *shared) for turn in fresh])
+                firsts = [x[(0,) * x.ndim].astype(jnp.float32) for x in jax.tree.leaves(results)]
+                return jnp.stack(firsts)
+
+            nothing = jnp.zeros_like(jax.eval_shape(lap, laps))
+            return jax.lax.fori_loop(0, laps, lambda index, _: lap(index), nothing)
 
         shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), self._inputs)
-        return jax.jit(run).trace(*shapes)
+        return jax.jit(run).trace(1, *shapes)
 
     def normals(self) -> set[Normal]:
         return {leaf for leaf in jax.tree.leaves(self._inputs) if isinstance(leaf, Normal)}
@@ -72,8 +72,8 @@ class Program:
     def seconds(self, compiled: jax.stages.Compiled) -> float:
         """The time of one call."""
         inputs = self.inputs()
-        seconds = median_seconds(lambda: compiled(*inputs), jax.block_until_ready)
-        return seconds / (self.laps * len(self.turns))
+        seconds = median_seconds(lambda laps: compiled(laps, *inputs).block_until_ready())
+        return seconds / len(self.turns)
 
     @property
     def _inputs(self) -> tuple[list[Any], tuple[Any, ...]]:
@@ -91,18 +91,18 @@ def sampler(normal: Normal) -> jax.stages.Compiled:
     return jax.jit(draw).lower(0).compile()
 
 
-def median_seconds(launch: Callable[[], Any], wait: Callable[[Any], Any]) -> float:
-    """The time of a launch, with many queued at once. A slow one is repeated less."""
+def median_seconds(run: Callable[[int], object]) -> float:
+    """The time of a lap, from what more laps add to `run(1)`. A slow one is repeated less."""
 
-    def timed(count: int) -> float:
+    def timed(laps: int) -> float:
         start = time.perf_counter()
-        for _ in range(count):
-            result = launch()
-        wait(result)
-        return (time.perf_counter() - start) / count
+        run(laps)
+        return time.perf_counter() - start
 
     timed(1)  # loads the kernels and records the graph
-    once = timed(1)
-    if once > ROUNDS * ROUND_SECONDS:
+    if (once := timed(1)) > ROUNDS * ROUND_SECONDS:
         return once
-    return statistics.median(timed(math.ceil(ROUND_SECONDS / once)) for _ in range(ROUNDS))
+    more = math.ceil(ROUND_SECONDS / once)
+    while timed(1 + more) < once + ROUND_SECONDS / 2:  # `once` was mostly the host's
+        more *= 4
+    return statistics.median((timed(1 + more) - timed(1)) / more for _ in range(ROUNDS))

@@ -50,14 +50,20 @@ def seconds(operation: str, program: Program, sizes: Sizes) -> float:
         return [function(turn, *shared) for turn in turns]
 
     if jax.default_backend() == "cpu":
-        return median_seconds(run, lambda _: None) / len(turns)
+        return median_seconds(lambda laps: [run() for _ in range(laps)]) / len(turns)
     try:
         run()  # libraries cannot set themselves up during a capture
         graph = torch.cuda.CUDAGraph()
         # In the default mode, a CUDA call by one of JAX's threads would spoil the capture.
         with torch.cuda.graph(graph, capture_error_mode="thread_local"):
             run()
-        return median_seconds(graph.replay, lambda _: torch.cuda.synchronize()) / len(turns)
+
+        def replay(laps: int) -> None:
+            for _ in range(laps):
+                graph.replay()
+            torch.cuda.synchronize()
+
+        return median_seconds(replay) / len(turns)
     finally:
         torch.cuda.empty_cache()
 
