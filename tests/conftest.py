@@ -13,6 +13,8 @@ os.environ.setdefault("PJRT_NPROC", "16")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
 # Tiny models run for microseconds, so optimizing their programs is time lost.
 os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
+# On a GPU, trying out the references' matmuls would take longer than the tests.
+os.environ.setdefault("XLA_FLAGS", "--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false")
 # Lets several test processes share one GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 

@@ -106,7 +106,9 @@ def profile(
     pages = limits["total_pages"] // batch
     room = min(limits["max_model_len"], pages * limits["block_size"])
     if phase == "decode":
-        usual, most = min(DECODE_PROMPT, room // 2), room - steps - 3
+        ahead = llm._engine.runner.limits.decode_steps(batch)
+        steps += -steps % ahead  # whole launches
+        usual, most = min(DECODE_PROMPT, room // 2), room - steps - 3 * ahead
     else:
         most = min(room - 1, limits["max_num_batched_tokens"] // batch)
         usual = min(PREFILL_PROMPT, most)
@@ -156,7 +158,8 @@ def _decode(llm: LLM, lengths: list[int], steps: int) -> list[Launch]:
         while not all(r.answer.token_ids or engine.is_finished(r) for r in requests):
             engine.step()
         before = llm.stats()["generated_tokens"]
-        launches = traces.record(lambda: [engine.step() for _ in range(steps)], [program])
+        calls = steps // engine.runner.limits.decode_steps(len(requests))
+        launches = traces.record(lambda: [engine.step() for _ in range(calls)], [program])
         if llm.stats()["generated_tokens"] - before != steps * len(requests):
             raise ValueError(
                 f"{len(requests)} requests with prompts of {lengths[0]} tokens did not all last "

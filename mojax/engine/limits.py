@@ -5,6 +5,9 @@ from functools import cached_property
 
 GPU_LADDER = (8, 32, 128, 256, 512, 2048, 8192)
 CPU_LADDER = (1, 8, 64, 256, 1024)
+# Launching a step can take the host twice as long as a GPU needs to decode one token. So a launch
+# of few sequences takes several steps, up to these counts of steps and of tokens.
+GPU_STEPS, _LAUNCH_TOKENS = 8, 16
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,6 +20,7 @@ class Limits:
     max_num_seqs: int = 256
     max_num_batched_tokens: int = 8192
     ladder: tuple[int, ...] = GPU_LADDER
+    max_steps: int = 1  # in one launch; more than 1 needs a single device
     replicas: int = 1
     returns_experts: bool = False
     kv_cache_dtype: str = "auto"
@@ -39,6 +43,14 @@ class Limits:
     def bucket_for(self, tokens: int) -> int:
         """The smallest bucket that holds this many tokens."""
         return next(bucket for bucket in self.buckets if bucket >= tokens)
+
+    def most_steps(self, bucket: int) -> int:
+        """How many steps a launch of this bucket has room for."""
+        return self.max_steps if bucket == self.buckets[0] else 1
+
+    def decode_steps(self, sequences: int) -> int:
+        """How many steps a launch takes if it only decodes."""
+        return min(self.most_steps(self.bucket_for(sequences)), max(1, _LAUNCH_TOKENS // sequences))
 
     def rows(self, bucket: int) -> int:
         """How many sequences a step of this bucket has room for."""

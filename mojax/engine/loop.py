@@ -1,4 +1,4 @@
-"""The loop that joins scheduler and runner, with the host one step ahead of the device."""
+"""The loop that joins scheduler and runner, with the host one launch ahead of the device."""
 
 from __future__ import annotations
 
@@ -19,6 +19,7 @@ from mojax.engine.plan import (
     SCORED_ROWS,
     Plan,
     Scores,
+    Work,
     make_plan,
     scores_size,
     unpack_inputs,
@@ -54,7 +55,7 @@ class Totals:
 
 
 class _Launched(NamedTuple):
-    work: list[list[Chunk]]  # by replica
+    steps: list[Work]
     plan: Plan
     result: Any
     prompt_scores: list[tuple[Request, int, Any]]  # a request, how many rows, their result
@@ -98,7 +99,7 @@ class Engine:
             self._aborted.append(request)
 
     def step(self) -> list[Delta]:
-        """Launch the next step, then wait for the one before it and return what that added."""
+        """Launch the next steps, then wait for the launch before and return what that added."""
         with self._lock:
             self._begin()
             previous, self._in_flight = self._in_flight, None
@@ -242,15 +243,16 @@ class Engine:
             if batch.admitted:
                 self._start(batch)
         work = [batch.chunks for batch in batches]
-        plan = make_plan(work, [s.page_table for s in self.schedulers], self.runner.limits)
+        steps = [work, *([chunks] for chunks in self.schedulers[0].follow(work[0]))]
+        plan = make_plan(steps, [s.page_table for s in self.schedulers], self.runner.limits)
         result, hidden = self.runner.run(plan)
-        self._totals.steps += 1
+        self._totals.steps += len(steps)
         prompt_scores = [
             launched
             for replica, chunks in enumerate(work)
             for launched in self._score_prompts(chunks, hidden, replica * plan.bucket)
         ]
-        return _Launched(work, plan, result, prompt_scores)
+        return _Launched(steps, plan, result, prompt_scores)
 
     def _start(self, batch: Batch) -> None:
         """Set up the requests that a batch admits."""
@@ -281,20 +283,27 @@ class Engine:
             row += stop - start
         return launched
 
-    def _commit(self, step: _Launched) -> list[Delta]:
-        limits, bucket = self.runner.limits, step.plan.bucket
-        results = np.asarray(step.result).reshape(limits.replicas, -1)
+    def _commit(self, launched: _Launched) -> list[Delta]:
+        limits, bucket = self.runner.limits, launched.plan.bucket
+        shape = limits.most_steps(bucket), limits.replicas, -1
+        results, plans = np.asarray(launched.result).reshape(shape), launched.plan.packed
+        for request, rows, result in launched.prompt_scores:
+            prompt_scores = unpack_scores(np.asarray(result), SCORED_ROWS)
+            request.answer.append_prompt_scores(prompt_scores, rows)
+        steps = zip(launched.steps, plans.reshape(shape), results)
+        return [delta for step in steps for delta in self._commit_step(bucket, *step)]
+
+    def _commit_step(
+        self, bucket: int, work: Work, plans: np.ndarray, results: np.ndarray
+    ) -> list[Delta]:
+        limits = self.runner.limits
         routing = results[:, scores_size(limits.rows(bucket)) :]
         self._experts.count(routing)
         if limits.returns_experts:
-            plans = step.plan.packed.reshape(limits.replicas, -1)
-            for chunks, plan, words in zip(step.work, plans, routing):
+            for chunks, plan, words in zip(work, plans, routing):
                 self._experts.record(chunks, unpack_inputs(plan, limits, bucket).cache_slots, words)
-        for request, rows, result in step.prompt_scores:
-            prompt_scores = unpack_scores(np.asarray(result), SCORED_ROWS)
-            request.answer.append_prompt_scores(prompt_scores, rows)
         deltas = []
-        for chunks, result in zip(step.work, results):
+        for chunks, result in zip(work, results):
             deltas += self._append(chunks, unpack_scores(result, limits.rows(bucket)))
         return deltas
 

@@ -8,11 +8,12 @@ import jax
 from jax.typing import DTypeLike
 
 from mojax.engine import backend, hosts, memory
-from mojax.engine.limits import CPU_LADDER, Limits
+from mojax.engine.limits import CPU_LADDER, GPU_STEPS, Limits
 from mojax.engine.loop import Engine
 from mojax.engine.runner import Progress, Runner
 from mojax.models import Config, Decoder
 from mojax.models.attention import cache_dtype
+from mojax.models.offload import on_host
 from mojax.models.sharding import Layout
 
 logger = logging.getLogger("mojax")
@@ -77,6 +78,7 @@ class EngineOptions:
             max_num_seqs=int(min(sequences, tokens)),
             max_num_batched_tokens=int(tokens),
             ladder=CPU_LADDER if on_cpu else Limits.ladder,
+            max_steps=1 if on_cpu else gpu_steps(model),
             replicas=model.layout.size(model.layout.data),
             returns_experts=bool(self.enable_return_routed_experts),
             kv_cache_dtype=self.kv_cache_dtype,
@@ -131,6 +133,11 @@ class EngineOptions:
             f"there is no room for a cache of {tokens:,} tokens: {memory.describe_pool(device)}. "
             "Lower kv_cache_tokens or max_model_len"
         )
+
+
+def gpu_steps(model: Decoder) -> int:
+    """The most steps in a launch. Collectives and fetches from the host stay out of the loop."""
+    return 1 if model.layout.data or model.layout.tensor or on_host(model) else GPU_STEPS
 
 
 def gpu_batched_tokens(layout: Layout) -> int:

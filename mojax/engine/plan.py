@@ -1,4 +1,4 @@
-"""What crosses between host and device in a step: one int32 array each way.
+"""What crosses between host and device in a launch: one int32 array each way.
 
 Each transfer has a fixed cost that a decode step would feel. Both sides cut the arrays up with
 the same functions, which take NumPy and JAX arrays alike.
@@ -15,6 +15,8 @@ from mojax.engine.request import Chunk
 
 # Prompt log-probs are computed this many rows at a time, so a long prompt needs no more memory.
 SCORED_ROWS = 64
+
+type Work = list[list[Chunk]]  # of one step, by replica
 
 
 class Inputs(NamedTuple):
@@ -42,7 +44,7 @@ class Scores(NamedTuple):
 
 
 class Plan(NamedTuple):
-    """A step's bucket, and the packed `Inputs` of each replica, end to end."""
+    """A launch's bucket, and its packed `Inputs` by step and replica. Unused steps are zeros."""
 
     bucket: int
     packed: np.ndarray
@@ -94,16 +96,18 @@ def unpack_scores(packed: np.ndarray, rows: int) -> Scores:
     return Scores(token, logprob.view(np.float32), rank, top_ids, top_logprobs.view(np.float32))
 
 
-def make_plan(work: list[list[Chunk]], page_tables: list[np.ndarray], limits: Limits) -> Plan:
-    """Lay out each replica's chunks, all in the bucket that the busiest needs."""
-    bucket = limits.bucket_for(max(sum(c.stop - c.start for c in chunks) for chunks in work))
-    # A new array each step: the transfer of the last one may still be under way.
-    packed = np.zeros((len(work), input_size(limits, bucket)), np.int32)
-    for words, chunks, page_table in zip(packed, work, page_tables, strict=True):
-        inputs = unpack_inputs(words, limits, bucket)
-        inputs.cache_slots[:] = inputs.sampler_slots[:] = -1
-        if chunks:
-            _fill(inputs, chunks, page_table, limits)
+def make_plan(steps: list[Work], page_tables: list[np.ndarray], limits: Limits) -> Plan:
+    """Lay out the chunks, all in the bucket that the busiest replica needs in the first step."""
+    bucket = limits.bucket_for(max(sum(c.stop - c.start for c in chunks) for chunks in steps[0]))
+    # A new array each launch: the transfer of the last one may still be under way.
+    shape = limits.most_steps(bucket), limits.replicas, input_size(limits, bucket)
+    packed = np.zeros(shape, np.int32)
+    for rows, work in zip(packed, steps):
+        for words, chunks, page_table in zip(rows, work, page_tables, strict=True):
+            inputs = unpack_inputs(words, limits, bucket)
+            inputs.cache_slots[:] = inputs.sampler_slots[:] = -1
+            if chunks:
+                _fill(inputs, chunks, page_table, limits)
     return Plan(bucket, packed.ravel())
 
 

@@ -48,3 +48,8 @@ class Chunk(NamedTuple):
     start: int
     stop: int
     samples: bool
+
+    @property
+    def decodes(self) -> bool:
+        """Whether this is just the answer's latest token."""
+        return self.samples and self.request.prompt_length <= self.start == self.stop - 1

@@ -23,7 +23,7 @@ class Batch(NamedTuple):
 
 
 class Scheduler:
-    """One replica's requests, first come, first served. It may run one step ahead of `commit`."""
+    """One replica's requests, first come, first served. It may be a launch ahead of `commit`."""
 
     def __init__(self, limits: Limits, *, prefix_caching: bool) -> None:
         self.limits = limits
@@ -63,6 +63,31 @@ class Scheduler:
     def schedule(self) -> Batch:
         """Advance the running requests, then fill the step with waiting ones."""
         batch = Batch([], [], [])
+        budget = self._advance_running(batch)
+        # A request preempted just now may have a token in flight, and so cannot start again yet.
+        if self.waiting and not batch.preempted:
+            self._admit_waiting(budget, batch)
+        return batch
+
+    def follow(self, first: list[Chunk]) -> list[list[Chunk]]:
+        """The steps that share a launch with the one just scheduled, if that only decodes.
+
+        They neither admit nor preempt.
+        """
+        if not first or not all(chunk.decodes for chunk in first):
+            return []
+        steps = []
+        for _ in range(self.limits.decode_steps(len(first)) - 1):
+            batch = Batch([], [], [])
+            if self.pool.num_free >= len(self.running):
+                self._advance_running(batch)
+            if not batch.chunks:
+                break
+            steps.append(batch.chunks)
+        return steps
+
+    def _advance_running(self, batch: Batch) -> int:
+        """Returns how many more tokens the step has room for."""
         budget, page_size = self.limits.max_num_batched_tokens, self.limits.page_size
         # Preemption shortens the list from its end, which the iteration has yet to reach.
         for request in self.running:
@@ -71,10 +96,7 @@ class Scheduler:
                 continue
             if length <= len(request.pages) * page_size or self._grow(request, batch):
                 budget -= self._advance(request, length, budget, batch)
-        # A request preempted just now may have a token in flight, and so cannot start again yet.
-        if self.waiting and not batch.preempted:
-            self._admit_waiting(budget, batch)
-        return batch
+        return budget
 
     def commit(self, chunk: Chunk, token: int) -> None:
         """Record that the device has computed a chunk, and the token that follows if it samples."""

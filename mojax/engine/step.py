@@ -38,7 +38,8 @@ class Programs:
     def step(self, bucket: int) -> jax.stages.Traced:
         """(weights, pages, sampler state, packed inputs) -> (pages, state, result, hidden).
 
-        The result has for each replica the packed `Scores`, then what `ExpertLog` reads.
+        The result has for each replica the packed `Scores`, then what `ExpertLog` reads. If the
+        bucket has room for several steps, it has that for each, and `hidden` is the last one's.
         """
         limits, layout = self._limits, self._layout
 
@@ -74,7 +75,11 @@ class Programs:
         def step(weights: list, *arrays: Any) -> tuple:
             return layout.call(on_device, self.structure.merge(weights), *arrays, specs=specs)
 
-        packed = self._array((limits.replicas * input_size(limits, bucket),), jnp.int32, rows)
+        count = limits.most_steps(bucket)
+        if count > 1:
+            step = _looped(step, limits, bucket)
+        size = count * limits.replicas * input_size(limits, bucket)
+        packed = self._array((size,), jnp.int32, rows)
         arguments = self.structure.shapes, self.pages, self.state, packed
         return self._trace(step, *arguments, results=specs[1], donate=(1, 2))
 
@@ -119,6 +124,26 @@ class Programs:
     ) -> jax.stages.Traced:
         where = jax.tree.map(self.structure.sharding, results) if self._layout.mesh else None
         return jax.jit(function, donate_argnums=donate, out_shardings=where).trace(*shapes)
+
+
+def _looped(one_step: Callable[..., tuple], limits: Limits, bucket: int) -> Callable[..., tuple]:
+    """Take the steps of a launch, as many as have tokens."""
+    take = jax.jit(one_step)  # so that it is traced once
+
+    def step(weights: list, pages: Any, state: Any, packed: jax.Array) -> tuple:
+        plans = packed.reshape(limits.most_steps(bucket), -1)
+        tokens = jax.vmap(lambda plan: unpack_inputs(plan, limits, bucket).query_offsets[-1])(plans)
+
+        def body(index: jax.Array, carry: tuple) -> tuple:
+            pages, state, results, _ = carry
+            pages, state, result, hidden = take(weights, pages, state, plans[index])
+            return pages, state, results.at[index].set(result), hidden
+
+        *_, result, hidden = take.eval_shape(weights, pages, state, plans[0])
+        empty = jnp.zeros((len(plans), result.size), result.dtype), jnp.zeros_like(hidden)
+        return jax.lax.fori_loop(0, (tokens > 0).sum(), body, (pages, state, *empty))
+
+    return step
 
 
 def _pack(scores: sampling.Sampled, *extra: jax.Array) -> jax.Array:

@@ -149,7 +149,7 @@ def test_decode_on_an_h200_is_near_what_was_measured(batch, prompt, measured_ms)
         compare_layouts(published("qwen3-30b-a3b"), cluster, workload).best.steps["decode"].times
     )
     assert times.step * 1e3 == pytest.approx(measured_ms, rel=0.25)
-    assert (times.host > times.device) == (batch == 1)
+    assert times.host < times.device
 
 
 def test_prefill_and_the_cache_on_an_h200_are_near_what_was_measured():

@@ -71,10 +71,14 @@ class SimulatedRunner:
 
     def run(self, plan):
         results = []
-        for replica, packed in enumerate(plan.packed.reshape(self.limits.replicas, -1)):
-            self.cache, self.last_token = self.caches[replica], self.last_tokens[replica]
-            results.append(self._run_replica(plan._replace(packed=packed)))
-        return map(np.concatenate, zip(*results))
+        shape = self.limits.most_steps(plan.bucket), self.limits.replicas, -1
+        for step in filter(np.any, plan.packed.reshape(shape)):
+            for replica, packed in enumerate(step):
+                self.cache, self.last_token = self.caches[replica], self.last_tokens[replica]
+                results.append(self._run_replica(plan._replace(packed=packed)))
+        scores, hidden = zip(*results)
+        unused = [0 * scores[0]] * (shape[0] * shape[1] - len(scores))
+        return np.concatenate([*scores, *unused]), np.concatenate(hidden[-shape[1] :])
 
     def _run_replica(self, plan):
         inputs = unpack_inputs(plan.packed, self.limits, plan.bucket)
@@ -111,14 +115,15 @@ class SimulatedRunner:
         return values
 
 
-def make_engine(*, pages=16, seqs=4, tokens=16, prefix_caching=True, replicas=1):
+def make_engine(*, pages=16, seqs=4, tokens=16, prefix_caching=True, replicas=1, steps=1):
     limits = Limits(
         num_pages=pages,
         max_model_len=pages * PAGE,
         page_size=PAGE,
         max_num_seqs=seqs,
         max_num_batched_tokens=tokens,
-        ladder=(1, 8),
+        ladder=(1, 8) if steps == 1 else (8,),
+        max_steps=steps,
         replicas=replicas,
     )
     return Engine(SimulatedRunner(limits), prefix_caching=prefix_caching)

@@ -38,6 +38,7 @@ def random_traffic(seed):
     pages, tokens = rng.randint(3, 30), rng.choice([1, 3, 8, 20, 100])
     seqs = min(tokens, rng.randint(1, 8))
     options = {"prefix_caching": seed % 4 > 0, "replicas": 1 if seed % 5 else 3}
+    options["steps"] = 8 if options["replicas"] == 1 and seed % 3 == 0 else 1
     engine = make_engine(pages=pages, seqs=seqs, tokens=tokens, **options)
     engine.runner.uncompiled = set(engine.runner.limits.buckets)
     stems = [rng.choices(range(VOCAB), k=pages * PAGE) for _ in range(2)]
@@ -63,7 +64,7 @@ def random_traffic(seed):
 
 def test_random_arrivals_aborts_and_preemption_conserve_pages_and_answers():
     reasons, preemptions, hits = set(), 0, 0
-    for seed in range(100):
+    for seed in range(150):
         engine, requests = random_traffic(seed)
         for request in requests:
             check_answer(request)
@@ -123,6 +124,18 @@ def test_the_host_runs_a_step_ahead_but_never_past_max_tokens():
     assert engine.runner.computed == [5, 1]
     assert [delta.finish_reason for _ in range(2) for delta in engine.step()] == [None, "length"]
     assert engine.runner.computed == [5, 1, 1]
+
+
+def test_few_sequences_decode_several_steps_in_a_launch():
+    engine = make_engine(pages=32, steps=8)
+    first = add(engine, range(5), 12)
+    assert [len(engine.step()) for _ in range(4)] == [0, 1, 8, 3]
+    assert engine.runner.computed == [5] + [1] * 11
+    others = [add(engine, [i], 9) for i in range(4)]
+    assert [len(engine.step()) for _ in range(4)] == [0, 4, 16, 16]
+    assert engine.stats()["steps"] == 12 + 9
+    for request in first, *others:
+        check_answer(request)
 
 
 def test_the_first_token_does_not_wait_for_decoding_to_compile():

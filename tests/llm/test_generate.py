@@ -9,6 +9,8 @@ import pytest
 from flax import nnx
 
 from mojax import LLM, SamplingParams
+from mojax.bench.profiler import profile
+from mojax.engine.options import EngineOptions
 from tests import fixtures
 from tests.llm.helpers import (
     CONFIG,
@@ -184,6 +186,29 @@ def test_totals_count_each_token_once(llm):
         llm.generate(list(range(100, 110)), greedy(3))
     names = "steps", "prompt_tokens", "cached_tokens", "generated_tokens"
     assert [llm.stats()[name] - before[name] for name in names] == [7, 20, 8, 6]
+
+
+def test_several_steps_in_a_launch_change_nothing(model, monkeypatch):
+    """A GPU's engine takes them. One answer stops in the middle of a launch."""
+    options = {"enable_return_routed_experts": True, "kv_cache_tokens": 128}
+    single = make_llm(model, **options)
+    limits = EngineOptions.limits
+    monkeypatch.setattr(
+        EngineOptions, "limits", lambda *given: replace(limits(*given), max_steps=8, ladder=())
+    )
+    looped = make_llm(model, **options)
+    sampled = SamplingParams(max_tokens=21, seed=1, repetition_penalty=1.5, logprobs=0)
+    stopped = greedy(20, stop_token_ids=plain_greedy(model, [5], 4)[-1:])
+    got, want = (
+        [result.outputs[0] for result in llm.generate([[1, 2, 3], [5]], [sampled, stopped])]
+        for llm in (looped, single)
+    )
+    for one, other in zip(got, want):
+        assert (one.token_ids, one.finish_reason) == (other.token_ids, other.finish_reason)
+        np.testing.assert_array_equal(one.routed_experts, other.routed_experts)
+    assert got[0].cumulative_logprob == pytest.approx(want[0].cumulative_logprob, abs=1e-4)
+    assert got[1].finish_reason == "stop"
+    assert profile(looped, prompt_tokens=5, steps=3).steps == 8
 
 
 def test_long_answers_start_first_and_results_keep_their_order(llm):

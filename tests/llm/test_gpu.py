@@ -7,7 +7,7 @@ import jax
 import pytest
 
 from mojax.engine.compiler import GPU_COMPILER_OPTIONS
-from mojax.engine.limits import Limits
+from mojax.engine.limits import GPU_STEPS, Limits
 from mojax.engine.step import Programs
 from mojax.models.checkpoint.outline import expert_matrices
 from mojax.models.offload import host_sharding
@@ -27,6 +27,7 @@ LENGTHS = [
     (1, 70), (31, 40), (32, 36), (33, 33), (700, 24),
     (129, 12), (5, 9), (257, 6), (128, 3), (64, 1),
 ]  # fmt: skip
+PASSING_ON = "parameter", "bitcast", "tuple", "get-tuple-element", "while", "custom-call"
 
 
 @every_variant
@@ -64,7 +65,7 @@ def test_offload_changes_no_bit(name, format):
 def test_a_decode_step_is_one_command_buffer_and_copies_nothing(name, format, cache, tmp_path):
     model = comparison.abstract_model(two_layers(name), format=format)
     # No other test has these limits: a program from the compilation cache would dump nothing.
-    limits = Limits(num_pages=4001, max_model_len=4096, kv_cache_dtype=cache)
+    limits = Limits(num_pages=4001, max_model_len=4096, max_steps=GPU_STEPS, kv_cache_dtype=cache)
     programs = Programs(model, limits, jax.devices()[0])
     lowered = programs.step(8).lower()
     step = lowered.compile(GPU_COMPILER_OPTIONS | {"xla_dump_to": str(tmp_path)})
@@ -82,12 +83,14 @@ def test_a_decode_step_is_one_command_buffer_and_copies_nothing(name, format, ca
 def written_by_xla(hlo, least):
     """The step's own instructions, kernels apart, that write `least` narrow values or more."""
     entry = hlo[hlo.index("\nENTRY") :]
+    [loop] = re.findall(r" while\(.*body=([^\s,]+)", entry)  # over the steps of a launch
+    entry += re.search(rf"^{re.escape(loop)} .*?^}}", hlo, re.MULTILINE | re.DOTALL)[0]
     instructions = re.findall(r"^ +(?:ROOT )?(\S+) = (.*?) ([a-z-]+)\(", entry, re.MULTILINE)
     assert any(operation == "custom-call" for _, _, operation in instructions)
     return [
         f"{name} = {result} {operation}"
         for name, result, operation in instructions
-        if operation not in ("parameter", "bitcast", "tuple", "get-tuple-element", "custom-call")
+        if operation not in PASSING_ON
         for shape in re.findall(r"(?:bf16|f8e4m3fn|u8|u32)\[([\d,]+)\]", result)
         if math.prod(map(int, shape.split(","))) >= least
     ]

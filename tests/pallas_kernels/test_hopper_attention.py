@@ -199,7 +199,7 @@ def test_an_fp8_cache_gets_the_same_bits_on_each_path(implementation, kv_heads, 
         return jnp.round(normal(*shape, std=6))
 
     cache = jnp.full((3, kv_heads, 2, 32, dim), 7, FP8_CACHE)
-    rows = normal(5, kv_heads, dim) * 2.0 ** np.linspace(-10, 11, dim).astype(jnp.bfloat16)
+    rows = normal(5, kv_heads, dim) * np.logspace(-10, 11, dim, base=2).astype(jnp.bfloat16)
     weights = tuple(integers(kv_heads * dim, 128) for _ in "qkv")
     rest = SLOTS, tuple(integers(5, dim // 2).astype(jnp.float32) / 8 for _ in range(2)), None
 

@@ -25,6 +25,7 @@ class Batch(NamedTuple):
     all_tokens: int  # of all replicas
     pairs: float  # of a query and a key, over all layers
     keys: float  # read from the cache, over all layers
+    steps: int = 1  # that share a launch
 
 
 @dataclass(frozen=True)

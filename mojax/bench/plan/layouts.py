@@ -9,7 +9,7 @@ from mojax.bench.plan.hardware import Cluster
 from mojax.bench.plan.share import Blueprint, Cache, Share, Split
 from mojax.bench.plan.timing import Times, step_times
 from mojax.engine.limits import Limits
-from mojax.engine.options import EngineOptions, gpu_batched_tokens
+from mojax.engine.options import EngineOptions, gpu_batched_tokens, gpu_steps
 
 type Goal = Literal["decode", "prefill"]
 
@@ -130,19 +130,20 @@ def _estimate(
         max_model_len=config.max_length,
         max_num_seqs=min(max(Limits.max_num_seqs, requests), tokens),
         max_num_batched_tokens=tokens,
+        max_steps=gpu_steps(share.model),
         replicas=replicas,
         kv_cache_dtype=options.kv_cache_dtype,
     )
 
-    def step(tokens: int, all_tokens: int, pairs: float, keys: float) -> Step:
+    def step(tokens: int, all_tokens: int, pairs: float, keys: float, steps: int = 1) -> Step:
         bucket = limits.bucket_for(tokens)
-        batch = Batch(tokens, bucket, limits.rows(bucket), all_tokens, pairs, keys)
+        batch = Batch(tokens, bucket, limits.rows(bucket), all_tokens, pairs, keys, steps)
         collectives = step_collectives(share, batch, cluster)
         itemsize = share.page(limits).dtype.itemsize
         return Step(batch, collectives, step_times(share, batch, collectives, cluster, itemsize))
 
     last, whole = attended_pairs(config, context - 1, context), attended_pairs(config, 0, context)
-    prefill_tokens = min(tokens, limits.max_num_seqs * context)
+    read, prefill_tokens = requests * last, min(tokens, limits.max_num_seqs * context)
     prompts = prefill_tokens / context
     keys = max(prompts, 0.5) * last  # a chunk of a prompt reads half of its keys, on average
     return Estimate(
@@ -152,7 +153,7 @@ def _estimate(
         needed_pages=requests * limits.pages_for(context),
         off_kernels=share.off_kernels(limits),
         steps={
-            "decode": step(requests, workload.batch, requests * last, requests * last),
+            "decode": step(requests, workload.batch, read, read, limits.decode_steps(requests)),
             "prefill": step(prefill_tokens, replicas * prefill_tokens, prompts * whole, keys),
         },
     )

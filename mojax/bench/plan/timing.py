@@ -69,7 +69,7 @@ def step_times(
         exchanges = sum(each.seconds(cluster) for each in collectives if each.kind == ALL_TO_ALL)
         waiting -= min(exchanges / 2, experts.seconds)
     launches = work.kernels + sum(each.count for each in collectives)
-    return Times(work.seconds, waiting, launches * LAUNCH_SECONDS)
+    return Times(work.seconds, waiting, launches * LAUNCH_SECONDS / batch.steps)
 
 
 def busiest(experts: int, chance: float, devices: int) -> float:
