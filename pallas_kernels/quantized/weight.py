@@ -8,6 +8,7 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.typing import DTypeLike
 
 from . import mxfp4
@@ -17,6 +18,8 @@ type Format = Literal["fp8", "fp8_block", "mxfp4"]
 FP8 = jnp.float8_e4m3fn
 FP8_MAX = 448.0
 FP8_BLOCK = 128
+# What a row's least scale may be multiplied by. Doubling a scale repeats its rounding errors.
+_STRETCHES = np.exp2(np.arange(16) / 16).astype(np.float32)
 
 
 @jax.tree_util.register_dataclass
@@ -103,7 +106,10 @@ def _unknown(format: str) -> str:
 
 @jax.jit(static_argnames="format")
 def quantize(w: jax.Array, format: Format = "fp8") -> Quantized:
-    """Round `w` [..., out, in] to a format, with the scales that just hold its largest entries."""
+    """Round `w` [..., out, in] to a format, with scales that hold its largest entries.
+
+    In "fp8", each row takes the one of 16 such scales that leaves it the least squared error.
+    """
     w = w.astype(jnp.float32)
     *leading, out, depth = w.shape
     match format:
@@ -122,8 +128,34 @@ def quantize(w: jax.Array, format: Format = "fp8") -> Quantized:
         case _:
             raise ValueError(_unknown(format))
     scales = jnp.maximum(largest, 2.0**-100) / FP8_MAX
+    if format == "fp8":
+        scales = _best_scales(w, scales)
     values = w / _per_entry(scales, format, w.shape)
     return Quantized(jnp.clip(values, -FP8_MAX, FP8_MAX).astype(FP8), scales, format)
+
+
+def _best_scales(w: jax.Array, least: jax.Array) -> jax.Array:
+    """For each row, the stretch of its `least` scale that rounds it best, in a pass a stretch."""
+    # Sums of integers do not depend on their order, so neither does the choice on how devices
+    # split the rows. No entry is off by more than 448 / 16, so a row's sum stays under 2**31.
+    unit = 2.0**21 / w.shape[-1]
+
+    def squared_error(stretch: jax.Array) -> jax.Array:
+        values = w * (1 / (least * stretch))
+        # FP8 but for its subnormals, whose errors are too small to count. A cast is slow on a CPU.
+        errors = values - lax.reduce_precision(values, exponent_bits=8, mantissa_bits=3)
+        terms = (jnp.square(errors) * (jnp.square(stretch) * unit)).astype(jnp.int32)
+        # On a CPU, XLA stores the terms of a plain sum first, but fuses a reduction of two arrays.
+        total, zero = lax.reduce(
+            (terms, jnp.zeros_like(terms)),
+            (jnp.int32(0), jnp.int32(0)),
+            lambda a, b: (a[0] + b[0], a[1] + b[1]),
+            dimensions=(w.ndim - 1,),
+        )
+        return total + zero
+
+    stretches = jnp.asarray(_STRETCHES)
+    return least * stretches[lax.map(squared_error, stretches).argmin(axis=0)][..., None]
 
 
 def pack_mxfp4(blocks: Any, scales: Any) -> Quantized:

@@ -60,6 +60,27 @@ def test_quantize_keeps_zeros_and_outliers(format, error):
     assert_allclose(decode(quantize(w, format))[130, 5], 500, rtol=0.25 if error > 0.1 else 1e-6)
 
 
+@pytest.mark.parametrize(("depth", "size"), [(64, 1e-20), (1024, 0.02), (16384, 1e20)])
+def test_each_fp8_row_takes_the_scale_with_the_least_error(depth, size):
+    w = np.array(floats(2, 16, depth, std=size))
+    w[0] = np.sign(w[0]) * size + w[0] / 50  # all near the largest, where the errors are too
+    scales = np.abs(w).max(-1, keepdims=True) / 448 * 2 ** (np.arange(16) / 16).reshape(-1, 1, 1, 1)
+    errors = np.square(np.float64((w / scales).astype(FP8)) * scales - w).sum(-1)
+    own = np.square(np.float64(decode(quantize(w))) - w).sum(-1)
+    assert_allclose(own, errors.min(axis=0), rtol=2e-3)
+    assert own.sum() < errors[0].sum()
+
+
+def test_an_fp8_row_does_not_depend_on_the_others():
+    w = floats(4, 256, 1000)
+    assert_array_equal(decode(quantize(w))[2, 7:10], decode(quantize(w[2, 7:10])))
+
+
+def test_the_search_for_scales_holds_one_float32_copy():
+    w = jax.ShapeDtypeStruct((1024, 4096), jnp.bfloat16)
+    assert quantize.lower(w).compile().memory_analysis().temp_size_in_bytes < 4.5 * w.size
+
+
 def test_activations_keep_four_bits_at_any_size():
     sizes = np.array([[0], [1e-20], [1], [448], [449], [500], [1e30]], np.float32)
     x = sizes * np.linspace(-1, 1, 64, dtype=np.float32)
