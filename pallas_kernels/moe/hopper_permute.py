@@ -63,9 +63,10 @@ def _count_and_scatter(
 ) -> list[jax.Array]:
     """A block for each token, which finds its places, and one for each entry of the table."""
     (tokens, k), groups = ids.shape, round_up(experts, WARPGROUP)
-    layout = warp_layout(ids.size)
-    if ids.size > WARPGROUP and ids.size % WARPGROUP == 0:
-        layout = block_layout(ids.size)
+    # Threads can only share choices out evenly. One that held thousands would not compile.
+    is_short = ids.size <= WARPGROUP
+    flat = pad_rows(ids.reshape(-1), 32 if is_short else WARPGROUP, -1)
+    layout = (warp_layout if is_short else block_layout)(len(flat))
 
     def body(x: Ref, ids: Ref, num_tokens: Ref, rows: Ref, places_out: Ref, table: Ref) -> None:
         block = lax.axis_index("block")
@@ -108,7 +109,7 @@ def _count_and_scatter(
         out_type=[rows, *indices],
         grid=(tokens + groups,),
         grid_names=("block",),
-    )(x, ids.reshape(-1), num_tokens)
+    )(x, flat, num_tokens)
 
 
 def _plan(ids: jax.Array, num_tokens: jax.Array, experts: int, gap: int) -> list[jax.Array]:

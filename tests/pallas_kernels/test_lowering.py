@@ -10,6 +10,7 @@ from jax.experimental.mosaic.gpu import FragmentedArray
 import pallas_kernels as kernels
 from pallas_kernels.kv_cache import FP8_CACHE, project_and_write_kv, rotate_and_write_kv
 from pallas_kernels.linear import linear
+from pallas_kernels.moe import hopper_permute
 from pallas_kernels.norm import add_rms_norm
 
 from .test_hopper_attention import GPT_OSS, OLMOE, QWEN, SHARDS
@@ -138,3 +139,13 @@ def test_mosaic_never_falls_back():
 def test_a_wrong_shape_is_named():
     with pytest.raises(ValueError, match=r"router_weight must be \[.*width=64\]; got \[8, 32\]"):
         kernels.route(jnp.zeros((8, 64)), jnp.zeros((8, 32)), 2)
+
+
+@pytest.mark.lowering
+def test_an_odd_number_of_choices_makes_no_larger_kernel():
+    def size(tokens):
+        function = partial(hopper_permute.scatter, experts=5, gap=8, interpret=False)
+        traced = jax.jit(function).trace(half(tokens, 128), ints(tokens, 3), ints(1))
+        return len(traced.lower(lowering_platforms=("cuda",)).as_text())
+
+    assert size(777) < 1.5 * size(768)
