@@ -55,14 +55,20 @@ def measure(folder: str, args: argparse.Namespace) -> dict[str, Any]:
     compile_seconds = time.perf_counter() - start
     memory.check_fits(blueprint, settings, step.state_shapes, compiled)
 
-    # The benchmarks' random weights spread tokens over the experts, as trained ones do.
-    model = mojax.load(folder, mesh=blueprint.mesh, dtype="bfloat16", load_format="dummy")
-    weights = dict(zip(blueprint.shapes, jax.tree.leaves(model), strict=True))
-    state, outcome = step.optimizer.init(weights), None
     shape = args.batch_size, args.seq_len
     positions = np.broadcast_to(np.arange(args.seq_len, dtype=np.int32), shape)
     tokens = np.random.default_rng(0).integers(blueprint.config.vocab_size, size=shape, dtype="i")
     batch = Batch(tokens, positions, np.zeros(shape, np.int32), positions > 0)
+    if args.offload:
+        traced = jax.jit(step.gradients, static_argnums=2).trace(
+            blueprint.shapes, step.place(batch), args.remat
+        )
+        gradients = traced.lower().compile(step.compiler_options)
+
+    # The benchmarks' random weights spread tokens over the experts, as trained ones do.
+    model = mojax.load(folder, mesh=blueprint.mesh, dtype="bfloat16", load_format="dummy")
+    weights = dict(zip(blueprint.shapes, jax.tree.leaves(model), strict=True))
+    state, outcome = step.optimizer.init(weights), None
 
     def train() -> Any:
         nonlocal weights, state, outcome
@@ -85,8 +91,7 @@ def measure(folder: str, args: argparse.Namespace) -> dict[str, Any]:
         "busiest_expert": float((counts.max(1) / counts.mean(1)).max()) if counts.size else None,
     }
     if args.offload:
-        alone = jax.jit(step.gradients, static_argnums=2, compiler_options=step.compiler_options)
-        rest = median_seconds(lambda: alone(weights, step.place(batch), args.remat), args.steps)
+        rest = median_seconds(lambda: gradients(weights, step.place(batch)), args.steps)
         results |= {
             "state_gb": share_bytes(step.state_shapes) / 1e9,
             "gradient_seconds": rest,

@@ -110,9 +110,16 @@ def check_moe(implementation, format, sizes, tokens, gpt_oss=False):
             continue
         # Rounding the rows to FP8 costs about 2**-5 in each of the three projections.
         assert_rows_close(got, want, 2**-3)
-        # The XLA path rounds alike. On a GPU the sums differ enough to tip some hidden entries.
-        same = run(*arrays, num_tokens=live, biases=biases, implementation="xla")
-        assert_rows_close(got, same, 2**-7 if implementation == "interpret" else 2**-4)
+        same = run(*arrays, num_tokens=live, biases=biases, implementation="xla")  # rounds alike
+        if implementation == "interpret":
+            assert_rows_close(got, same)
+            continue
+        # The tensor cores' sums tip a few hidden entries to their neighbours, up to 2**-3 away, and
+        # one entry can be half of a row. So only the mean shows that both round alike.
+        got, same = (np.asarray(y[1:live], np.float32) for y in (got, same))
+        assert (np.linalg.norm(got - same, axis=1) / np.linalg.norm(same, axis=1)).mean() < 2**-5
+        again = run(*arrays, num_tokens=live, biases=biases, implementation=implementation)
+        np.testing.assert_array_equal(np.asarray(again[1:live], np.float32), got)
 
 
 @cases(
