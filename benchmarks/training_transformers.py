@@ -2,9 +2,11 @@
 
     python benchmarks/training_transformers.py mojax.json --out transformers.json
 
-Each experts implementation runs with fused AdamW, clipping and the load-balancing loss, in two
-precisions: "mixed" keeps float32 weights and moments, as mojax does; "bfloat16" has none, and so
-does less. The ratio is to the fastest of all. Needs torch and transformers 5, but not JAX.
+Each experts implementation runs with fused AdamW and clipping, in two precisions: "mixed" keeps
+float32 weights and moments, as mojax does; "bfloat16" has none, and so does less. The ratio is to
+the fastest of all. Needs torch and transformers 5, but not JAX.
+
+Only mojax computes the load-balancing loss: transformers 5.17 fails at it for Granite.
 """
 
 import argparse
@@ -27,7 +29,7 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 def build(setup: dict[str, Any], experts: str, precision: str) -> torch.nn.Module:
     config = transformers.AutoConfig.from_pretrained(setup["model"], use_cache=False)
     config.num_hidden_layers = setup["layers"] or config.num_hidden_layers
-    config.router_aux_loss_coef, config.attention_dropout = 0.001, 0.0
+    config.attention_dropout = 0.0
     with torch.device(DEVICE):
         model = transformers.AutoModelForCausalLM.from_config(
             config,
@@ -57,7 +59,7 @@ def measure(setup: dict[str, Any], experts: str, precision: str, compiled: bool)
         start = time.perf_counter()
         for rows in tokens.chunk(setup["accumulate"]):
             with torch.autocast(DEVICE, torch.bfloat16, enabled=precision == "mixed"):
-                loss = model(rows, labels=rows, output_router_logits=True).loss
+                loss = model(rows, labels=rows).loss
             (loss / setup["accumulate"]).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
