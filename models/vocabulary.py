@@ -35,8 +35,7 @@ class Vocabulary(Sharded):
 
     def __call__(self, tokens: Array) -> Array:
         """Look up `tokens`. An id outside the vocabulary gives NaN, not another token's vector."""
-        rows = self.weight[...].at[tokens - self._first_id()]
-        own = rows.get(mode="fill", fill_value=0, wrap_negative_indices=False)
+        own = _rows(self.weight[...], tokens - self._first_id())
         return jnp.where(self._knows(tokens)[..., None], psum(own, self.layout.tensor), jnp.nan)
 
     def logits(self, hidden: Array) -> Array:
@@ -60,6 +59,19 @@ class Vocabulary(Sharded):
 
     def _knows(self, tokens: Array) -> Array:
         return (tokens >= 0) & (tokens < self.size)
+
+
+@jax.custom_jvp
+def _rows(table: Array, ids: Array) -> Array:
+    """The rows of `table`, and zeros for ids that it lacks."""
+    return table.at[ids].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+
+
+@_rows.defjvp
+def _rows_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    """A frequent token's gradient is summed in float32. In bfloat16, 256 + 1 is 256."""
+    (table, ids), wide = primals, tangents[0].astype(jnp.float32)
+    return _rows(table, ids), _rows.fun(wide, ids).astype(table.dtype)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(4,))

@@ -11,6 +11,7 @@ from flax import nnx
 
 from mojax.models.checkpoint import load
 from mojax.models.mesh import make_mesh
+from mojax.models.vocabulary import Vocabulary
 from tests import fixtures
 from tests.models.helpers import shared_model
 from tests.training.helpers import GRADIENTS, pytorch_record
@@ -90,3 +91,10 @@ def test_expert_parallel_gradients_equal_one_devices(data, tensor):
         assert_close(list(two_steps(spread, lopsided)), wanted, 1e-4)
         down = wanted[0][0]["layers"][0]["moe"]["down"].get_value()
         assert jnp.any(down[:2]) and bool(jnp.any(down[2:])) != lopsided
+
+
+def test_a_frequent_token_gets_its_whole_gradient_in_bfloat16():
+    embedding = Vocabulary(4, 2, multiple=1, dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
+    tokens = np.repeat([0, 2, 3], [4096, 1024, 1])
+    grads = nnx.jit(nnx.grad(lambda embedding: embedding(tokens).sum()))(embedding)
+    assert grads["weight"][...][:, 0].tolist() == [4096, 0, 1024, 1]
