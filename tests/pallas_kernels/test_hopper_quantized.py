@@ -89,6 +89,13 @@ def test_project_and_write_kv(implementation, format, heads, hidden):
     jax.tree.map(assert_rows_close, run(implementation=implementation), run(implementation="xla"))
 
 
+def mean_row_error(got, want):
+    """Relative to each row's norm. Rows of zeros, such as those without an expert, have none."""
+    got, want = (np.asarray(y, np.float32) for y in (got, want))
+    error, norm = np.linalg.norm(got - want, axis=1), np.linalg.norm(want, axis=1)
+    return (error[norm != 0] / norm[norm != 0]).mean()
+
+
 def check_moe(implementation, format, sizes, tokens, gpt_oss=False):
     experts, k, hidden, width = sizes
     x, weights = activations(tokens, hidden), jnp.abs(normal(tokens, k, dtype=jnp.float32))
@@ -111,15 +118,16 @@ def check_moe(implementation, format, sizes, tokens, gpt_oss=False):
         # Rounding the rows to FP8 costs about 2**-5 in each of the three projections.
         assert_rows_close(got, want, 2**-3)
         same = run(*arrays, num_tokens=live, biases=biases, implementation="xla")  # rounds alike
+        # The tensor cores' sums tip a few hidden entries to their neighbours, up to 2**-3 away, and
+        # one entry can be half of a row. So on a GPU only the mean shows that both round alike.
+        assert mean_row_error(got, same) < 2**-5
         if implementation == "interpret":
             assert_rows_close(got, same)
-            continue
-        # The tensor cores' sums tip a few hidden entries to their neighbours, up to 2**-3 away, and
-        # one entry can be half of a row. So only the mean shows that both round alike.
-        got, same = (np.asarray(y[1:live], np.float32) for y in (got, same))
-        assert (np.linalg.norm(got - same, axis=1) / np.linalg.norm(same, axis=1)).mean() < 2**-5
-        again = run(*arrays, num_tokens=live, biases=biases, implementation=implementation)
-        np.testing.assert_array_equal(np.asarray(again[1:live], np.float32), got)
+        else:
+            again = run(*arrays, num_tokens=live, biases=biases, implementation=implementation)
+            np.testing.assert_array_equal(
+                np.asarray(again, np.float32), np.asarray(got, np.float32)
+            )
 
 
 @cases(

@@ -5,6 +5,7 @@ import signal
 import jax
 import pytest
 
+from mojax.training.step import GPU_COMPILER_OPTIONS
 from tests.cli.tiny import write_model
 from tests.training.helpers import run
 from tests.training.test_offload import WRAPPERS, check_equals_plain, clipped_adamw, draw
@@ -18,7 +19,9 @@ def test_offload_equals_plain_optax(way):
     check_equals_plain(plain, WRAPPERS[way](plain), jax.device_put(draw(0)))
 
 
-def test_an_offloaded_run_resumes_to_the_same_losses(tmp_path):
+def test_an_offloaded_run_resumes_to_the_same_losses(tmp_path, monkeypatch):
+    # Otherwise XLA's scatters add in no fixed order, and no two runs are equal to the bit.
+    monkeypatch.setitem(GPU_COMPILER_OPTIONS, "xla_gpu_deterministic_ops", True)
     model, data = write_model(tmp_path / "model"), tmp_path / "data.txt"
     data.write_text("".join(f"{n} times {n} is {n * n}.\n" for n in range(12)))
     settings = {"steps": 6, "seq_len": 16, "batch_size": 2, "offload_optimizer": True}
