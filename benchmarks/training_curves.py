@@ -4,6 +4,8 @@
 
 The text is Python's language reference, which comes with the interpreter, unless `--data` names
 another. The first implementation's model then writes greedily on both.
+
+Training amplifies any rounding. `--implementations xla xla --nudge 0.001` shows by how much.
 """
 
 import argparse
@@ -32,6 +34,7 @@ CONFIG = {
     "eos_token_id": 0, "dtype": "bfloat16",
 }  # fmt: skip
 PROMPTS = ['The "for" statement', "A class definition", "If an exception", "Return a copy of the"]
+RATE = 2e-3
 WINDOW = 10  # steps over which losses are averaged
 
 
@@ -70,6 +73,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--data", type=Path, help="a plain text file")
     parser.add_argument("--implementations", nargs=2, default=["mosaic", "xla"])
+    parser.add_argument("--nudge", type=float, default=0, help="the second run's extra rate")
     parser.add_argument("--steps", type=int, default=200)
     parser.add_argument("--seq-len", type=int, default=512)
     parser.add_argument("--batch-size", type=int, default=8)
@@ -87,7 +91,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
         for index, implementation in enumerate(args.implementations):
             settings = Settings(
                 implementation=implementation, steps=args.steps, seq_len=args.seq_len,
-                batch_size=args.batch_size, learning_rate=2e-3, eval_every=50, save_every=0,
+                batch_size=args.batch_size, learning_rate=RATE * (1 + index * args.nudge),
+                eval_every=50, save_every=0,
             )  # fmt: skip
             curves.append(curve(folder / "config", data, folder / str(index), settings))
         answers = [write(folder / "0" / "model", i, args.max_tokens) for i in args.implementations]
@@ -96,6 +101,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     smoothed = np.convolve(difference, np.ones(WINDOW) / WINDOW, "valid")
     results = {
         "implementations": args.implementations,
+        "nudge": args.nudge,
         "first_losses": [each["loss"][0] for each in curves],
         "first_grad_norms": [each["grad_norm"][0] for each in curves],
         "last_losses": [each["loss"][-1] for each in curves],

@@ -9,7 +9,7 @@ from mojax.bench.floors import FP8_SPEEDUP
 
 @dataclass(frozen=True, kw_only=True)
 class Gpu:
-    """The memory is what CUDA can allocate, which is about 0.6 GiB less than the card has."""
+    """The memory is what CUDA can allocate, which is about 0.5 GiB less than the card has."""
 
     name: str
     memory_bytes: int
@@ -53,7 +53,7 @@ def _hopper(name: str, gib: float) -> Gpu:
 
 
 GPUS = {
-    "h100": _hopper("NVIDIA H100 80GB HBM3", 79.0),
+    "h100": _hopper("NVIDIA H100 80GB HBM3", 79.18),
     "h200": _hopper("NVIDIA H200", 139.8),
 }
 
