@@ -12,6 +12,7 @@ import gc
 import queue
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -122,7 +123,7 @@ class Worker:
             raise ApiError(429, message, code="queue_full")
 
     def _deliver(self, deltas: list[Delta], now: float) -> None:
-        metrics = self._metrics
+        metrics, left = self._metrics, Counter(delta.request for delta in deltas)
         for request, _, finish_reason in deltas:
             if not (entry := self._open.get(request)):
                 continue
@@ -135,11 +136,15 @@ class Worker:
                 self._fail(job, ApiError(500, message, code="invalid_logits"))
                 continue
             if choice.count:
-                metrics.between_tokens.observe(now - choice.latest)
+                # A launch may bring an answer several tokens. They share its time.
+                gap = (now - choice.latest) / left[request]
+                metrics.between_tokens.observe(gap)
+                choice.latest += gap
             else:
                 metrics.first_token.observe(now - job.arrival)
+                choice.latest = now
+            left[request] -= 1
             choice.count += 1
-            choice.latest = now
             if finish_reason:
                 choice.finish_reason = finish_reason
                 job.unfinished -= 1

@@ -54,16 +54,22 @@ class TimedRunner(SimulatedRunner):
         self._step, self._launch, self._due = step_ms / 1000, launch_ms / 1000, 0.0
 
     def run(self, plan):
-        inputs = unpack_inputs(plan.packed, self.limits, plan.bucket)
+        steps = plan.packed.reshape(self.limits.most_steps(plan.bucket), -1)
+        results = [self._sample(packed, plan.bucket) for packed in steps]
+        time.sleep(self._launch)
+        self._due = max(self._due, time.perf_counter()) + self._step * steps.any(axis=1).sum()
+        return _Result(np.concatenate(results), self._due), None
+
+    def _sample(self, packed, bucket):
+        inputs = unpack_inputs(packed, self.limits, bucket)
         if FATAL in inputs.tokens:
             raise RuntimeError("the device is on fire")
         last = inputs.tokens[inputs.last_rows]
         last = np.where(last < 0, self._sampled[np.maximum(~last, 0)], last)
-        sampled, sampling = 97 + (last - 96) % 26, inputs.sampler_slots >= 0
+        sampled = 97 + (last - 96) % 26
+        sampling = (inputs.sampler_slots >= 0) & (inputs.kv_lengths > 0)
         self._sampled[inputs.sampler_slots[sampling]] = sampled[sampling]
-        time.sleep(self._launch)
-        self._due = max(self._due, time.perf_counter()) + self._step
-        return _Result(_packed(sampled, np.zeros(len(sampled))), self._due), None
+        return _packed(sampled, np.zeros(len(sampled)))
 
 
 class SimulatedLLM:
