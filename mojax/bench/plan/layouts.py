@@ -127,7 +127,7 @@ def _estimate(
     tokens = max(options.max_num_batched_tokens or gpu_batched_tokens(share.model.layout), requests)
     limits = Limits(
         num_pages=0,
-        max_model_len=config.max_length,
+        max_model_len=options.max_model_len or config.max_length,
         max_num_seqs=min(max(Limits.max_num_seqs, requests), tokens),
         max_num_batched_tokens=tokens,
         max_steps=gpu_steps(share.model),
