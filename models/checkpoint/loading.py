@@ -7,7 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Literal
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
@@ -24,7 +23,7 @@ from .hub import Progress, download_weights, resolve
 from .matching import Stored, match_tensors
 from .memory import check_fits
 from .metadata import CONFIG, read_config, read_family, read_scheme, stated_dtype
-from .outline import Parameter, formats_of, outline, parameters_of, stored_shapes
+from .outline import Parameter, formats_of, outline, parameters_of, stored_shapes, total_bytes
 from .readers import dequantizing, from_files, quantizing
 from .shards import Reader, place, read_shard
 from .tensors import find_tensors
@@ -120,16 +119,12 @@ def _converted(read: Reader, format: Format | None, parameter: Parameter) -> Rea
 
 def _fill(model: Decoder, readers: Iterator[tuple[str, Reader]], progress: Progress | None) -> None:
     parameters, shapes = parameters_of(model), stored_shapes(model)
-    done, total = 0, _bytes(model)
+    done, total = 0, total_bytes(model)
     for path, read in readers:
         parameters[path].set_value(place(read, parameters[path].get_value(), shapes[path]))
-        done += _bytes(parameters[path])
+        done += total_bytes(parameters[path])
         if progress:
             progress(done, total)
-
-
-def _bytes(tree: Any) -> int:
-    return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree))
 
 
 def choose_dtype(dtype: DTypeLike, folder: Path) -> np.dtype:

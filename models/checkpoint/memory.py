@@ -47,11 +47,11 @@ def check_fits(name: str, model: Decoder) -> None:
     if room is None or needed <= room[0]:
         return
     each = " on each device" if len(devices) > 1 and not on_cpu else ""
-    moved = f" beside the {_size(offloaded)} offloaded" if offloaded and not on_cpu else ""
+    moved = f" beside the {size_text(offloaded)} offloaded" if offloaded and not on_cpu else ""
     remedies = _remedies(model, int(room[0] * (1 - _RESERVE)) // copies, on_cpu)
     raise ValueError(
-        f"the weights of {name} take {_size(needed)}{each} in "
-        f"{model.quantization or model.dtype.name}{moved}, but only {_size(room[0])} is free "
+        f"the weights of {name} take {size_text(needed)}{each} in "
+        f"{model.quantization or model.dtype.name}{moved}, but only {size_text(room[0])} is free "
         f"{room[1]}" + (f". They would fit with {', or '.join(remedies)}" if remedies else "")
     )
 
@@ -65,7 +65,7 @@ def _remedies(model: Decoder, room: int, on_cpu: bool) -> list[str]:
         sizes["dtype='bfloat16'"] = total * 2 // itemsize
         sizes["quantization='fp8'"] = total - matrices + matrices // itemsize
     if on_cpu:
-        return [f"{option} ({_size(size)})" for option, size in sizes.items() if size <= room]
+        return [f"{option} ({size_text(size)})" for option, size in sizes.items() if size <= room]
 
     if layers := [share_bytes(layer) for layer in expert_matrices(model)]:
         rest = total + LAYERS_IN_TRANSIT * max(layers)
@@ -83,19 +83,20 @@ def _remedies(model: Decoder, room: int, on_cpu: bool) -> list[str]:
         if not obstacle(config, 1, n, spread, max(formats, default=None))
     }
     sizes |= list(splits.items())[:1]
-    return [f"{option} ({_size(size)})" for option, size in sizes.items() if size <= room]
+    return [f"{option} ({size_text(size)})" for option, size in sizes.items() if size <= room]
 
 
 def _check_host(needed: int) -> None:
     limit = pinned_limit()
     if needed > (free := psutil.virtual_memory().available):
         raise ValueError(
-            f"cpu_offload_gb asks for {_size(needed)}, but the host has only {_size(free)} free"
+            f"cpu_offload_gb asks for {size_text(needed)}, "
+            f"but the host has only {size_text(free)} free"
         )
     if needed > limit:
         raise ValueError(
-            f"cpu_offload_gb asks for {_size(needed)} of pinned host memory, but JAX's limit is "
-            f"{_size(limit)}; set {PINNED_VARIABLE} before JAX starts"
+            f"cpu_offload_gb asks for {size_text(needed)} of pinned host memory, "
+            f"but JAX's limit is {size_text(limit)}; set {PINNED_VARIABLE} before JAX starts"
         )
 
 
@@ -107,10 +108,13 @@ def _room(device: Any) -> tuple[int, str] | None:
     if not (limit := stats.get("bytes_limit")):
         return None
     return limit - stats.get("bytes_in_use", 0), (
-        f"in JAX's pool of {_size(limit)} on the {device.device_kind}; "
+        f"in JAX's pool of {size_text(limit)} on the {device.device_kind}; "
         "XLA_PYTHON_CLIENT_MEM_FRACTION sets the pool's share of the card before JAX starts"
     )
 
 
-def _size(count: int) -> str:
-    return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"
+def size_text(count: int) -> str:
+    """A number of bytes, for a message."""
+    units = (1e9, "GB"), (1e6, "MB")
+    scale, unit = next((pair for pair in units if abs(count) >= pair[0]), (1e3, "kB"))
+    return f"{count / scale:,.1f} {unit}"

@@ -89,6 +89,11 @@ def offloaded_layers(model: Decoder, gb: float) -> list[bool]:
     return [i in chosen for i in range(len(sizes))]
 
 
+def total_bytes(tree: Any) -> int:
+    """The bytes of these arrays, whole."""
+    return sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(tree))
+
+
 def share_bytes(tree: Any) -> int:
     """The bytes that one device has of these arrays."""
     return sum(math.prod(shard_shape(x)) * x.dtype.itemsize for x in jax.tree.leaves(tree))

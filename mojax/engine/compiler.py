@@ -28,7 +28,7 @@ GPU_COMPILER_OPTIONS = GRAPH_OPTIONS | {
 
 _MULTI_GPU_OPTIONS = {
     # By default each collective ends a CUDA graph.
-    _COMMAND_BUFFER: GPU_COMPILER_OPTIONS[_COMMAND_BUFFER] + ",COLLECTIVES",
+    _COMMAND_BUFFER: GRAPH_OPTIONS[_COMMAND_BUFFER] + ",COLLECTIVES",
     # Lets one half of a batch travel to its experts while the other is computed.
     "xla_gpu_enable_latency_hiding_scheduler": True,
 }

@@ -1,11 +1,9 @@
 """How much memory the cache may have, worked out from shapes before anything is compiled."""
 
 import contextlib
-import math
 import os
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +14,7 @@ from mojax.engine.limits import Limits
 from mojax.engine.plan import SCORED_ROWS
 from mojax.models import Decoder
 from mojax.models.checkpoint.memory import transit_bytes
+from mojax.models.checkpoint.outline import total_bytes
 
 _CPU_CACHE_BYTES = 2**30
 _PREFIX_CACHE_ROOM = 4  # a cache may be this many times what the running requests can fill
@@ -51,7 +50,7 @@ def _gathered_bytes(model: Decoder) -> int:
     def gathered(part: nnx.Module) -> int:
         # Experts that are spread over the devices stay where they are.
         arrays = [x for x in jax.tree.leaves(part) if not (layout.experts and x.ndim > 2)]
-        return _bytes(arrays) // layout.size(layout.tensor)
+        return total_bytes(arrays) // layout.size(layout.tensor)
 
     return 2 * max(map(gathered, [model.embedding, *model.layers]))
 
@@ -94,7 +93,7 @@ def fit_cache(
     options = limits.page_size, limits.kv_cache_dtype
     page = jax.tree.leaves(jax.eval_shape(lambda: model.init_pages(1, *options)))
     parts = model.layout.size(model.layout.data + model.layout.kv)
-    page_bytes = _bytes(page) // parts
+    page_bytes = total_bytes(page) // parts
     indexable = MAX_ELEMENTS // (max(array.size for array in page) // parts)
     room, budget = _room(model, limits, device, memory_share)
     fitting = hosts.least(min(max(room, 0) // page_bytes, indexable), model.layout)
@@ -150,14 +149,14 @@ def _room(model: Decoder, limits: Limits, device: jax.Device, share: float) -> t
     """The bytes left for the cache, and an account of the rest."""
     sizes = limits.max_num_seqs, limits.max_model_len, model.config.vocab_size
     sampler = jax.eval_shape(lambda: sampling.init_state(*sizes))
-    working = working_bytes(model, limits) + _bytes(sampler) + SLACK_BYTES
+    working = working_bytes(model, limits) + total_bytes(sampler) + SLACK_BYTES
     jax.block_until_ready(model)  # so that the loader's temporary arrays are gone
     if pool := _pool(device):
         allowed = int(share * pool["bytes_limit"] / backend.pool_share())
         total, used = min(allowed, pool["bytes_limit"]), pool["bytes_in_use"]
         source = f"gpu_memory_utilization={share} allows {_gb(allowed)}, {describe_pool(device)}"
     else:
-        total, used, source = _host_bytes(), _bytes(model), describe_pool(device)
+        total, used, source = _host_bytes(), total_bytes(model), describe_pool(device)
     return total - used - working, (
         f"{source}, {_gb(used)} are in use, and a step needs {_gb(working)} "
         f"with max_num_batched_tokens={limits.max_num_batched_tokens} "
@@ -186,10 +185,6 @@ def _pool(device: jax.Device) -> dict[str, int] | None:
 
 def _host_bytes() -> int:
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-
-
-def _bytes(tree: Any) -> int:
-    return sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(tree))
 
 
 def _gb(size: int) -> str:

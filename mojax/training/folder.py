@@ -13,7 +13,7 @@ from typing import Any, Self
 import jax
 import orbax.checkpoint as ocp
 
-from mojax.training.memory import size
+from mojax.models.checkpoint.memory import size_text
 
 FORMAT_VERSION = 1
 CHECKPOINTS, METRICS, MODEL, LOCK = "checkpoints", "metrics.jsonl", "model", ".mojax-train"
@@ -72,8 +72,9 @@ class RunFolder:
         needed, free = count * checkpoint_bytes + model_bytes, shutil.disk_usage(self.path).free
         if needed > free:
             raise ValueError(
-                f"{self.path} has {size(free)} free, but the run needs {size(needed)}: the model's "
-                f"{size(model_bytes)}, and {count} x {size(checkpoint_bytes)} of checkpoints; "
+                f"{self.path} has {size_text(free)} free, but the run needs {size_text(needed)}: "
+                f"the model's {size_text(model_bytes)}, "
+                f"and {count} x {size_text(checkpoint_bytes)} of checkpoints; "
                 "try a smaller --keep-checkpoints, or --save-every 0"
             )
 

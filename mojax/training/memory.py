@@ -4,7 +4,7 @@ import jax
 import psutil
 
 from mojax.engine.backend import POOL_VARIABLE
-from mojax.models.checkpoint.memory import PINNED_VARIABLE, pinned_limit
+from mojax.models.checkpoint.memory import PINNED_VARIABLE, pinned_limit, size_text
 from mojax.models.checkpoint.outline import share_bytes
 from mojax.training.blueprint import Blueprint
 from mojax.training.settings import Settings
@@ -61,10 +61,6 @@ def host_can_copy(blueprint: Blueprint) -> bool:
     return 14 * blueprint.num_parameters < psutil.virtual_memory().available / 2
 
 
-def size(count: int) -> str:
-    return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"
-
-
 def _remedies(settings: Settings, for_activations: bool) -> list[str]:
     rows = settings.batch_size // settings.accumulate // settings.data_parallel_size
     remedies = {
@@ -79,9 +75,9 @@ def _remedies(settings: Settings, for_activations: bool) -> list[str]:
 
 def _check(needs: Needs, copies: int, free: int, place: str, remedies: list[str]) -> None:
     if (total := copies * sum(needs.values())) > free:
-        parts = ", ".join(f"{name} {size(copies * n)}" for name, n in needs.items() if n)
+        parts = ", ".join(f"{name} {size_text(copies * n)}" for name, n in needs.items() if n)
         advice = f"; try {' or '.join(remedies)}" if remedies else ""
         raise DoesNotFit(
-            f"training needs at least {size(total)} {place}: {parts}. "
-            f"Only {size(free)} is free{advice}"
+            f"training needs at least {size_text(total)} {place}: {parts}. "
+            f"Only {size_text(free)} is free{advice}"
         )

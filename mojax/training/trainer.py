@@ -9,12 +9,11 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import jax
-import numpy as np
 
 import mojax
+from mojax.models.checkpoint.outline import total_bytes
 from mojax.training import memory
 from mojax.training.blueprint import Blueprint, Progress, Weights
 from mojax.training.folder import MODEL, Record, RunFolder
@@ -83,7 +82,9 @@ class Trainer:
     def check_disk(self) -> None:
         every = self._settings.save_every
         count = every and math.ceil(self.steps / every) - self.done // every
-        self._folder.check_room(_bytes(self._shapes), count, _bytes(self._blueprint.shapes))
+        self._folder.check_room(
+            total_bytes(self._shapes), count, total_bytes(self._blueprint.shapes)
+        )
 
     def run(self) -> Weights:
         """The weights after the last step."""
@@ -204,10 +205,6 @@ def _describe(plan: Plan, blueprint: Blueprint) -> str:
         f"Documents that span several rows: {plan.num_cut:,}.\n"
         f"Steps: {settings.steps:,}, of {settings.batch_size} rows each ({epochs:.3g} epochs)."
     )
-
-
-def _bytes(shapes: Any) -> int:
-    return sum(x.size * np.dtype(x.dtype).itemsize for x in jax.tree.leaves(shapes))
 
 
 @contextlib.contextmanager

@@ -215,7 +215,7 @@ def test_a_gpu_and_its_host_are_checked_apart(monkeypatch):
 
 def test_a_full_disk_is_refused_at_the_start(tmp_path, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda path: Bag(free=10**6))
-    with pytest.raises(ValueError, match=r"has 1.0 MB free, .* 3 x 0.3 MB of checkpoints"):
+    with pytest.raises(ValueError, match=r"has 1.0 MB free, .* 3 x 3\d\d.\d kB of checkpoints"):
         like_pytorch("llama", tmp_path, save_every=1)
 
 

@@ -12,6 +12,7 @@ from mojax.bench.plan.hardware import Link
 from mojax.bench.plan.layouts import Comparison, Estimate, Step
 from mojax.bench.plan.share import Split
 from mojax.engine.limits import Limits
+from mojax.models.checkpoint.memory import size_text
 
 FORMAT = 1
 
@@ -103,14 +104,15 @@ def shortfall(comparison: Comparison) -> str:
     if cache.weights < comparison.allowed_bytes:
         remedies.append("a smaller --max-num-batched-tokens")
     limit = (
-        f"a GPU allows {_size(comparison.allowed_bytes)}"
+        f"a GPU allows {size_text(comparison.allowed_bytes)}"
         if needed > cache.left
         else f"a replica's cache can index only {closest.cache_tokens:,} tokens"
     )
     return (
         f"no layout fits. The closest, {_name(closest.split)}, needs "
-        f"{_size(cache.weights + cache.working + needed)} on each GPU: {_size(cache.weights)} of "
-        f"weights, {_size(cache.working)} for a step, and {_size(needed)} of cache for a batch of "
+        f"{size_text(cache.weights + cache.working + needed)} on each GPU: "
+        f"{size_text(cache.weights)} of weights, {size_text(cache.working)} for a step, "
+        f"and {size_text(needed)} of cache for a batch of "
         f"{workload.batch:,} with {workload.context:,} tokens each. But {limit}. "
         f"Try {', or '.join(remedies)}"
     )
@@ -121,7 +123,7 @@ def _assumptions(comparison: Comparison) -> Iterator[str]:
     gpu, hosts = cluster.gpu, cluster.hosts
     yield (
         f"GPUs:     {cluster.gpus} x {gpu.name} on {hosts} host{'s' * (hosts > 1)}, each with "
-        f"{_size(comparison.allowed_bytes)} to use, {gpu.read_bytes_per_s / 1e12:g} TB/s and "
+        f"{size_text(comparison.allowed_bytes)} to use, {gpu.read_bytes_per_s / 1e12:g} TB/s and "
         f"{gpu.matmul_flops / 1e12:g} TFLOP/s"
     )
     if cluster.gpus > 1:
@@ -144,7 +146,11 @@ def _summary(comparison: Comparison) -> Table:
         "decode\nms", "\ntok/s", "prefill\nms", "\ntok/s",
     )  # fmt: skip
     for each in comparison.estimates:
-        cells = [_size(each.cache.weights), _size(each.cache.left), f"{each.cache_tokens:,}"]
+        cells = [
+            size_text(each.cache.weights),
+            size_text(each.cache.left),
+            f"{each.cache_tokens:,}",
+        ]
         for step in each.steps.values():
             mark = "*" * (step.times.host > step.times.device)
             cells += [f"{mark}{step.times.step * 1e3:,.1f}", f"{step.tokens_per_s:,.0f}"]
@@ -168,7 +174,7 @@ def _traffic(comparison: Comparison) -> Table:
                 if kind == ALL_TO_ALL:
                     sizes.append(max((collective.wire_bytes for collective in found), default=0))
                 cells.append(str(sum(collective.count for collective in found) or "-"))
-                cells += [_size(size) if found else "-" for size in sizes]
+                cells += [size_text(size) if found else "-" for size in sizes]
             layout = _name(each.split) if name == "decode" else ""
             table.add_row(layout, name, *cells, f"{step.times.collectives * 1e3:,.1f}")
     return table
@@ -202,10 +208,3 @@ def _name(split: Split) -> str:
 
 def _link(link: Link) -> str:
     return f"{link.bytes_per_s / 1e9:g} GB/s and {link.latency_s * 1e6:g} µs"
-
-
-def _size(count: int) -> str:
-    scale, unit = next(
-        (pair for pair in ((1e9, "GB"), (1e6, "MB")) if abs(count) >= pair[0]), (1e3, "kB")
-    )
-    return f"{count / scale:,.1f} {unit}"
