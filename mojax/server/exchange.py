@@ -122,9 +122,9 @@ class Exchange(Response):
         body = self._kind.BODY.parse(data)
         service.check_model(body.model)
         try:
-            params = body.params()
-            prompts = body.prompts(worker.tokenizer, worker.stats["max_model_len"])
-            groups = worker.requests(prompts, params)
+            params, max_model_len = body.params(), worker.stats["max_model_len"]
+            prompts = body.prompts(worker.tokenizer, max_model_len)
+            groups = worker.requests(prompts, body.fit_logprobs(params, prompts, max_model_len))
         except (ValueError, RecursionError) as error:  # the second from quoting a deep value
             raise ApiError(400, str(error)) from None
         job = Job(prompts, groups, streamed=body.stream, arrival=arrival)

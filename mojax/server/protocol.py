@@ -4,6 +4,7 @@ Types are checked here, and ranges by `SamplingParams`. A field that is null cou
 """
 
 import json
+from dataclasses import replace
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
@@ -11,7 +12,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 from mojax.engine.params import MAX_LOGPROBS, MAX_STOP_TOKEN_IDS, SamplingParams
 from mojax.prompts import Prompt, read_conversation, read_prompt, split_prompts
 from mojax.server.errors import ApiError
-from mojax.server.settings import MAX_CHOICES, MAX_STOP_LENGTH, MAX_STOPS
+from mojax.server.settings import MAX_CHOICES, MAX_REPLY_LOGPROBS, MAX_STOP_LENGTH, MAX_STOPS
 from mojax.text import Tokenizer
 
 # These change no answer.
@@ -139,6 +140,28 @@ class Body(_Sampling):
     def prompts(self, tokenizer: Tokenizer | None, max_model_len: int) -> list[Prompt]:
         """The prompts, tokenized. That can take seconds."""
         raise NotImplementedError
+
+    def fit_logprobs(
+        self, params: SamplingParams, prompts: list[Prompt], max_model_len: int
+    ) -> SamplingParams:
+        """Refuse a reply of too many log-probs. A chat of no stated length gets one that fits."""
+        if params.logprobs is None:
+            return params
+        each = params.n * (1 + params.logprobs)
+        most = params.max_tokens or max(MAX_REPLY_LOGPROBS // each, params.min_tokens)
+        lengths = [len(prompt.token_ids) for prompt in prompts]
+        tokens = sum(min(most, max_model_len - length) for length in lengths)
+        if params.prompt_logprobs is not None:
+            tokens += sum(lengths)
+        if tokens * each > MAX_REPLY_LOGPROBS:
+            raise ApiError(
+                400,
+                f"n={params.n} for {tokens:,} tokens, each with {params.logprobs} top ones, asks "
+                f"for {tokens * each:,} log-probs, but a request may have at most "
+                f"{MAX_REPLY_LOGPROBS:,}: ask for fewer tokens, answers or top log-probs",
+                param="logprobs",
+            )
+        return replace(params, max_tokens=most)
 
     def _check_choices(self, prompts: int) -> None:
         if prompts * self.n > MAX_CHOICES:

@@ -3,6 +3,7 @@
 A chunk is written for every token of every stream, so these are plain dicts and strings.
 """
 
+import io
 import json
 import time
 import uuid
@@ -162,21 +163,24 @@ class CompletionReply(Reply):
     def __init__(self, body: Any, job: Job, model: str, tokenizer: Tokenizer | None) -> None:
         super().__init__(body, job, model, tokenizer)
         self._cursors: dict[Choice, tuple[TextStream, int]] = {}
+        self._echoes: dict[Choice, tuple[str, list[int]]] = {}  # by each prompt's first choice
 
     def _content(self, choice: Choice, start: int, stop: int) -> Json:
         answer = choice.request.answer
-        echoing = self._echo and not start
-        echo, offsets = self._echoed(choice) if echoing else ("", [])
+        echoing, first = self._echo and not start, self.job.first_of(choice)
+        if echoing and first not in self._echoes:
+            self._echoes[first] = self._echoed(first)
+        echo, offsets = self._echoes[first] if echoing else ("", [])
         text = echo + "".join(answer.pieces[start:stop])
         if self._params.logprobs is None:
             return {"text": text, "logprobs": None}
 
         tokens = answer.token_ids[start:stop]
         scores: list[TokenLogprobs | None] = [*answer.logprobs[start:stop]]
-        offsets += self._offsets(choice, tokens, len(echo))
+        offsets = offsets + self._offsets(choice, tokens, len(echo))
         if echoing:
             tokens = choice.prompt.token_ids + tokens
-            scores = self.job.first_of(choice).request.answer.prompt_logprobs + scores
+            scores = first.request.answer.prompt_logprobs + scores
         logprobs = {
             "tokens": [self._name(token) for token in tokens],
             "token_logprobs": [
@@ -234,4 +238,6 @@ def _finite(logprob: float) -> float:
 
 def _encode_gently(value: Json) -> str:
     """In Python, which lets other threads run meanwhile. The C encoder does not."""
-    return "".join(_ENCODER.iterencode(value))
+    text = io.StringIO()  # `join` would first hold every number and comma as an object
+    text.writelines(_ENCODER.iterencode(value))
+    return text.getvalue()

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 MAX_CHOICES = 128  # prompts times n
+MAX_REPLY_LOGPROBS = 1_000_000  # about a gigabyte, while the reply is written
 MAX_STOPS = 16
 MAX_STOP_LENGTH = 256  # characters
 UPLOAD_SECONDS = 60
