@@ -76,6 +76,8 @@ class Scheduler:
         """
         if not first or not all(chunk.decodes for chunk in first):
             return []
+        if self.waiting and self._awaited:
+            return []  # the next step may admit those that share a prefill which has just ended
         steps = []
         for _ in range(self.limits.decode_steps(len(first)) - 1):
             batch = Batch([], [], [])

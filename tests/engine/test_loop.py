@@ -138,6 +138,14 @@ def test_few_sequences_decode_several_steps_in_a_launch():
         check_answer(request)
 
 
+def test_answers_to_one_prompt_do_not_wait_out_a_launch_of_the_first():
+    engine = make_engine(pages=64, steps=8)
+    for _ in range(4):
+        add(engine, range(3 * PAGE + 1), 6)
+    drain(engine)
+    assert engine.runner.computed == [3 * PAGE + 1, 1, 4, 4, 4, 4, 3, 3]
+
+
 def test_the_first_token_does_not_wait_for_decoding_to_compile():
     engine = make_engine()
     engine.runner.uncompiled = {1}
