@@ -117,6 +117,6 @@ class Answer:
             ranked.setdefault(token, (logprob, rank))
         tokenizer = self._tokenizer
         return {
-            token: Logprob(logprob, rank, tokenizer.decode([token]) if tokenizer else None)
+            token: Logprob(logprob, rank, tokenizer.decode(token) if tokenizer else None)
             for token, (logprob, rank) in ranked.items()
         }

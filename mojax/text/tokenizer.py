@@ -39,6 +39,7 @@ class Tokenizer:
         self._chat_templates = chat_templates
         added = backend.get_added_tokens_decoder()
         self._special_ids = {token_id for token_id, token in added.items() if token.special}
+        self._token_texts: dict[tuple[int, bool], str] = {}
         self._decoder = backend.decoder
         stages = _decoder_stages(self._decoder)
         self._byte_level = "ByteLevel" in stages
@@ -83,6 +84,10 @@ class Tokenizer:
 
     def decode(self, ids: int | Iterable[int], skip_special_tokens: bool = False) -> str:
         """The ids' text. Ids beyond the vocabulary, as in a padded output layer, give none."""
+        if type(ids) is int:  # Log-probs ask for the same few tokens again and again.
+            if (key := (ids, skip_special_tokens)) not in self._token_texts:
+                self._token_texts[key] = self.decode([ids], skip_special_tokens)
+            return self._token_texts[key]
         values: Any = ids.tolist() if hasattr(ids, "tolist") else ids
         try:
             numbers = list(map(operator.index, [values] if isinstance(values, int) else values))
