@@ -12,6 +12,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from mojax.training import master_weights, offload
+from mojax.training.pieces import Program
 from mojax.training.state import placed_shapes
 
 WRAPPERS = {
@@ -145,6 +146,20 @@ def test_streaming_moves_one_array_each_way_at_a_time(name):
     signs = {"optimization_barrier": " ", '= "device"}} :': "<", '= "pinned_host"}} :': ">"}
     turns = "".join(signs[found] for found in re.findall("|".join(signs), text.as_text()))
     assert turns.split() == ["<"] * 6 + ["<>"] * 12 + [">"] * 6
+
+
+@pytest.mark.parametrize("way", ["stream", "cpu"])
+@pytest.mark.parametrize("clips", [False, True])
+def test_only_clipping_makes_the_last_layer_wait_for_the_first_ones_gradient(way, clips):
+    optimizer = WRAPPERS[way](clipped_adamw() if clips else optax.adamw(0.1))
+    params = [jnp.ones((4, 4), jnp.bfloat16)] * 6
+    state = optimizer.init(params)
+    program = Program(
+        lambda *grads: optimizer.update(list(grads), state, params)[1].masters, params
+    )
+    needed = program.piece(program.outputs[-1:]).inputs
+    assert program.inputs[-1] in needed
+    assert (program.inputs[0] in needed) == clips
 
 
 def test_misuse_is_named():
