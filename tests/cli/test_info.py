@@ -22,6 +22,7 @@ def test_lists_the_device_the_versions_and_every_choice(tmp_path, capsys):
     assert "fused_moe xla cpu is not Hopper 1, 8, 64, 256, 1024" in lines
     assert lines[jax.device_count() + 2].endswith("in bfloat16 and fp8 (0.0 GB of weights):")
     assert "softmax xla cpu is not Hopper" in lines
+    assert not [line for line in lines if " requested " in line]
 
 
 def test_choices_on_hopper_follow_the_models_shapes(tmp_path):
