@@ -95,6 +95,9 @@ class LLM:
         if progress is not None and not callable(progress):
             raise ValueError(f"progress must be a function or None, not {progress!r}")
         backend.prepare(gpu_memory_utilization)
+        backend.check_can_run(
+            model.implementation if isinstance(model, Decoder) else implementation
+        )
 
         # The small files come first, so that a fault in them does not wait for the weights.
         folder: loading.Folder | None

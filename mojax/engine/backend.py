@@ -12,6 +12,7 @@ from jax._src import xla_bridge
 from jax.experimental.compilation_cache import compilation_cache
 
 from mojax.models.checkpoint.memory import JAX_PINNED_LIMIT_GIB, PINNED_VARIABLE
+from pallas_kernels.dispatch import is_hopper
 
 logger = logging.getLogger("mojax")
 
@@ -32,6 +33,15 @@ def prepare(memory_share: float = DEFAULT_MEMORY_SHARE) -> None:
         os.environ[PINNED_VARIABLE] = str(max(gib, JAX_PINNED_LIMIT_GIB))
     if jax.config.jax_enable_compilation_cache and jax.config.jax_compilation_cache_dir is None:
         _use_compilation_cache()
+
+
+def check_can_run(implementation: str) -> None:
+    """Refuse kernels that would trace on this machine, and then fail to compile."""
+    if implementation == "mosaic" and not is_hopper(device := jax.local_devices()[0]):
+        raise ValueError(
+            "implementation 'mosaic' needs a Hopper GPU, such as an H100, but the device is "
+            f"{device.device_kind}; use 'auto'"
+        )
 
 
 @contextlib.contextmanager

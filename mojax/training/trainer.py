@@ -13,6 +13,7 @@ from pathlib import Path
 import jax
 
 import mojax
+from mojax.engine import backend
 from mojax.models.checkpoint.outline import total_bytes
 from mojax.training import memory
 from mojax.training.blueprint import Blueprint, Progress, Weights
@@ -47,6 +48,7 @@ def train(
     watcher = watcher or Watcher()
     out = out.expanduser()  # as `mojax.save` does; a shell leaves the ~ in --out=~/run
     blueprint = Blueprint(model, settings)
+    backend.check_can_run(settings.implementation)
     in_background = not settings.offload_optimizer and memory.host_can_copy(blueprint)
     with RunFolder(out, keep=settings.keep_checkpoints, in_background=in_background) as folder:
         settings = settle(settings, blueprint, folder.saved)

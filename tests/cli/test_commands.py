@@ -141,6 +141,7 @@ def test_chat_needs_a_template(tmp_path, capsys):
         (["Hi", "--n=2"], "need --json"),
         (["Hi", "--raw", "--system", "S"], "--raw"),
         (["Hi", "--max-num-seqs=0"], "max_num_seqs"),
+        (["Hi", "--implementation=mosaic"], "'mosaic' needs a Hopper GPU"),
     ],
 )
 def test_errors_are_one_line(folder, capsys, arguments, message):

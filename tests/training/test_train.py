@@ -232,3 +232,9 @@ def test_layers_are_recomputed_if_memory_is_short(remat, compiled, tmp_path, mon
     with pytest.raises(ValueError, match=r"gradients and activations 1,000,000.0 GB"):
         like_pytorch("llama", tmp_path, remat=remat)
     assert tried == compiled
+
+
+def test_mosaic_is_refused_without_hopper(tmp_path):
+    with pytest.raises(ValueError, match="'mosaic' needs a Hopper GPU"):
+        run(write_model(tmp_path / "model"), tmp_path, tmp_path / "out", implementation="mosaic")
+    assert not (tmp_path / "out").exists()
