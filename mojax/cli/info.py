@@ -112,7 +112,5 @@ def _table(found: "dict[Choice, list[int]]") -> Table:
         pad_edge=False,
     )
     for choice, buckets in sorted(found.items()):
-        # The user has requested nothing: these are the parts of a fused operation's XLA path.
-        if choice.reason != "requested":
-            table.add_row(*choice, ", ".join(map(str, buckets)))
+        table.add_row(*choice, ", ".join(map(str, buckets)))
     return table

@@ -12,7 +12,7 @@ from ..dispatch import (
     check_shapes,
     select,
 )
-from ..linear import check_weights, lacks, linear
+from ..linear import check_weights, lacks, linear, portable_linear
 from ..quantized import Weight
 from . import hopper, reference, xla
 from .reference import FP8_CACHE
@@ -87,22 +87,20 @@ def project_and_write_kv(
     check_weights("project_and_write_kv", x, weights)
     dim = cache.shape[4]
 
-    def in_two_steps(
-        implementation: Implementation, cache: Any, x: Any, weights: Any, *rest: Any
-    ) -> Any:
-        q, k, v = (
-            y.reshape(len(x), -1, dim) for y in linear(x, weights, implementation=implementation)
-        )
-        return rotate_and_write_kv(cache, (q, k, v), *rest, eps=eps, implementation=implementation)
+    def in_two_steps(project: Any, write: Any, cache: Any, x: Any, weights: Any, *rest: Any) -> Any:
+        q, k, v = (y.reshape(len(x), -1, dim) for y in project(x, weights))
+        return write(cache, (q, k, v), *rest, eps=eps)
 
     arrays = cache, x, weights, slots.astype(jnp.int32), rotation, norms
     if len(x) > hopper.MAX_PROJECTED_TOKENS or dim > 128:
-        return in_two_steps(implementation, *arrays)
+        project = functools.partial(linear, implementation=implementation)
+        write = functools.partial(rotate_and_write_kv, implementation=implementation)
+        return in_two_steps(project, write, *arrays)
     return select(
         "project_and_write_kv",
         implementation,
         kernel=functools.partial(hopper.project_and_write_kv, eps=eps),
-        portable=functools.partial(in_two_steps, "xla"),
+        portable=functools.partial(in_two_steps, portable_linear, _portable_rotate),
         lacks=hopper.lacks(cache, x) or lacks(x, weights),
     )(*arrays)
 

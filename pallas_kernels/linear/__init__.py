@@ -26,7 +26,7 @@ def linear(
         "linear",
         implementation,
         kernel=hopper.linear,
-        portable=_portable,
+        portable=portable_linear,
         lacks=lacks(x, weights),
         slower="cuBLAS is faster for many tokens" if many else None,
     )(x, tuple(weights))
@@ -53,5 +53,5 @@ def lacks(x: jax.Array, weights: Sequence[Weight]) -> str | None:
 
 
 @jax.jit
-def _portable(x: jax.Array, weights: tuple[Weight, ...]) -> tuple[jax.Array, ...]:
+def portable_linear(x: jax.Array, weights: tuple[Weight, ...]) -> tuple[jax.Array, ...]:
     return tuple(xla.linear(round_for(w, x), w, x.dtype) for w in weights)
