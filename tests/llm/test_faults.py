@@ -192,6 +192,7 @@ def test_an_interrupt_at_each_line_leaves_the_engine_usable(model):
         assert is_idle(llm)
         return lines
 
+    work(None)  # A first run fills the tokenizer's cache, so it has lines that later ones lack.
     counts = defaultdict(list)
     for count, line in enumerate(work(None)):
         counts[line].append(count)
