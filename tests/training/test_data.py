@@ -180,7 +180,7 @@ def test_a_bad_line_is_reported_by_number(read, line, message):
         (b" \n\n", "a.txt", "is empty"),
         (b"text\nhello\n", "a.CSV", "is a table"),
         ("hello".encode("utf-16-le"), "a.txt", "line 1: byte 0x00"),
-        (gzip.compress(LINES.encode())[:-9], "a.gz", "is damaged"),
+        (gzip.compress(LINES.encode(), mtime=0)[:-9], "a.gz", "is damaged"),
         (b'{\n "text": "a"\n}', "a.json", "line 1: .* one whole object on each line"),
         (b'[\n {"text": "a"},\n {"text": }\n]', "a.json", "at line 3, column 11"),
         (b'[{"text": "a"}, "b"]', "a.json", "record 2: must be one JSON object"),
