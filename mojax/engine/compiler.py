@@ -23,7 +23,9 @@ GPU_COMPILER_OPTIONS = GRAPH_OPTIONS | {
     # Merging the q, k and v matmuls would copy their weights and their results at every step.
     "xla_gpu_dot_merger_threshold_mb": 0,
     # Padding a vocabulary to a multiple of 8 would copy the output layer at every step.
-    "xla_disable_hlo_passes": "cublas-pad-for-gemms",
+    # Once the weights and the cache pass 80% of the card, XLA would repeat kernels in every layer,
+    # to save memory that the engine has already set aside.
+    "xla_disable_hlo_passes": "cublas-pad-for-gemms,rematerialization",
 }
 
 _MULTI_GPU_OPTIONS = {
