@@ -5,13 +5,14 @@ import logging
 import os
 import traceback
 from collections.abc import Callable, Collection, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, as_completed
+from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
 
-from mojax.engine import memory, sampling
+from mojax.engine import lowering, memory, sampling
 from mojax.engine.backend import without_users_mesh
 from mojax.engine.compiler import compiler_options
 from mojax.engine.experts import Experts
@@ -79,8 +80,8 @@ class Runner:
     def warmup(self) -> None:
         """Compile all that any request can need."""
         buckets = self.limits.buckets
-        # The slowest to compile go first.
-        steps = [("step", bucket) for bucket in reversed(buckets)]
+        # The slowest to compile go first. The smallest bucket's loop puts it above the next one.
+        steps = [("step", bucket) for bucket in (*reversed(buckets[2:]), *buckets[:2])]
         self._compile([*steps, ("score",), *(("take_rows", bucket) for bucket in buckets)])
         if not self._is_asleep:
             no_slot = self.limits.replicas * self.limits.max_num_seqs  # so it writes nothing
@@ -206,16 +207,27 @@ class Runner:
             futures: dict[_Key, Future] = {
                 key: pool.submit(self._store.load, paths[key]) for key in keys
             }
+            missing = set()
+            with lowering.without_collection():
+                for key in keys:
+                    if futures[key].result() is None:
+                        missing.add(key)
+                        job = *self._lower(key), paths[key]
+                        futures[key] = pool.submit(self._store.compile, *job)
+            key_of = {future: key for key, future in futures.items()}
+            for done, future in enumerate(as_completed(key_of), 1):
+                program, key = future.result(), key_of[future]
+                if key in missing:  # saving holds the GIL, so in a thread it would stall lowering
+                    self._store.save(program, paths[key])
+                self._progress("compile", done, len(keys))
             for key in keys:
-                if futures[key].result() is None:
-                    # Kernels are chosen for the default device.
-                    with jax.default_device(self._device), dispatch.record_choices() as choices:
-                        lowered = getattr(self._programs, key[0])(*key[1:]).lower()
-                    futures[key] = pool.submit(self._store.compile, lowered, choices, paths[key])
-            for done, key in enumerate(keys, 1):
                 self._compiled[key], choices = futures[key].result()
                 for choice in choices:
                     dispatch.report(choice)
-                self._progress("compile", done, len(keys))
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
+
+    def _lower(self, key: _Key) -> tuple[jax.stages.Lowered, list[dispatch.Choice]]:
+        # Kernels are chosen for the default device.
+        with jax.default_device(self._device), dispatch.record_choices() as choices:
+            return lowering.lower(partial(getattr(self._programs, key[0]), *key[1:])), choices

@@ -105,19 +105,22 @@ class Store:
     def compile(
         self, lowered: jax.stages.Lowered, choices: list[Choice], path: Path | None
     ) -> Program:
-        """Compile a program, and keep it at `path`, or without one in JAX's cache."""
+        """Compile a program. JAX's cache keeps it only if it has no `path` to be saved at."""
         if path is None and self._may_cache:
             return Program(lowered.compile(self._options), choices)
         with persistent_cache_min_compile_time_secs(math.inf):  # no copy in JAX's cache
-            compiled = lowered.compile(self._options)
+            return Program(lowered.compile(self._options), choices)
+
+    def save(self, program: Program, path: Path | None) -> None:
+        """Keep a program at `path`, if it has one."""
         if path is None:
-            return Program(compiled, choices)
+            return
         try:
-            entry = pickle.dumps((serialize_executable.serialize(compiled), choices))
-            _write(path, zlib.compress(entry, 1))
+            code = serialize_executable.serialize(program.compiled)
+            # Level 0 only adds the checksum: XLA has packed most of the code already.
+            _write(path, zlib.compress(pickle.dumps((code, program.choices)), 0))
         except Exception as error:
             logger.warning("A compiled program cannot be kept in %s: %r", path.parent, error)
-        return Program(compiled, choices)
 
 
 def _write(path: Path, data: bytes) -> None:
