@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from mojax.engine import lowering, memory, sampling
+from mojax.engine import kernels, lowering, memory, sampling
 from mojax.engine.backend import without_users_mesh
 from mojax.engine.compiler import compiler_options
 from mojax.engine.experts import Experts
@@ -202,6 +202,7 @@ class Runner:
             return
         self._progress("compile", 0, len(keys))
         pool = ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="mojax-compile")
+        kernel_pool = ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="mojax-kernel")
         try:
             paths = {key: self._store.path(key) for key in keys}
             futures: dict[_Key, Future] = {
@@ -212,8 +213,11 @@ class Runner:
                 for key in keys:
                     if futures[key].result() is None:
                         missing.add(key)
-                        job = *self._lower(key), paths[key]
-                        futures[key] = pool.submit(self._store.compile, *job)
+                        (lowered, choices), path = self._lower(key), paths[key]
+                        # Without a path, JAX's cache may have the program, kernels and all.
+                        for kernel in kernels.find(lowered) if path else ():
+                            kernel_pool.submit(kernels.precompile, kernel, self._device)
+                        futures[key] = pool.submit(self._store.compile, lowered, choices, path)
             key_of = {future: key for key, future in futures.items()}
             for done, future in enumerate(as_completed(key_of), 1):
                 program, key = future.result(), key_of[future]
@@ -225,7 +229,8 @@ class Runner:
                 for choice in choices:
                     dispatch.report(choice)
         finally:
-            pool.shutdown(wait=False, cancel_futures=True)
+            for each in pool, kernel_pool:
+                each.shutdown(wait=False, cancel_futures=True)
 
     def _lower(self, key: _Key) -> tuple[jax.stages.Lowered, list[dispatch.Choice]]:
         # Kernels are chosen for the default device.

@@ -1,0 +1,55 @@
+"""Compiles a program's Mosaic kernels side by side, ahead of the program.
+
+XLA compiles them one after another, and waits after each until no other thread is compiling one.
+But the process keeps every kernel by its hash, whichever program brought it.
+"""
+
+import logging
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax._src.config import persistent_cache_min_compile_time_secs
+from jax.extend.mlir import ir
+
+logger = logging.getLogger("mojax")
+
+_TARGET = "mosaic_gpu_v2"
+
+type Kernel = dict[str, bytes | bool]  # the attributes of its custom call
+
+
+def find(lowered: jax.stages.Lowered) -> list[Kernel]:
+    """Each distinct kernel of a program."""
+    found: dict[Any, Kernel] = {}
+
+    def visit(operation: Any) -> Any:
+        attributes = operation.attributes
+        if "mhlo.backend_config" in attributes and (
+            operation.name == "stablehlo.custom_call"
+            and attributes["call_target_name"].value == _TARGET
+        ):
+            kernel = {
+                name: value.value_bytes if isinstance(value, ir.StringAttr) else value.value
+                for name, value in ((x.name, x.attr) for x in attributes["mhlo.backend_config"])
+                if isinstance(value, ir.StringAttr | ir.BoolAttr)
+            }
+            found[kernel.get("kernel_hash")] = kernel
+        return ir.WalkResult.ADVANCE
+
+    module: Any = lowered.compiler_ir("stablehlo")
+    module.operation.walk(visit)
+    return list(found.values())
+
+
+def precompile(kernel: Kernel, device: jax.Device) -> None:
+    """Compile a program of only this kernel, which never runs. A failure only costs time."""
+    where = jax.sharding.make_single_device_sharding(device)
+    array = jax.ShapeDtypeStruct((1,), jnp.int32, sharding=where)
+    call = jax.ffi.ffi_call(_TARGET, array)
+    try:
+        with persistent_cache_min_compile_time_secs(math.inf):  # no copy in JAX's cache
+            jax.jit(lambda x: call(x, **kernel)).lower(array).compile()
+    except Exception as error:
+        logger.debug("A kernel is left for its program to compile: %r", error)
