@@ -14,6 +14,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from ..kv_cache.reference import from_cache
 from ..mosaic import LOG2_E, Ref, iota
+from ..streaming import copy_in
 
 NO_SCORE = -1e30  # the top score before any key; finite, so that subtracting it gives no NaN
 
@@ -43,7 +44,9 @@ class Sequence(NamedTuple):
     first: jax.Array
     length: jax.Array
 
-    def fetch(self, start: jax.Array, parts: dict[int, Ref], barrier: Ref) -> None:
+    def fetch(
+        self, start: jax.Array, parts: dict[int, Ref], barrier: Ref, once: bool = False
+    ) -> None:
         """Copy the keys (part 0) or values (part 1) from `start` to their blocks.
 
         A page outside the range is not read: the nearest one inside stands in for it.
@@ -57,7 +60,7 @@ class Sequence(NamedTuple):
             offset = 0 if size == page_size else pl.multiple_of(lax.rem(starts[i], page_size), 8)
             for part, block in parts.items():
                 source = self.cache.at[page, self.kv_head, part, pl.ds(offset, size)]
-                plgpu.copy_gmem_to_smem(source, block.at[pl.ds(i * size, size)], barrier)
+                copy_in(source, block.at[pl.ds(i * size, size)], barrier, once=once)
 
     def clear(self, values: Ref, start: jax.Array) -> None:
         """Zero the rows of a block, fetched from `start`, that lie outside the range.

@@ -15,6 +15,7 @@ from ..mosaic import PER_COLUMN, Ref, full, load, operand, spread
 from ..quantized import Weight, hopper_mxfp4, mxfp4
 from ..quantized.hopper_fp8 import Rounded, products, round_tile
 from ..quantized.weight import FP8, FP8_BLOCK, format_of
+from ..streaming import copy_in
 from .hopper_tiles import Tiles
 
 
@@ -40,6 +41,11 @@ class Product:
 
     copies = 1  # for each slab and step
 
+    @property
+    def reads_once(self) -> bool:
+        """Whether one tile is likely to hold all the rows that a weight meets."""
+        return self.t.rows <= 64 and not self.interpret
+
     def scratch(self, dtype: Any) -> Any:
         """The stages of the rows, which are of `dtype`, and then whatever holds the weights."""
         t = self.t
@@ -55,7 +61,7 @@ class Product:
         index = pl.ds(column, 64 * self.t.consumers), depth
         matrices = w.values if format_of(w) else w
         source = matrices.at[group, *(index if self.transposed else index[::-1])]
-        plgpu.copy_gmem_to_smem(source, smem[1].at[slot], ready)
+        copy_in(source, smem[1].at[slot], ready, once=self.reads_once)
 
     def multiply(self, w: Any, smem: Any, tile: Tile) -> list[jax.Array]:
         """A float32 [64, height] for each slab, short of scales that hold for a whole row."""
@@ -156,7 +162,7 @@ class Unpacked(Product):
         rows = pl.ds(lax.div(column, 64), self.t.consumers)
         blocks = pl.ds(lax.div(depth.start, mxfp4.BLOCK), depth.size // mxfp4.BLOCK)
         for source, stages in zip((w.values, w.scales), smem[1:], strict=True):
-            plgpu.copy_gmem_to_smem(source.at[group, rows, blocks], stages.at[slot], ready)
+            copy_in(source.at[group, rows, blocks], stages.at[slot], ready, once=self.reads_once)
 
     def _accumulate(self, smem: Any, tile: Tile, *accumulators: Ref) -> list[jax.Array]:
         x_smem, *packed = smem

@@ -55,16 +55,22 @@ def choose_tiles(
     consumers = 2 if width % (128 if gated else 128 * slabs) == 0 else 1
     if format is None:
         if heights[-1] <= FEW_ROWS:
-            return staged(heights, 1, slabs, math.gcd(depth, 128), 2, 2)
+            return _streamed(staged(heights, 1, slabs, math.gcd(depth, 128), 2, 2), 2)
         return staged(heights, consumers, slabs, 64, 2, 2)
     if heights[-1] <= FEW_ROWS:
         # Long rows make few tiles, and one token's experts would leave multiprocessors idle.
-        narrow = heights == (8,) and not gated and depth > width
-        slabs, step = (1, 512) if narrow else (slabs, 256)
-        return staged(heights, 1, slabs, math.gcd(depth, step), 1, 2)
+        if not gated and depth > width:
+            slabs = 1
+        step = math.gcd(depth, 512 if gated or slabs == 1 else 256)
+        return _streamed(staged(heights, 1, slabs, step, 1, 2), 1)
     if format == "fp8_block" and heights[-1] > 128:  # a step's own sums need registers too
         heights = HEIGHTS[128]
     return staged(heights, consumers, slabs, math.gcd(depth, 128), 1, 1)
+
+
+def _streamed(t: Tiles, weight_bytes: int) -> Tiles:
+    """More than about 128 KiB in flight from each block only delays the first stage."""
+    return t._replace(stages=min(t.stages, 2**17 // (64 * t.slabs * t.depth * weight_bytes)))
 
 
 def _mxfp4_tiles(

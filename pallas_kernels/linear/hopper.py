@@ -38,6 +38,7 @@ from ..mosaic import (
 from ..quantized import Weight
 from ..quantized.activations import takes_fp8
 from ..quantized.hopper_fp8 import Rounded, flat_scales, round_rows
+from ..streaming import copy_in
 from . import hopper_fp8
 from .hopper_tiles import (
     MAX_ROUNDED_COLUMNS,
@@ -45,6 +46,7 @@ from .hopper_tiles import (
     MAX_TOKENS,
     Tiles,
     choose_tiles,
+    one_wave_tiles,
     rounded_tiles,
 )
 
@@ -70,7 +72,9 @@ def _scratch(x: Any, t: Tiles) -> list[Any]:
     ]
 
 
-def _multiply(ws: Sequence[Ref], x: Ref, share: Share, t: Tiles, *scratch: Ref) -> jax.Array:
+def _multiply(
+    ws: Sequence[Ref], x: Ref, share: Share, t: Tiles, *scratch: Ref, once: bool
+) -> jax.Array:
     """This block's slice of the product, [rows, tokens]."""
     w_smem, x_smem, ready = scratch
     steps: Any
@@ -86,7 +90,7 @@ def _multiply(ws: Sequence[Ref], x: Ref, share: Share, t: Tiles, *scratch: Ref) 
         def fetch_weights(w: Ref) -> None:
             rows = min(t.rows, w.shape[0])
             source = w.at[pl.ds(share.tile * rows, rows), columns]
-            plgpu.copy_gmem_to_smem(source, w_smem.at[stage, pl.ds(0, rows)], ready.at[stage])
+            copy_in(source, w_smem.at[stage, pl.ds(0, rows)], ready.at[stage], once=once)
 
         for w, own in zip(ws, share.matrix, strict=True):
             pl.when(own)(functools.partial(fetch_weights, w))
@@ -126,7 +130,7 @@ def project(
     """
     bounds = [0, *itertools.accumulate(-(-len(w) // t.rows) for w in weights)]
     token_tiles, own_tokens = x.shape[0] // t.tokens, t.tokens // t.splits
-    fp8 = takes_fp8(weights[0])
+    fp8, once = takes_fp8(weights[0]), token_tiles == 1 and not interpret
 
     def body(x: Ref, *refs: Ref) -> None:
         ws, (*others, buffer, barrier, w_smem, x_smem, ready) = (
@@ -149,9 +153,9 @@ def project(
         tokens, scratch = pl.ds(token_tile * t.tokens, t.tokens), (w_smem, x_smem, ready)
         store_transposed(
             partials.mine,
-            hopper_fp8.multiply(ws, x, tokens, matrix, within, t, *scratch)
+            hopper_fp8.multiply(ws, x, tokens, matrix, within, t, *scratch, once=once)
             if fp8
-            else _multiply(ws, x.at[tokens], share, t, *scratch),
+            else _multiply(ws, x.at[tokens], share, t, *scratch, once=once),
         )
         partials.sync()
         finish(total)
@@ -194,7 +198,10 @@ def linear(
     fp8, depth, widths = takes_fp8(weights[0]), x.shape[1], [len(w) for w in weights]
     rows: Any = pad_rows(x, 64 if fp8 and len(x) > MAX_TOKENS else 8)
     tokens = len(rows)
-    t = tiles or choose_tiles(tokens, depth, fp8=fp8)
+    if fp8 or depth % 256:
+        t = tiles or choose_tiles(tokens, depth, fp8=fp8)
+    else:
+        t = tiles or one_wave_tiles(tokens, depth, widths, multiprocessors(interpret))
     if fp8 and (tokens > MAX_TOKENS or depth // t.splits > MAX_ROUNDED_COLUMNS):
         rows = round_rows(rows, interpret)
         if tokens > MAX_SPLIT_FP8_TOKENS:

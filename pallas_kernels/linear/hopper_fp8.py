@@ -13,6 +13,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from ..mosaic import PER_COLUMN, PER_ROW, Ref, full, load, operand, spread
 from ..quantized.hopper_fp8 import Rounded, products, round_tile
 from ..quantized.weight import FP8, FP8_BLOCK
+from ..streaming import copy_in
 from .hopper_tiles import Tiles
 
 # How many entries of `x` a block rounds at once; it holds them in registers.
@@ -41,6 +42,7 @@ def multiply(
     tile: jax.Array,
     t: Tiles,
     *scratch: Any,
+    once: bool,
 ) -> jax.Array:
     """This block's slice of the product of `x[tokens]` and one tile of weights, [rows, tokens]."""
     w_smem, x_smem, ready = scratch
@@ -52,7 +54,7 @@ def multiply(
 
         def fetch_weights(w: Any) -> None:
             source = w.values.at[pl.ds(tile * t.rows, t.rows), columns]
-            plgpu.copy_gmem_to_smem(source, w_smem.at[stage], ready.at[stage])
+            copy_in(source, w_smem.at[stage], ready.at[stage], once=once)
 
         for w, own in zip(ws, matrix, strict=True):
             pl.when(own)(functools.partial(fetch_weights, w))

@@ -26,8 +26,20 @@ def choose_tiles(
         splits = min(8, wanted, 1 << (depth // 64).bit_length() - 1)
         return Tiles(rows, math.gcd(tokens, 64), splits, 64, min(depth // splits // 64, 5))
     step = math.gcd(depth // splits, 256 if rows == 64 else 128)
-    stages = min(depth // splits // step, 4 if fp8 else 3)
+    stages = min(depth // splits // step, 4 if fp8 else 3 if rows == 64 else 2)
     return Tiles(rows, math.gcd(tokens, 64), splits, step, stages)
+
+
+def one_wave_tiles(tokens: int, depth: int, widths: list[int], multiprocessors: int) -> Tiles:
+    """For 16-bit rows of a multiple of 256: split only while each block has a multiprocessor."""
+    height = math.gcd(tokens, 64)
+    clusters = sum(widths) // 64 * (tokens // height)
+    splits = next((s for s in (8, 4, 2) if clusters * s <= multiprocessors), 1)
+    splits = math.gcd(splits, depth // 256)
+    # About 8 MB in flight keep the memory busy, and more only delay the first stage.
+    wanted = 2 if clusters * splits >= 0.9 * multiprocessors else 4
+    fitting = 3 if height == 64 else 4
+    return Tiles(64, height, splits, 256, min(wanted, fitting, depth // splits // 256))
 
 
 def rounded_tiles(tokens: int, depth: int, widths: list[int], multiprocessors: int) -> Tiles:

@@ -148,11 +148,13 @@ def combine(
             row = load(rows.at[jnp.where(counts, place, 0)], block_layout(hidden))
             return jnp.where(counts, weights[token, j] * row.astype(jnp.float32), 0.0)
 
-        total = functools.reduce(jnp.add, map(term, range(k))).astype(rows.dtype)
+        def total() -> jax.Array:
+            return functools.reduce(jnp.add, map(term, range(k))).astype(rows.dtype)
+
         if stream_and_gain:
             add_and_norm(total, token, rest, eps=eps, scale=scale)
         else:
-            store(rest[0].at[token], total)
+            store(rest[0].at[token], total())
 
     out = jax.ShapeDtypeStruct((tokens, hidden), rows.dtype)
     return launch(

@@ -6,12 +6,16 @@ import jax
 import jax.numpy as jnp
 import pytest
 from jax.experimental.mosaic.gpu import FragmentedArray
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir import ir
 
 import pallas_kernels as kernels
 from pallas_kernels.kv_cache import FP8_CACHE, project_and_write_kv, rotate_and_write_kv
 from pallas_kernels.linear import linear
 from pallas_kernels.moe import hopper_permute
+from pallas_kernels.mosaic import launch, operand
 from pallas_kernels.norm import add_rms_norm
+from pallas_kernels.streaming import copy_in
 
 from .test_hopper_attention import GPT_OSS, OLMOE, QWEN, SHARDS
 
@@ -92,6 +96,7 @@ CASES = {
     "route, odd experts": (partial(kernels.route, k=3), half(5, 192), half(7, 192)),
     "grouped matmul": (kernels.grouped_matmul, half(301, 192), half(5, 192, 320), ints(5)),
     "linear": (linear, half(3, 576), [half(192, 576)]),
+    "linear, the most stages of 64 tokens": (linear, half(64, 2048), [half(5120, 2048)]),
     "write": (kernels.write_kv, half(9, 3, 2, 8, 64), half(5, 3, 64), half(5, 3, 64), ints(5)),
     "paged": (
         partial(paged, window=9),
@@ -149,3 +154,24 @@ def test_an_odd_number_of_choices_makes_no_larger_kernel():
         return len(traced.lower(lowering_platforms=("cuda",)).as_text())
 
     assert size(777) < 1.5 * size(768)
+
+
+@pytest.mark.lowering
+@pytest.mark.parametrize("once", [False, True])
+def test_only_the_copy_that_asks_leaves_l2_first(once):
+    hinted = []
+
+    def collect(_):
+        for op in ir.InsertionPoint.current.block.operations:
+            if "cp.async.bulk.tensor" in str(op):  # NVVM's operation, or PTX
+                hinted.append(getattr(op, "l2CacheHint", None) is not None or "L2::" in str(op))
+
+    def body(x, out, stages, ready):
+        copy_in(x, stages.at[0], ready, once=False)
+        copy_in(x, stages.at[1], ready, once=once)
+        plgpu.inline_mgpu()(collect)()
+
+    scratch = [operand((2, 8, 64), jnp.bfloat16), plgpu.Barrier(num_arrivals=2)]
+    kernel = launch(body, "copies", interpret=False, out_type=half(8, 64), scratch_types=scratch)
+    jax.jit(kernel).trace(half(8, 64)).lower(lowering_platforms=("cuda",))
+    assert hinted == [False, once]
