@@ -119,8 +119,11 @@ def profile(
             f"{steps} {phase} steps at batch {batch} leave this engine room for prompts of "
             f"{max(0, most)} tokens, not {length}"
         )
-    run = _decode if phase == "decode" else _prefill
-    launches = run(llm, [length] * batch, steps)
+    lengths = [length] * batch
+    if phase == "decode":
+        launches = _decode(llm, lengths, steps, room - length)
+    else:
+        launches = _prefill(llm, lengths, steps)
     if not launches:
         raise OSError("the profiler saw no kernel: on a GPU it needs CUPTI, and no other profiler")
     return Profile(f"{phase}, batch {batch}, prompts of {length:,}", steps, launches)
@@ -146,10 +149,13 @@ def _prefill(llm: LLM, lengths: list[int], steps: int) -> list[Launch]:
     )
 
 
-def _decode(llm: LLM, lengths: list[int], steps: int) -> list[Launch]:
-    """Drives the engine's loop itself, as the trace must start once every prompt is read."""
+def _decode(llm: LLM, lengths: list[int], steps: int, max_tokens: int) -> list[Launch]:
+    """Drives the engine's loop itself, as the trace must start once every prompt is read.
+
+    With more `max_tokens` than its share of the cache, a request could keep later ones waiting.
+    """
     engine, program = llm._engine, _program(llm, len(lengths))
-    params = SamplingParams(temperature=0, max_tokens=None, ignore_eos=True, detokenize=False)
+    params = SamplingParams(temperature=0, max_tokens=max_tokens, ignore_eos=True, detokenize=False)
     prompts = [read_prompt(token_ids, None) for token_ids in _prompts(llm, lengths)]
     requests = [request for prompt in prompts for request in llm._requests(prompt, params)]
     try:

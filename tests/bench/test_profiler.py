@@ -85,6 +85,13 @@ def test_a_decode_trace_holds_exactly_its_steps_and_leaves_the_engine_clean(llm)
     assert (stats["running"], stats["free_pages"]) == (0, stats["total_pages"])
 
 
+def test_a_batch_that_fills_the_cache_is_admitted_at_once(folder):
+    limits = {"max_num_seqs": 4, "max_num_batched_tokens": 64, "kv_cache_tokens": 64}
+    llm = LLM(folder, load_format="dummy", dtype="bfloat16", block_size=16, **limits)
+    assert profile(llm, "decode", batch=4, prompt_tokens=8, steps=2).launches
+    assert llm.stats()["preemptions"] == 0
+
+
 def test_what_does_not_fit_is_refused(llm):
     with pytest.raises(ValueError, match="batch=5 is more than max_num_seqs=4"):
         profile(llm, batch=5)
