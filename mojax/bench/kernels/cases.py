@@ -41,7 +41,7 @@ class Sizes:
     caches: tuple[tuple[int, int], ...] = ((128, 2048), (8, 32768), (1, 1024))  # sequences, length
 
     def calls(self, bytes_moved: float, most: int = 64) -> int:
-        return min(most, max(2, round(self.traffic / bytes_moved)))
+        return min(most, max(4, round(self.traffic / bytes_moved)))
 
 
 CPU_SIZES = Sizes(
