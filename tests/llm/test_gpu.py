@@ -6,6 +6,7 @@ import re
 import jax
 import pytest
 
+from mojax import SamplingParams
 from mojax.engine.compiler import GPU_COMPILER_OPTIONS
 from mojax.engine.limits import GPU_STEPS, Limits
 from mojax.engine.step import Programs
@@ -28,6 +29,17 @@ LENGTHS = [
     (129, 12), (5, 9), (257, 6), (128, 3), (64, 1),
 ]  # fmt: skip
 PASSING_ON = "parameter", "bitcast", "tuple", "get-tuple-element", "while", "custom-call"
+
+
+def test_long_answers_last_through_thousands_of_launches_and_preemption():
+    model = comparison.sensitive_model(two_layers("qwen3-30b-a3b"))
+    llm = comparison.engine(model, (8, 128), max_model_len=12288, kv_cache_tokens=65536)
+    params = SamplingParams(temperature=0, max_tokens=None, ignore_eos=True, detokenize=False)
+    results = llm.generate([[token] * 32 for token in range(8)], params, use_tqdm=False)
+    assert [len(result.outputs[0].token_ids) for result in results] == [12256] * 8
+    stats = llm.stats()
+    assert stats["preemptions"] > 0
+    assert stats["free_pages"] == stats["total_pages"]
 
 
 @every_variant
