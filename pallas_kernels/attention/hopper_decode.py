@@ -42,11 +42,11 @@ class Tiles(NamedTuple):
     splits: int
 
 
-def choose_tiles(queries: int, kv_heads: int, head_dim: int) -> Tiles:
+def choose_tiles(queries: int, kv_heads: int, head_dim: int, fp8: bool) -> Tiles:
     """Split until there are about two blocks for each multiprocessor."""
-    # A cluster stays within a group of 16 or 18 multiprocessors: 32 of 8 do not all find room.
-    splits = next((s for s in (7, 4, 2) if queries * kv_heads * s <= 256), 1)
-    return Tiles(keys=8192 // head_dim, stages=3, splits=splits)
+    splits = next((s for s in (8, 4, 2) if queries * kv_heads * s <= 256), 1)
+    # Clusters of 8 all find room at once only if three blocks fit a multiprocessor.
+    return Tiles(keys=8192 // head_dim, stages=2 if splits == 8 and not fp8 else 3, splits=splits)
 
 
 def decode(
@@ -69,7 +69,7 @@ def decode(
     """
     (_, heads, dim), (_, kv_heads, _, page_size, _) = q.shape, cache.shape
     fp8 = cache.dtype == FP8_CACHE
-    t = tiles or choose_tiles(len(lengths), kv_heads, dim)
+    t = tiles or choose_tiles(len(lengths), kv_heads, dim, fp8)
     group = heads // kv_heads
     # Queries are fetched from a row that is a multiple of 8, along with their neighbours.
     width = 8 if 8 % group == 0 else round_up(group + (7 if group % 8 else 0), 8)
@@ -164,17 +164,9 @@ def decode(
         first_row = pl.multiple_of(jnp.minimum(own_row & -8, len(q_rows) - width), 8)
 
         def for_own_heads(value: Any) -> None:
-            """Two at a time, so that the second's loads do not wait for the first's."""
-
-            def write(head: jax.Array, row: jax.Array) -> None:
-                store(out.at[token, kv_head * group + head], row.astype(out.dtype))
-
-            @pl.loop(lax.axis_index("split"), group, step=2 * t.splits)
+            @pl.loop(lax.axis_index("split"), group, step=t.splits)
             def _(head: jax.Array) -> None:
-                other = head + t.splits
-                first, second = value(head), value(jnp.minimum(other, group - 1))
-                write(head, first)
-                pl.when(other < group)(lambda: write(other, second))
+                store(out.at[token, kv_head * group + head], value(head).astype(out.dtype))
 
         def finish(head: jax.Array) -> jax.Array:
             sink = None if sink_of is None else sink_score(sink_of, kv_head * group + head)

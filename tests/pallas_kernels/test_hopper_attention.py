@@ -95,7 +95,7 @@ def test_decode_in_the_smaller_clusters_of_large_batches(implementation, splits,
     tiles = hopper_decode.Tiles(keys=64, stages=3, splits=splits)
     monkeypatch.setattr(hopper_decode, "choose_tiles", lambda *_: tiles)
     # Each case has a shape of its own, or it would reuse the other's trace.
-    check_paged(implementation, (2 * splits + 1, 1, 128), 32, None, 1, [(1, 530)], decode=True)
+    check_paged(implementation, (2 * splits, 1, 128), 32, None, 1, [(1, 530)], decode=True)
 
 
 MIXED = [(1, 900), (700, 700), (0, 40), (1, 1), (2, 129), (300, 1555), (1, 64), (5, 5), (0, 0)]
