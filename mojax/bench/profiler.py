@@ -1,10 +1,13 @@
 """Where the time of an engine's step goes, kernel by kernel."""
 
+import contextlib
 import re
 from collections import defaultdict
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import Literal
 
+import jax
 from rich import box
 from rich.table import Table
 from rich.text import Text
@@ -13,7 +16,9 @@ from mojax import LLM, SamplingParams
 from mojax.bench import traces
 from mojax.bench.definitions import PREFILL_PROMPT, Prompts, check_names
 from mojax.bench.traces import Launch
+from mojax.engine.loop import Engine
 from mojax.engine.options import check_integer
+from mojax.engine.runner import Runner
 from mojax.prompts import read_prompt
 
 PHASES = ("decode", "prefill")
@@ -93,7 +98,9 @@ def profile(
     """Trace greedy steps of an idle engine, on `batch` random prompts of `prompt_tokens` each.
 
     XLA leaves CUDA graphs out while it is being profiled, unless the process started with
-    `--xla_enable_command_buffers_during_profiling=true` in XLA_FLAGS.
+    `--xla_enable_command_buffers_during_profiling=true` in XLA_FLAGS. Keep that flag to processes
+    that end after profiling: with it, a few thousand later launches of up to 8 tokens have ended
+    in CUDA_ERROR_ILLEGAL_ADDRESS. Profiling so few tokens on a GPU drops the cached prefixes.
     """
     check_names("phase", [phase], PHASES)
     check_integer("batch", batch, 1)
@@ -106,9 +113,7 @@ def profile(
     pages = limits["total_pages"] // batch
     room = min(limits["max_model_len"], pages * limits["block_size"])
     if phase == "decode":
-        ahead = llm._engine.runner.limits.decode_steps(batch)
-        steps += -steps % ahead  # whole launches
-        usual, most = min(DECODE_PROMPT, room // 2), room - steps - 3 * ahead
+        usual, most = min(DECODE_PROMPT, room // 2), room - steps - 3
     else:
         most = min(room - 1, limits["max_num_batched_tokens"] // batch)
         usual = min(PREFILL_PROMPT, most)
@@ -120,13 +125,37 @@ def profile(
             f"{max(0, most)} tokens, not {length}"
         )
     lengths = [length] * batch
-    if phase == "decode":
-        launches = _decode(llm, lengths, steps, room - length)
-    else:
-        launches = _prefill(llm, lengths, steps)
+    with _without_loop(llm, batch if phase == "decode" else sum(lengths)):
+        if phase == "decode":
+            launches = _decode(llm, lengths, steps, room - length)
+        else:
+            launches = _prefill(llm, lengths, steps)
     if not launches:
         raise OSError("the profiler saw no kernel: on a GPU it needs CUPTI, and no other profiler")
     return Profile(f"{phase}, batch {batch}, prompts of {length:,}", steps, launches)
+
+
+@contextlib.contextmanager
+def _without_loop(llm: LLM, tokens: int) -> Iterator[None]:
+    """Lend the cache's memory to an engine that launches one step at a time, if this one does not.
+
+    CUPTI misses most kernels inside a CUDA graph's loop.
+    """
+    engine, model = llm._engine, llm.model
+    limits = engine.runner.limits
+    if limits.most_steps(limits.bucket_for(tokens)) == 1:
+        yield
+        return
+    [device] = jax.tree.leaves(model)[0].devices()
+    with contextlib.ExitStack() as undo:
+        undo.callback(engine.wake_up)
+        undo.callback(engine.update_weights, model)
+        undo.callback(setattr, llm, "_open", engine)
+        engine.sleep()
+        single = Engine(Runner(model, replace(limits, max_steps=1), device), prefix_caching=False)
+        undo.callback(single.close)
+        llm._open = single
+        yield
 
 
 def _prompts(llm: LLM, lengths: list[int]) -> list[list[int]]:
@@ -164,8 +193,7 @@ def _decode(llm: LLM, lengths: list[int], steps: int, max_tokens: int) -> list[L
         while not all(r.answer.token_ids or engine.is_finished(r) for r in requests):
             engine.step()
         before = llm.stats()["generated_tokens"]
-        calls = steps // engine.runner.limits.decode_steps(len(requests))
-        launches = traces.record(lambda: [engine.step() for _ in range(calls)], [program])
+        launches = traces.record(lambda: [engine.step() for _ in range(steps)], [program])
         if llm.stats()["generated_tokens"] - before != steps * len(requests):
             raise ValueError(
                 f"{len(requests)} requests with prompts of {lengths[0]} tokens did not all last "

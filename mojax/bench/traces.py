@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import jax
 
 type Scope = tuple[str, ...]  # the `jax.named_scope`s around an operation, outermost first
+_CONTROL = re.compile(r"while|body|cond|branch_\d+_fun|closed_call|shard_map")  # JAX's own scopes
 
 
 class Launch(NamedTuple):
@@ -124,5 +125,6 @@ def _same(pair: tuple[str, str]) -> bool:
 
 
 def _scope(op_name: str) -> Scope:
-    """The plain words of a path such as "jit(step)/model/moe/jit(route)/dot", but for the last."""
-    return tuple(part for part in op_name.split("/")[:-1] if part.isidentifier())
+    """The named scopes of a path such as "jit(step)/model/moe/jit(route)/while/body/dot"."""
+    parts = op_name.split("/")[:-1]
+    return tuple(part for part in parts if part.isidentifier() and not _CONTROL.fullmatch(part))

@@ -1,5 +1,6 @@
 import json
 import os
+from dataclasses import replace
 
 import jax
 import pytest
@@ -9,6 +10,7 @@ from mojax.bench import profile, traces
 from mojax.bench.profiler import Cost, Profile
 from mojax.bench.traces import Launch
 from mojax.cli import main
+from mojax.engine.options import EngineOptions
 from tests.cli.tiny import LIMIT_OPTIONS, LIMITS, write_model
 
 
@@ -52,7 +54,7 @@ def test_reads_a_gpus_streams_and_finds_scopes_by_kernel_name():
     program = """
       %call.1 = custom-call(), target="mosaic_gpu_v2", op_name="jit(f)/model/attention/norm/call"
       %call.2 = custom-call(), target="mosaic_gpu_v2", op_name="jit(f)/model/moe/norm/call"
-      ROOT %loop_fusion.7 = fusion(), op_name="jit(f)/sample/jit(g)/add"
+      ROOT %loop_fusion.7 = fusion(), op_name="jit(f)/sample/cond/branch_1_fun/while/body/add"
     """
     assert traces.read(data, [program]) == [
         Launch("norm", 0, 2, ("model",)),
@@ -83,6 +85,30 @@ def test_a_decode_trace_holds_exactly_its_steps_and_leaves_the_engine_clean(llm)
     assert scoring(3) == 3 * scoring(1) > 0
     stats = llm.stats()
     assert (stats["running"], stats["free_pages"]) == (0, stats["total_pages"])
+
+
+def test_steps_are_traced_outside_a_launchs_loop_and_the_engine_goes_on(folder, monkeypatch):
+    limits, record, steps_a_launch = EngineOptions.limits, traces.record, []
+    monkeypatch.setattr(
+        EngineOptions, "limits", lambda *given: replace(limits(*given), max_steps=8, ladder=())
+    )
+    llm = LLM(folder, load_format="dummy", dtype="bfloat16", **LIMITS)
+    engine, greedy = llm._engine, SamplingParams(temperature=0, max_tokens=9, ignore_eos=True)
+    before = llm.generate([[1, 2, 3]], greedy)
+
+    def watch(*given):
+        steps_a_launch.append(llm._engine.runner.limits.max_steps)
+        return record(*given)
+
+    monkeypatch.setattr(traces, "record", watch)
+    assert profile(llm, prompt_tokens=5, steps=3).steps == 3
+    assert steps_a_launch == [1]
+
+    monkeypatch.setattr(traces, "record", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        profile(llm, "prefill", prompt_tokens=5)
+    assert llm._engine is engine
+    assert llm.generate([[1, 2, 3]], greedy)[0].outputs == before[0].outputs
 
 
 def test_a_batch_that_fills_the_cache_is_admitted_at_once(folder):

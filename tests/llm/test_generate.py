@@ -9,7 +9,6 @@ import pytest
 from flax import nnx
 
 from mojax import LLM, SamplingParams
-from mojax.bench.profiler import profile
 from mojax.engine.options import EngineOptions
 from tests import fixtures
 from tests.llm.helpers import (
@@ -208,7 +207,6 @@ def test_several_steps_in_a_launch_change_nothing(model, monkeypatch):
         np.testing.assert_array_equal(one.routed_experts, other.routed_experts)
     assert got[0].cumulative_logprob == pytest.approx(want[0].cumulative_logprob, abs=1e-4)
     assert got[1].finish_reason == "stop"
-    assert profile(looped, prompt_tokens=5, steps=3).steps == 8
 
 
 def test_long_answers_start_first_and_results_keep_their_order(llm):
