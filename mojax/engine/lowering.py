@@ -19,13 +19,14 @@ def lower(trace: Callable[[], jax.stages.Traced]) -> jax.stages.Lowered:
 @contextlib.contextmanager
 def without_collection() -> Iterator[None]:
     """Pause the garbage collector, which would walk the growing traces again and again."""
-    was_enabled = gc.isenabled()
+    if not gc.isenabled():  # whoever paused it, in any thread, also resumes it
+        yield
+        return
     try:
         gc.disable()
         yield
     finally:
-        if was_enabled:
-            gc.enable()
+        gc.enable()
 
 
 def _in_large_frame[T](function: Callable[[], T]) -> T:

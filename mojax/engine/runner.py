@@ -203,25 +203,25 @@ class Runner:
         self._progress("compile", 0, len(keys))
         pool = ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="mojax-compile")
         kernel_pool = ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="mojax-kernel")
+        paths = {key: self._store.path(key) for key in keys}
+        unsaved: dict[_Key, Future] = {}
         try:
-            paths = {key: self._store.path(key) for key in keys}
             futures: dict[_Key, Future] = {
                 key: pool.submit(self._store.load, paths[key]) for key in keys
             }
-            missing = set()
             with lowering.without_collection():
                 for key in keys:
                     if futures[key].result() is None:
-                        missing.add(key)
                         (lowered, choices), path = self._lower(key), paths[key]
                         # Without a path, JAX's cache may have the program, kernels and all.
                         for kernel in kernels.find(lowered) if path else ():
                             kernel_pool.submit(kernels.precompile, kernel, self._device)
                         futures[key] = pool.submit(self._store.compile, lowered, choices, path)
+                        unsaved[key] = futures[key]
             key_of = {future: key for key, future in futures.items()}
             for done, future in enumerate(as_completed(key_of), 1):
                 program, key = future.result(), key_of[future]
-                if key in missing:  # saving holds the GIL, so in a thread it would stall lowering
+                if unsaved.pop(key, None):  # saving holds the GIL: a thread would stall lowering
                     self._store.save(program, paths[key])
                 self._progress("compile", done, len(keys))
             for key in keys:
@@ -231,6 +231,9 @@ class Runner:
         finally:
             for each in pool, kernel_pool:
                 each.shutdown(wait=False, cancel_futures=True)
+            for key, future in unsaved.items():  # after Ctrl-C or a failure, keep what is ready
+                if future.done() and not future.cancelled() and not future.exception():
+                    self._store.save(future.result(), paths[key])
 
     def _lower(self, key: _Key) -> tuple[jax.stages.Lowered, list[dispatch.Choice]]:
         # Kernels are chosen for the default device.

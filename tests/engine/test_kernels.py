@@ -37,3 +37,12 @@ def test_a_kernel_that_cannot_compile_is_left_to_its_program(caplog):
     with caplog.at_level(logging.DEBUG, "mojax"):
         kernels.precompile(kernel, jax.devices("cpu")[0])
     assert "mosaic_gpu_v2" in caplog.text
+
+
+@pytest.mark.gpu
+def test_a_kernel_compiles_alone(caplog):
+    """A failure would only be logged, and every cold start be slower."""
+    kernel, _ = kernels.find(lowered("mosaic"))
+    with caplog.at_level(logging.DEBUG, "mojax"):
+        kernels.precompile(kernel, jax.devices()[0])
+    assert [record for record in caplog.records if record.name == "mojax"] == []

@@ -34,6 +34,21 @@ def test_a_collector_that_was_off_stays_off():
         assert not gc.isenabled()
 
 
+def test_a_pause_that_began_in_another_threads_does_not_outlast_it(monkeypatch):
+    other = lowering.without_collection()
+    other.__enter__()
+
+    def other_ends_meanwhile():
+        other.__exit__(None, None, None)
+        return False
+
+    with monkeypatch.context() as patch:
+        patch.setattr(gc, "isenabled", other_ends_meanwhile)
+        with lowering.without_collection():
+            pass
+    assert gc.isenabled()
+
+
 def test_ptxas_is_asked_for_its_version_once(monkeypatch):
     ask = mock.Mock(return_value=90)
     extension = SimpleNamespace(_get_ptxas_isa_version=ask)

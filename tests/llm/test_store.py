@@ -3,13 +3,14 @@
 import dataclasses
 import os
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
 import pytest
 from flax import nnx
 
-from mojax.engine import store
+from mojax.engine import runner, store
 from mojax.engine.limits import Limits
 from mojax.engine.step import Programs
 from mojax.models.moe import Router
@@ -63,6 +64,25 @@ def test_a_second_engine_traces_only_what_is_damaged(folder, monkeypatch, caplog
     assert start()[0] == 1
     assert "cannot be loaded" in caplog.text
     assert start()[0] == 0
+
+
+@pytest.mark.slow
+def test_an_interrupted_warmup_keeps_what_it_has_compiled(folder, monkeypatch):
+    class Waiting(ThreadPoolExecutor):
+        def submit(self, *call):
+            future = super().submit(*call)
+            future.result()
+            return future
+
+    def interrupt(self):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(runner, "ThreadPoolExecutor", Waiting)
+    monkeypatch.setattr(Programs, "score", interrupt)  # it is lowered after the steps
+    llm = make_llm(random_model(), max_num_seqs=2, max_num_batched_tokens=8, max_model_len=58)
+    with pytest.raises(KeyboardInterrupt):
+        llm.warmup()
+    assert len(list(folder.iterdir())) == len(llm._engine.runner.limits.buckets) == 2
 
 
 def test_the_weights_values_and_folder_do_not_matter():
