@@ -34,8 +34,8 @@ def one_wave_tiles(tokens: int, depth: int, widths: list[int], multiprocessors: 
     """For 16-bit rows of a multiple of 256: split only while each block has a multiprocessor."""
     height = math.gcd(tokens, 64)
     clusters = sum(widths) // 64 * (tokens // height)
-    splits = next((s for s in (8, 4, 2) if clusters * s <= multiprocessors), 1)
-    splits = math.gcd(splits, depth // 256)
+    most = min(multiprocessors // max(1, clusters), depth // 256)  # slices may differ by a step
+    splits = next((s for s in (8, 4, 2) if s <= most), 1)
     # About 8 MB in flight keep the memory busy, and more only delay the first stage.
     wanted = 2 if clusters * splits >= 0.9 * multiprocessors else 4
     fitting = 3 if height == 64 else 4
