@@ -1,13 +1,16 @@
 """`mojax bench --url`, against our server and against one of other habits."""
 
+import asyncio
 import json
 import socket
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
-from mojax.bench import definitions
+from mojax.bench import client, definitions, serving
 from mojax.bench.client import Timing
 from mojax.bench.serving import Load, _summary
 from mojax.cli import main
@@ -59,6 +62,7 @@ def test_the_default_load_is_the_offline_workload():
     assert Load(url=URL, rate=1).lengths() == list(zip(*definitions.mixed_lengths()))
 
 
+@pytest.mark.slow
 def test_token_ids_against_our_server(bench, server, capsys):
     # Below the id whose embedding is NaN.
     record = bench(f"--url={server.url}", *SMALL, "--vocab-size=256")
@@ -77,6 +81,25 @@ def test_concurrency_keeps_within_a_small_queue(bench, simulation, prompts):
     assert (record["load"]["model"], record["load"]["vocab_size"]) == ("simulated", 1000)
 
 
+def test_requests_leave_at_the_rate_with_random_gaps(monkeypatch):
+    clock, sent, sleep = SimpleNamespace(now=0.0), [], asyncio.sleep
+
+    async def skip_time(seconds):
+        await sleep(0)
+        clock.now += max(0, seconds)
+
+    async def stream(*_):
+        sent.append(clock.now)
+
+    monkeypatch.setattr(serving, "time", SimpleNamespace(perf_counter=lambda: clock.now))
+    monkeypatch.setattr(asyncio, "sleep", skip_time)
+    monkeypatch.setattr(client, "stream", stream)
+    asyncio.run(serving._run(None, Load(url=URL, rate=50, vocab_size=9), [(1, 1)] * 2000))
+    gaps = np.diff(sent)
+    assert (gaps.mean(), gaps.std()) == pytest.approx((1 / 50, 1 / 50), rel=0.1)
+
+
+@pytest.mark.slow
 def test_refused_requests_are_counted_and_fail_the_command(bench, server, capsys):
     options = ["--prompt-tokens=200", "--vocab-size=256"]
     record = bench(f"--url={server.url}", *SMALL, *options, status=1)
