@@ -87,6 +87,7 @@ def test_a_decode_trace_holds_exactly_its_steps_and_leaves_the_engine_clean(llm)
     assert (stats["running"], stats["free_pages"]) == (0, stats["total_pages"])
 
 
+@pytest.mark.slow
 def test_steps_are_traced_outside_a_launchs_loop_and_the_engine_goes_on(folder, monkeypatch):
     limits, record, steps_a_launch = EngineOptions.limits, traces.record, []
     monkeypatch.setattr(
@@ -111,6 +112,7 @@ def test_steps_are_traced_outside_a_launchs_loop_and_the_engine_goes_on(folder, 
     assert llm.generate([[1, 2, 3]], greedy)[0].outputs == before[0].outputs
 
 
+@pytest.mark.slow
 def test_a_batch_that_fills_the_cache_is_admitted_at_once(folder):
     limits = {"max_num_seqs": 4, "max_num_batched_tokens": 64, "kv_cache_tokens": 64}
     llm = LLM(folder, load_format="dummy", dtype="bfloat16", block_size=16, **limits)

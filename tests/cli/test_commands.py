@@ -84,6 +84,7 @@ def test_json_has_every_answer_and_its_logprobs(folder, prompts, capsys):
     assert [list(entry) for entry in result["outputs"][1]["logprobs"]] == [["65"]] * 3
 
 
+@pytest.mark.slow
 def test_json_has_the_routed_experts(folder, capsys):
     arguments = ["Hi", "--raw", "--json", "--enable-return-routed-experts", *ALWAYS_A]
     assert main(["generate", folder, *arguments, "--load-format=dummy", *LIMIT_OPTIONS]) == 0

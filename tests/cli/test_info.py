@@ -1,6 +1,7 @@
 from types import SimpleNamespace
 
 import jax
+import pytest
 from jax.sharding import AbstractDevice, AbstractMesh, use_abstract_mesh
 
 from mojax.bench.choices import find_choices
@@ -25,6 +26,7 @@ def test_lists_the_device_the_versions_and_every_choice(tmp_path, capsys):
     assert not [line for line in lines if " requested " in line]
 
 
+@pytest.mark.slow
 def test_choices_on_hopper_follow_the_models_shapes(tmp_path):
     with use_abstract_mesh(AbstractMesh((), (), abstract_device=H100)):
         found = find_choices(read_outline(write_model(tmp_path), dtype="bfloat16"))

@@ -173,6 +173,7 @@ def test_an_interrupt_between_donating_the_cache_and_storing_it(llm, monkeypatch
     assert start + "".join(bystander) == expected
 
 
+@pytest.mark.slow
 def test_an_interrupt_at_each_line_leaves_the_engine_usable(model):
     llm = make_llm(model, enable_prefix_caching=False)
     params = greedy(3, logprobs=1, prompt_logprobs=0, stop="zz", **LETTERS)

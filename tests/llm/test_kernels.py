@@ -26,11 +26,9 @@ def test_the_whole_step_lowers_for_an_h100(name, bucket):
 
 
 @pytest.mark.lowering
-@pytest.mark.parametrize("bucket", [8, pytest.param(8192, marks=pytest.mark.slow)])
-@pytest.mark.parametrize(
-    ("name", "format", "cache"),
-    [pytest.param(*each, marks=[] if each[1] else pytest.mark.slow) for each in VARIANTS],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("bucket", [8, 8192])
+@pytest.mark.parametrize(("name", "format", "cache"), VARIANTS)
 def test_each_family_and_format_lowers_for_an_h100(name, format, cache, bucket):
     assert_lowers(comparison.abstract_model(two_layers(name), format=format), bucket, cache)
 

@@ -110,6 +110,7 @@ def test_sleep_lets_go_of_the_cache_and_the_weights(llm):
         answer(llm)
 
 
+@pytest.mark.slow
 def test_weights_that_only_the_engine_held_come_back_from_their_checkpoint():
     llm = LLM(fixtures.checkpoint("llama"), max_num_batched_tokens=1)
     wanted = answer(llm)

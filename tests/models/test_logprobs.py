@@ -42,6 +42,7 @@ def test_logprobs_and_gradients_are_those_of_the_whole_logits():
     assert_trees_close(*(jax.jit(with_gradient, static_argnums=0)(f) for f in (chunked, whole)))
 
 
+@pytest.mark.slow
 def test_padding_changes_neither_losses_nor_gradients_whatever_it_holds():
     model, tokens = model_on(config=SPARSE), TOKENS[:, :6]
     grads, (logprobs, routing) = loss_and_grads(model, tokens)

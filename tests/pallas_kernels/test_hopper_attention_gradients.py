@@ -66,6 +66,7 @@ PACKED = ([700, 1, 64, 1100, 150], [2048])
         (SHARDS[0], 2048, 2048, False, None, PACKED, False),
     ],
 )
+@pytest.mark.slow
 def test_gradients(implementation, heads, tokens, keys, causal, window, rows, sinks):
     heads, kv_heads, dim = heads
     batch = len(rows) if rows else 2 if tokens != keys else 1

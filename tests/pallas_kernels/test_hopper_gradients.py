@@ -114,6 +114,7 @@ def test_grouped_matmul_gradients(implementation, rows, depth, width, transposed
         ((5, 3, 384, 192), 777, "bfloat16"),
     ],
 )
+@pytest.mark.slow
 def test_fused_moe_gradients(implementation, sizes, tokens, dtype):
     """The last token is padding and expert 1 is idle. What must not count holds NaN."""
     x, gate_up, down, weights = arrays = moe_arrays(sizes, tokens, jnp.dtype(dtype))

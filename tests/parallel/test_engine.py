@@ -130,6 +130,7 @@ def test_the_collectives_of_a_step():
     assert kinds(spread) == {"all-gather": 2, "all-to-all": 2}
 
 
+@pytest.mark.slow
 def test_a_shared_expert_adds_no_all_reduce():
     found = collectives(compiled_step(1, 2, shared_expert_size=8))
     assert [kind for kind, _ in found].count("all-reduce") == 3

@@ -156,6 +156,7 @@ def test_an_axis_that_does_not_suit_is_refused():
         moe(mesh=jax.make_mesh((3,), ("x",)), expert_axis="x")
 
 
+@pytest.mark.slow
 def test_the_halves_of_a_large_batch_give_the_same_results():
     x, mask = tokens(DEVICES * (expert_parallel.ROWS_TO_HALVE + 1))
     got = gradients(moe(mesh=line(), expert_axis="x"), x, mask)

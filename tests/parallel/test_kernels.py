@@ -46,6 +46,7 @@ def test_the_step_lowers_for_8_gpus(data, tensor, spread, bucket):
     interpret=[(8, 0, 128, 64), (16, 0, 128, 64), (16, 11, 128, 64)],
     gpu=[(tokens, live, 4096, 1536) for tokens in (8, 256, 4096) for live in (0, tokens * 2 // 3)],
 )
+@pytest.mark.slow
 def test_a_devices_experts_skip_the_choices_of_others(implementation, tokens, live, hidden, width):
     """What arrives under expert parallelism, which may be nothing."""
     own, devices = 16, 8

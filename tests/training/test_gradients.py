@@ -69,7 +69,8 @@ def test_padding_changes_no_loss_and_no_gradient():
         assert_close(gradients(model, *padded(rows, 24, fill), 0.5, 0.1), wanted)
 
 
-@pytest.mark.parametrize(("data", "tensor"), [(2, 1), pytest.param(1, 2, marks=slow)])
+@slow
+@pytest.mark.parametrize(("data", "tensor"), [(2, 1), (1, 2)])
 def test_expert_parallel_gradients_equal_one_devices(data, tensor):
     """Two steps of experts with biases, with NaN in the padding, on one shard and on both."""
     batch = padded(pytorch_record("gpt_oss")["rows"], 24, NOT_A_TOKEN)
