@@ -1,5 +1,6 @@
 """Chat templates, rendered in a sandbox with the extras that published templates expect."""
 
+import contextlib
 import functools
 import json
 from collections.abc import Mapping, Sequence
@@ -27,12 +28,17 @@ def render(template: str, messages: Sequence[Message], variables: Mapping[str, A
 
 
 def _checked(message: Message, index: int) -> Message:
-    """The message, with content given as text parts joined into one string."""
+    """The message, with its content as one string and the arguments of tool calls as objects."""
     name = f"messages[{index}]"
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise ValueError(f"{name} must be a dict with a 'role' string, got {message!r:.80}")
     content = message.get("content")
-    if isinstance(content, str) or (content is None and message.get("tool_calls")):
+    if calls := message.get("tool_calls"):
+        if not isinstance(calls, list | tuple):
+            raise ValueError(f"{name} needs a list of 'tool_calls', got {calls!r:.80}")
+        content = "" if content is None else content
+        message = {**message, "content": content, "tool_calls": list(map(_parsed, calls))}
+    if isinstance(content, str):
         return message
     wanted = f"{name} needs a 'content' string or text parts"
     if not isinstance(content, list):
@@ -43,6 +49,14 @@ def _checked(message: Message, index: int) -> Message:
             got = repr(part) if kind in (None, "text") else f"a part of type {kind!r}"
             raise ValueError(f"{wanted}, got {got:.80}")
     return {**message, "content": "\n".join(part["text"] for part in content)}
+
+
+def _parsed(call: Any) -> Any:
+    """OpenAI's API gives a call's arguments as JSON text, which a template would encode again."""
+    with contextlib.suppress(LookupError, TypeError, ValueError, RecursionError):
+        function = call["function"]
+        return {**call, "function": {**function, "arguments": json.loads(function["arguments"])}}
+    return call
 
 
 class _GenerationBlock(Extension):

@@ -18,9 +18,10 @@ import numpy as np
 
 from mojax.text import Tokenizer
 
-JSON_SUFFIXES = {".jsonl", ".ndjson", ".json"}
+JSON_SUFFIXES = {".jsonl", ".ndjson", ".jl", ".json"}
 TABLE_SUFFIXES = {".csv", ".tsv", ".parquet", ".arrow", ".xlsx"}
 KEYS = ("messages", "text", "input_ids")  # the first that a record has is used
+MASKS = ("attention_mask", "completion_mask", "assistant_masks")
 BLOCK = 1 << 16  # characters of plain text that are encoded at a time
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")  # the latter stand for bytes that did not decode
 _OTHER_ANSWER = {"role": "assistant", "content": "\ufffd"}  # shows where a real one begins
@@ -55,10 +56,13 @@ class Reader:
                     break
             else:
                 raise ValueError(f"{path} is empty")
-            everything = itertools.chain(head, lines)
-            if suffix in JSON_SUFFIXES and head[-1][1].lstrip().startswith("["):
+            first = head[-1][1].lstrip()
+            head += itertools.islice(lines, 8)  # an indented array's first keys
+            opening = "".join(line for _, line in head).lstrip()
+            everything, is_json = itertools.chain(head, lines), suffix in JSON_SUFFIXES
+            if first.startswith("[") and (is_json or _looks_like_record(opening[1:])):
                 yield from self._array(path, "".join(line for _, line in everything))
-            elif suffix in JSON_SUFFIXES or _looks_like_record(head[-1][1]):
+            elif is_json or _looks_like_record(first):
                 yield from self._records(path, everything)
             else:
                 yield self._plain_text(path, everything)
@@ -105,17 +109,12 @@ class Reader:
         value = record[key]
         if key == "messages":
             return self._conversation(value, record.get("tools"))
+        _refuse_masks(record)
         if key == "text":
             tokens = self._ids(self._encode(value))
             return [self._ended(tokens)] if value.strip() else []
         if not isinstance(value, list) or any(type(token) is not int for token in value):
             raise ValueError(f"input_ids must be a list of integers, got {value!r:.80}")
-        for name, whole in ("labels", value), ("attention_mask", [1] * len(value)):
-            if record.get(name) not in (None, whole):
-                raise ValueError(
-                    f"{name!r} is not supported, as all of input_ids is learned; leave out the "
-                    "padding, or use 'messages' to learn only the answers"
-                )
         return [Document(self._ids(value), np.ones(len(value), bool))]
 
     def _conversation(self, messages: Any, tools: Any) -> list[Document]:
@@ -140,6 +139,11 @@ class Reader:
             if not _is_learned(message, index):
                 continue
             tokens = whole if index == len(messages) - 1 else render(messages[: index + 1])
+            if message.get("tool_calls"):
+                silent = {"role": "assistant", "content": message.get("content") or ""}
+                silent |= {k: x for k, x in message.items() if k not in ("content", "tool_calls")}
+                if np.array_equal(tokens, render([*messages[:index], silent])):
+                    raise ValueError(f"the chat template leaves out messages[{index}].tool_calls")
             prompt = render(messages[:index], prompt=True)
             start = _common_length(prompt, tokens)
             if start < len(prompt):
@@ -155,7 +159,10 @@ class Reader:
             documents.append(Document(tokens, learned))
         if not documents:
             roles = ", ".join(repr(message["role"]) for message in messages)
-            raise ValueError(f"has no 'assistant' answer to learn from; its roles are {roles:.200}")
+            raise ValueError(
+                "has no 'assistant' answer to learn from, which must follow another turn and have "
+                f"no weight of 0; its roles are {roles:.200}"
+            )
         return documents
 
     def _tokenizer(self) -> Tokenizer:
@@ -227,6 +234,16 @@ def _parse(text: str, whole_file: bool = False) -> Any:
             f"not valid JSON ({error.msg} at {line}column {error.colno}); "
             "the file must hold one whole object on each line, or one array of them"
         ) from None
+
+
+def _refuse_masks(record: dict[str, Any]) -> None:
+    if isinstance(ids := record.get("input_ids"), list):
+        for name, whole in ({"labels": ids} | dict.fromkeys(MASKS, [1] * len(ids))).items():
+            if record.get(name) not in (None, whole):
+                raise ValueError(
+                    f"{name!r} is not supported, as every token is learned; leave out the "
+                    "padding, or use 'messages' to learn only the answers"
+                )
 
 
 def _is_learned(message: dict[str, Any], index: int) -> bool:

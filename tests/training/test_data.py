@@ -72,9 +72,24 @@ def test_files_are_read_however_they_were_saved(read, saved):
     assert whole.learned.all()
 
 
-def test_a_json_array_is_read_like_lines(read):
-    array = json.dumps([{"text": text} for text in TEXTS], indent=2)
-    assert shown(read(array, "data.json")) == shown(read(LINES))
+@pytest.mark.parametrize("name", ["data.json", "data"])
+@pytest.mark.parametrize("indent", [None, 2])
+def test_a_json_array_is_read_like_lines(read, name, indent):
+    array = json.dumps([{"id": 1, "text": text} for text in TEXTS], indent=indent)
+    assert shown(read(array, name)) == shown(read(LINES))
+    assert shown(read('[1] says "text"', "data")) == ['^[1] SAYS "TEXT"#']
+
+
+@pytest.mark.parametrize("arguments", [{"to": "é"}, '{"to": "é"}'])
+def test_a_tool_call_is_learned_as_the_template_writes_it(read, arguments):
+    calls = "{% for call in message.tool_calls %}{{ call.function.arguments | tojson }}{% endfor %}"
+    template = CHAT_TEMPLATE.replace("{{ message.content }}", "{{ message.content }}" + calls)
+    call = {"type": "function", "function": {"name": "go", "arguments": arguments}}
+    chat = {"messages": [CHAT[1], {"role": "assistant", "content": None, "tool_calls": [call]}]}
+    [document] = read(chat, template=template)
+    assert document.tokens[document.learned].tolist() == [*'{"to": "é"}'.encode(), EOS]
+    with pytest.raises(ValueError, match=r"line 1: .* leaves out messages\[1\].tool_calls"):
+        read(chat)
 
 
 def test_a_long_text_gets_no_marks_between_its_blocks(read, monkeypatch):
@@ -160,6 +175,9 @@ def test_templates_get_the_tools_and_the_runs_date(read):
         (b'{"input_ids": [1.5]}', "list of integers"),
         (b'{"input_ids": [1, 2], "labels": [-100, 2]}', "'labels' is not supported"),
         (b'{"input_ids": [1, 0], "attention_mask": [1, 0]}', "'attention_mask' is not supported"),
+        (b'{"text": "a", "input_ids": [1, 2], "labels": [-100, 2]}', "'labels' is not supported"),
+        (b'{"input_ids": [1, 2], "completion_mask": [0, 1]}', "'completion_mask' is not supported"),
+        (json.dumps({"messages": [CHAT[2] | {"tool_calls": 1}]}).encode(), "list of 'tool_calls'"),
         (json.dumps({"messages": CHAT, "tools": "[]"}).encode(), "tools must be a list"),
         (b'{"messages": "hi"}', "non-empty list"),
         (b'{"messages": [{"from": "human"}]}', "'role'"),
