@@ -27,6 +27,8 @@ def with_masters(
     on_host: bool,
 ) -> optax.GradientTransformationExtraArgs:
     """`master_weights`, with each step made by `run(step, state, *arguments)`."""
+    if isinstance(optimizer, optax.MultiSteps):  # which only looks like the others
+        optimizer = optax.GradientTransformationExtraArgs(optimizer.init, optimizer.update)
     if not isinstance(optimizer, optax.GradientTransformation):
         raise ValueError(f"optimizer must be one of optax's, got {type(optimizer)}")
     inner = optax.with_extra_args_support(optimizer)

@@ -32,7 +32,7 @@ OTHERS = {
     "no state": optax.sgd(0.1),
     "factored": optax.adafactor(0.1, min_dim_size_to_factor=2),
     "clipped last": optax.chain(optax.adam(0.1), optax.clip_by_global_norm(0.1)),
-    "accumulating": optax.MultiSteps(clipped_adamw(), 2).gradient_transformation(),
+    "accumulating": optax.MultiSteps(clipped_adamw(), 2),
     "guarded": optax.apply_if_finite(clipped_adamw(), 3),
     "partly frozen": optax.partition(
         {"on": optax.lamb(0.1), "off": optax.set_to_zero()},
