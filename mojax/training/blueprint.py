@@ -115,18 +115,29 @@ class Blueprint:
 
     @contextlib.contextmanager
     def source(self) -> Iterator[str]:
-        """A folder with the model's config and the tokenizer that was used."""
+        """A folder with the model's config and the tokenizer that was used, and their EOS."""
         if self._settings.tokenizer is None:
             yield str(self.folder)
             return
         tokenizer = checkpoint.resolve(self._settings.tokenizer, weights=False)
         files = {path.name: path for path in tokenizer.iterdir()}
-        files |= {name: self.folder / name for name in (CONFIG, GENERATION_CONFIG)}
         with tempfile.TemporaryDirectory() as folder:
-            for name, path in files.items():
-                if path.exists():
-                    os.symlink(path.resolve(), Path(folder, name))
+            for name in files.keys() - {CONFIG, GENERATION_CONFIG}:
+                os.symlink(files[name].resolve(), Path(folder, name))
+            for name in (CONFIG, GENERATION_CONFIG):
+                if (self.folder / name).exists():
+                    values = json.loads((self.folder / name).read_bytes())
+                    values["eos_token_id"] = self._ends()
+                    Path(folder, name).write_text(json.dumps(values, indent=2) + "\n")
             yield folder
+
+    def _ends(self) -> int | list[int] | None:
+        """The EOS that was taught, and those of the config that are still no ordinary token."""
+        assert self.tokenizer is not None
+        stated = checkpoint.eos_token_ids(self.folder)
+        kept = [i for i in stated if not self.tokenizer.decode([i], skip_special_tokens=True)]
+        ends = [i for i in dict.fromkeys([self.eos_id, *kept]) if i is not None]
+        return ends if len(ends) > 1 else self.eos_id
 
 
 def _weights(model: Decoder) -> Weights:

@@ -14,12 +14,16 @@ import jax
 import orbax.checkpoint as ocp
 
 from mojax.models.checkpoint.memory import size_text
+from mojax.models.checkpoint.metadata import CONFIG, weight_files
+from mojax.training.state import MasterState
 
 FORMAT_VERSION = 1
 CHECKPOINTS, METRICS, MODEL, LOCK = "checkpoints", "metrics.jsonl", "model", ".mojax-train"
+MODEL_RECORD = "training.json"  # in MODEL
 IN_TRANSIT_GB = 16  # of arrays between the disk and their place, unless saved in the background
 
 Record = dict[str, Any]
+Carried = tuple[dict[str, Any], MasterState]  # the weights by path, and the optimizer's state
 
 
 class RunFolder:
@@ -78,6 +82,20 @@ class RunFolder:
                 "try a smaller --keep-checkpoints, or --save-every 0"
             )
 
+    def model_step(self) -> int:
+        """The step whose weights the model's folder holds, or 0 if it is not whole."""
+        model = self.path / MODEL
+        if not all((model / name).exists() for name in (CONFIG, *weight_files(model))):
+            return 0
+        try:
+            return int(json.loads((model / MODEL_RECORD).read_bytes())["step"])
+        except (FileNotFoundError, ValueError):  # killed before this was written
+            return 0
+
+    def mark_model(self, step: int) -> None:
+        record = {"format_version": FORMAT_VERSION, "step": step}
+        (self.path / MODEL / MODEL_RECORD).write_text(json.dumps(record) + "\n")
+
     def rewind_metrics(self) -> None:
         """Drop the metrics of steps that the last checkpoint does not hold."""
         length = self.saved["metrics_bytes"] if self.saved else 0
@@ -89,7 +107,7 @@ class RunFolder:
         self._metrics.write(json.dumps(finite).encode() + b"\n")
         self._metrics.flush()
 
-    def save(self, step: int, arrays: Any, record: Record) -> None:
+    def save(self, step: int, arrays: Carried, record: Record) -> None:
         """Begin a checkpoint. The arrays may be donated as soon as this returns."""
         os.fsync(self._metrics.fileno())
         record = {
@@ -109,7 +127,7 @@ class RunFolder:
             with self._failing("write", self.saved["step"]):
                 self._manager.wait_until_finished()
 
-    def restore(self, shapes: Any) -> Any:
+    def restore(self, shapes: Carried) -> Carried:
         """The last checkpoint's arrays, each sharded as its shape says."""
         assert self.saved is not None
         named, step = _named(shapes), self.saved["step"]
@@ -143,18 +161,25 @@ class RunFolder:
         try:
             yield
         except Exception as error:  # Orbax and TensorStore raise all kinds.
-            advice = "; remove it to resume from the one before" if action == "read" else ""
+            advice = ""
+            if action == "read" and (earlier := [n for n in self._manager.all_steps() if n < step]):
+                advice = f"; if it is damaged, move it elsewhere to resume from step {max(earlier)}"
             raise OSError(
                 f"cannot {action} the checkpoint {self.path / CHECKPOINTS / str(step)} "
                 f"({error!s:.300}){advice}"
             ) from error
 
 
-def _named(tree: Any) -> dict[str, Any]:
-    return {
-        jax.tree_util.keystr(path, simple=True, separator="."): leaf
-        for path, leaf in jax.tree.leaves_with_path(tree)
-    }
+def _named(arrays: Carried) -> dict[str, Any]:
+    """The leaves in their order, under names that outlast it and the nesting of optax's state."""
+    weights, state = arrays
+    masters = dict(zip(sorted(weights), state.masters, strict=True))
+    named = {}
+    for tree in {"weights": weights}, {"masters": masters}, state.inner:
+        for path, leaf in jax.tree.leaves_with_path(tree):
+            keys = tuple(key for key in path if not isinstance(key, jax.tree_util.SequenceKey))
+            named[jax.tree_util.keystr(keys, simple=True, separator=".")] = leaf
+    return named
 
 
 @contextlib.contextmanager
@@ -162,7 +187,10 @@ def _locked(path: Path) -> Iterator[None]:
     """The lock's file also marks the folder as a run's, whose files may be replaced."""
     if path.exists() and not path.is_dir():
         raise NotADirectoryError(f"--out must be a folder, but {path} is a file")
-    if not (path / LOCK).exists():
+    records = path.glob(f"{CHECKPOINTS}/*/record/metadata")  # `cp run/*` leaves the lock behind
+    if not (path / LOCK).exists() and not any(
+        b'"metrics_bytes"' in x.read_bytes() for x in records
+    ):
         for name in (CHECKPOINTS, METRICS, MODEL):
             if (path / name).exists():
                 raise FileExistsError(

@@ -7,6 +7,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+from mojax.models import Config, Rope
 from mojax.training import settings as defaults
 from mojax.training.blueprint import Blueprint
 from mojax.training.documents import Document, Reader
@@ -38,12 +39,27 @@ def settle(settings: Settings, blueprint: Blueprint, saved: dict[str, Any] | Non
     if (settings.seq_len or 0) > longest:
         raise ValueError(f"--seq-len is {settings.seq_len}, but the model's limit is {longest}")
     if saved:
-        then, now = saved["settings"], vars(settings)
-        _refuse_changes(
-            [f"{flag(key)} {then[key]} (now {now[key]})" for key in FIXED if then[key] != now[key]]
-            + [f"another model ({saved['model']['name']})"] * (saved["model"] != blueprint.identity)
-        )
+        _refuse_changes(_changes(saved, settings, blueprint))
     return settings
+
+
+def _changes(saved: dict[str, Any], settings: Settings, blueprint: Blueprint) -> list[str]:
+    """How the saved run differs. A field that is newer than its record had its default."""
+    then, now = vars(Settings()) | saved["settings"], vars(settings)
+    changes = [
+        f"{flag(key)} {then[key]} (now {now[key]})" for key in FIXED if then[key] != now[key]
+    ]
+    if (name := saved["model"]["name"]) != blueprint.identity["name"]:
+        return [*changes, f"another model ({name})"]
+    fields = saved["model"]["config"]
+    if newer := fields.keys() - vars(blueprint.config).keys():
+        return [*changes, f"a model from a later mojax, which has {min(newer)}"]
+    then, now = vars(Config(**fields | {"rope": Rope(**fields["rope"])})), vars(blueprint.config)
+    return changes + [
+        f"a model whose {key} is {then[key]} (now {now[key]})"
+        for key in now
+        if then[key] != now[key]
+    ]
 
 
 def make_plan(

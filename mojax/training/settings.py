@@ -21,7 +21,10 @@ _LEAST = {
     "steps": 1, "seq_len": 2, "batch_size": 1, "accumulate": 1, "data_parallel_size": 1,
     "tensor_parallel_size": 1, "keep_checkpoints": 1,
 }  # fmt: skip
-_BELOW = {"held_out": 1, "beta1": 1, "beta2": 1, "seed": 2**32, "learning_rate": 10}
+_BELOW = {
+    "held_out": 1, "beta1": 1, "beta2": 1, "seed": 2**32, "learning_rate": 10, "steps": 2**31,
+    "epochs": 2**31,
+}  # fmt: skip
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,6 +78,8 @@ class Settings:
             raise ValueError("--epochs must be above 0")
         if self.steps is not None and self.epochs is not None:
             raise ValueError("give --steps or --epochs, not both")
+        if (tokens := self.batch_size * (self.seq_len or 0)) >= 2**31:
+            raise ValueError(f"--batch-size times --seq-len must be below 2^31, got {tokens:,}")
         if self.final_rate_share > 1:
             raise ValueError(f"--final-rate-share must be at most 1, got {self.final_rate_share}")
         if self.offload_update != "stream" and not self.offload_optimizer:

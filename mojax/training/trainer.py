@@ -57,12 +57,21 @@ def train(
         plan = make_plan(settings, blueprint, data, eval_data, folder.saved)
         watcher.note(_describe(plan, blueprint))
         trainer = Trainer(blueprint, plan, step, folder, watcher)
+        if (written := folder.model_step()) > trainer.steps:
+            raise ValueError(
+                f"{out / MODEL} is from step {written}, beyond {trainer.steps} steps; "
+                "move it elsewhere to write an earlier model"
+            )
+        if written == trainer.steps:
+            watcher.note(f"The run is finished, and its model is in {out / MODEL}.")
+            return
         if trainer.done < trainer.steps:
             trainer.check_disk()
             _compile(step, blueprint, settings, watcher)
         result = blueprint.model(trainer.run())
         with blueprint.source() as result.source:
             mojax.save(result, out / MODEL)
+        folder.mark_model(trainer.steps)
         watcher.note(f"The model is in {out / MODEL}.")
 
 
@@ -76,7 +85,7 @@ class Trainer:
         self._folder, self._watcher, self._settings = folder, watcher, plan.settings
         self.steps: int = plan.record["settings"]["steps"]
         self.done: int = folder.saved["step"] if folder.saved else 0
-        self._shapes = {"weights": blueprint.shapes, "optimizer": step.state_shapes}
+        self._shapes = blueprint.shapes, step.state_shapes
         self._unread: list[tuple[int, int, Outcome]] = []  # step, tokens and outcome
         self._skipped = 0
         self._clock = 0.0
@@ -122,7 +131,7 @@ class Trainer:
             self._watcher.note(f"Resuming after step {self.done:,}.")
             arrays = self._folder.restore(self._shapes)
             self._folder.rewind_metrics()
-            return arrays["weights"], arrays["optimizer"]
+            return arrays
         weights = self._blueprint.first_weights(self._watcher.progress)
         self._folder.rewind_metrics()
         if self._settings.eval_every:
@@ -135,8 +144,7 @@ class Trainer:
     def _save(self, weights: Weights, state: MasterState) -> None:
         self._report()
         if not self._folder.saved or self._folder.saved["step"] < self.done:
-            arrays = {"weights": weights, "optimizer": state}
-            self._folder.save(self.done, arrays, self._plan.record)
+            self._folder.save(self.done, (weights, state), self._plan.record)
 
     def _evaluate(self, weights: Weights) -> None:
         self._report()

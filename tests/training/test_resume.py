@@ -13,8 +13,9 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from mojax.training.blueprint import Blueprint
-from mojax.training.folder import RunFolder
+from mojax.training.folder import FORMAT_VERSION, RunFolder
 from mojax.training.settings import Settings, flag
+from tests import fixtures
 from tests.cli.tiny import write_model
 from tests.training.helpers import metrics, run
 
@@ -67,10 +68,56 @@ def test_a_kill_in_a_checkpoint_and_a_signal_lose_nothing(whole, copy):
     assert_same_run(copy, whole.out)
 
 
-def test_a_finished_run_only_writes_its_model_again(whole, copy):
-    (copy / "model" / "model.safetensors").unlink()
+@pytest.mark.slow
+@pytest.mark.parametrize("way", ["plain", "offloaded"])
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+def test_a_stored_run_of_each_format_resumes(version, way, tmp_path):
+    shutil.unpack_archive(fixtures.FOLDER / f"runs_v{version}.zip", tmp_path)
+    wanted, new = json.loads((tmp_path / f"{way}.json").read_text()), []
+    lines = run(tmp_path, tmp_path / "data.jsonl", tmp_path / way, new.append, **wanted["settings"])
+    assert [line["step"] for line in new] == [4, 5, 6, 6]
+    for key in ("loss", "held_out_loss"):
+        got, stored = ([x[key] for x in xs if key in x] for xs in (lines, wanted["lines"]))
+        assert got == pytest.approx(stored, rel=2e-3)
+
+
+def test_stored_arrays_are_named_by_their_weights(whole):
+    arrays = json.loads((whole.out / "checkpoints/12/arrays/_METADATA").read_text())
+    names = {entry["key_metadata"][0]["key"] for entry in arrays["tree_metadata"].values()}
+    paths = Blueprint(str(whole.model), Settings()).shapes
+    kinds = "weights", "masters", "mu", "nu"
+    assert names == {"count"} | {f"{kind}.{path}" for kind in kinds for path in paths}
+
+
+def test_fields_that_a_record_lacks_had_their_defaults(whole, copy):
+    path = copy / "checkpoints" / "12" / "record" / "metadata"
+    record = json.loads(path.read_text())
+    config = record["model"]["config"]
+    del record["settings"]["z_loss"], config["logit_scale"], config["rope"]["factor"]
+    path.write_text(json.dumps(record))
+    assert run(whole.model, whole.data, copy, **SETTINGS) == whole.lines
+    with pytest.raises(ValueError, match=r"--z-loss 0.0 \(now 0.1\)"):
+        run(whole.model, whole.data, copy, **SETTINGS, z_loss=0.1)
+
+
+def test_a_finished_run_leaves_its_model_alone(whole, copy):
+    (copy / ".mojax-train").unlink()  # as `cp -r run/*` does
+    (copy / "model" / "chat_template.jinja").write_text("mine")
+    run(whole.model, whole.data, copy, pytest.fail, **SETTINGS)
+    assert (copy / "model" / "chat_template.jinja").read_text() == "mine"
+    shutil.rmtree(copy / "checkpoints" / "12")  # as if the last steps had had --save-every 0
+    run(whole.model, whole.data, copy, pytest.fail, **SETTINGS)
+    with pytest.raises(ValueError, match="model is from step 12, beyond 9 steps"):
+        run(whole.model, whole.data, copy, **SETTINGS | {"steps": 9})
+    assert_same_run(copy, whole.out)
+
+
+@pytest.mark.parametrize("lost", ["model.safetensors", "training.json"])
+def test_a_finished_run_writes_a_model_that_is_not_whole_again(whole, copy, lost):
+    (copy / "model" / lost).unlink()
     run(whole.model, whole.data, copy, pytest.fail, **SETTINGS)
     assert_same_run(copy, whole.out)
+    assert (copy / "model" / lost).exists()
 
 
 @pytest.mark.slow
@@ -96,7 +143,7 @@ def test_a_killed_process_resumes(whole, tmp_path, offload):
         ({"learning_rate": 0.1, "seed": 1}, r"--seed 0 \(now 1\), --learning-rate 0.0006 \(now"),
         ({"steps": 5}, "at step 12, beyond 5 steps"),
         ({"text": "something else entirely"}, "other data"),
-        ({"config": {"num_experts": 4}}, "another model"),
+        ({"config": {"num_experts": 4}}, r"a model whose num_experts is 8 \(now 4\)"),
     ],
 )
 def test_another_run_is_not_taken_for_this_one(whole, copy, tmp_path, changes, message):
@@ -136,7 +183,11 @@ def test_a_signal_in_the_last_step_loses_no_model(whole, copy):
 
 def test_a_checkpoint_that_cannot_be_read_is_named(whole, copy):
     shutil.rmtree(copy / "checkpoints" / "12" / "arrays")
-    with pytest.raises(OSError, match=r"checkpoints/12 .* remove it to resume from the one before"):
+    shutil.rmtree(copy / "model")
+    with pytest.raises(OSError, match=r"checkpoints/12 .* elsewhere to resume from step 9"):
+        run(whole.model, whole.data, copy, **SETTINGS)
+    shutil.rmtree(copy / "checkpoints" / "9")
+    with pytest.raises(OSError, match=r"(?s)checkpoints/12 \(.*\)$"):
         run(whole.model, whole.data, copy, **SETTINGS)
     record = copy / "checkpoints" / "12" / "record" / "metadata"
     record.write_text(json.dumps(json.loads(record.read_text()) | {"format_version": 2}))
@@ -156,6 +207,8 @@ def test_a_folder_in_other_use_is_left_alone(whole, copy, tmp_path, monkeypatch)
         pytest.raises(OSError, match="another process is training"),
     ):
         run(whole.model, whole.data, copy, **SETTINGS)
+    with pytest.raises(ValueError, match=r"another model \(random weights\)"):
+        run(whole.out / "model", whole.data, copy, **SETTINGS)
     shutil.rmtree(copy / "checkpoints")
     with pytest.raises(FileExistsError, match="holds a trained model, but no checkpoint"):
         run(whole.model, whole.data, copy, **SETTINGS)

@@ -3,6 +3,7 @@
 import json
 import math
 import shutil
+from pathlib import Path
 from types import SimpleNamespace as Bag
 
 import jax
@@ -21,7 +22,7 @@ from mojax.training.step import Step
 from tests import fixtures
 from tests.cli.tiny import CONFIG, write_model
 from tests.models.helpers import tensors_of, write_checkpoint
-from tests.text.tiny import write_tokenizer
+from tests.text.tiny import BOS, EOS, write_tokenizer
 from tests.training.helpers import metrics, pytorch_record, run, write_lines
 
 slow = pytest.mark.slow
@@ -144,6 +145,18 @@ def test_the_command_teaches_a_model_to_answer(tmp_path, capsys):
     assert (result.outputs[0].text, llm.model.dtype) == ("Hello!", "bfloat16")
 
 
+@pytest.mark.parametrize(("stated", "saved"), [(97, EOS), (BOS, [EOS, BOS]), (None, EOS)])
+def test_the_saved_model_ends_with_the_eos_of_its_tokenizer(stated, saved, tmp_path):
+    """Token 97 is a letter in the new tokenizer, and BOS is a special token."""
+    model, tokenizer = write_model(tmp_path / "model"), write_tokenizer(tmp_path / "tokenizer")
+    files = {"config.json": CONFIG, "generation_config.json": {"top_k": 5}}
+    for name, values in files.items():
+        (model / name).write_text(json.dumps(values | {"eos_token_id": stated}))
+    with Blueprint(str(model), Settings(tokenizer=str(tokenizer))).source() as source:
+        for name, values in files.items():
+            assert json.loads(Path(source, name).read_text()) == values | {"eos_token_id": saved}
+
+
 def test_the_rate_warms_up_and_decays():
     def rates(**settings):
         settings = Settings(learning_rate=4.0, steps=6, final_rate_share=0.25, **settings)
@@ -162,9 +175,11 @@ def test_the_command_has_every_setting_and_its_default():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ("--steps 0", "--steps must be at least 1, got 0"),
+        ("--steps 0", "--steps must be at least 1 and below 2147483648, got 0"),
         ("--learning-rate nan", "--learning-rate must be at least 0"),
         ("--held-out 1", "--held-out must be at least 0 and below 1"),
+        ("--epochs 1e308", "--epochs must be at least 0 and below 2147483648"),
+        ("--batch-size 100000000", "--batch-size times --seq-len must be below 2^31"),
         ("--steps 1 --epochs 1", "not both"),
         ("--accumulate 3", "--batch-size (8) must be a multiple of --accumulate (3)"),
         ("--offload-update cpu", "needs --offload-optimizer"),
