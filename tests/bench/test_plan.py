@@ -209,6 +209,18 @@ def test_the_warnings_are_the_choices_of_the_traced_step(sizes):
     assert planned.off_kernels == {name: why for name, path, why in main if path == "xla"}
 
 
+@pytest.mark.parametrize(
+    ("dtype", "wanted"),
+    [("bfloat16", None), ("float16", "the kernel unpacks mxfp4 to bfloat16, not float16")],
+)
+def test_the_warnings_follow_the_format_of_the_experts(dtype, wanted):
+    config = replace(
+        helpers.CONFIG, hidden_size=128, expert_size=128, num_layers=1, dense_layers=()
+    )
+    model = outline(config, lambda path, shape: "mxfp4" if len(shape) > 2 else None, dtype=dtype)
+    assert estimate(Blueprint(model), Split(2, 1, False)).off_kernels.get("fused_moe") == wanted
+
+
 def test_the_busiest_device_is_that_of_a_simulation():
     wanted = np.random.default_rng(0).binomial(16, 0.1, (20_000, 8))
     assert busiest(16, 0.1, 8) == pytest.approx(wanted.max(1).mean(), rel=0.01)

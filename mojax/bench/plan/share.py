@@ -13,11 +13,12 @@ from mojax.engine import memory, sampling
 from mojax.engine.limits import Limits
 from mojax.models import Config, Decoder, checkpoint
 from mojax.models.block import Layer
-from mojax.models.checkpoint.outline import formats_of, outline, share_bytes
-from mojax.models.mesh import DATA, TENSOR, TILE, obstacle
+from mojax.models.checkpoint.outline import formats_of, outline, shard_shape, share_bytes
+from mojax.models.mesh import DATA, TENSOR, obstacle
 from mojax.models.quantized import QuantizedWeight
+from pallas_kernels import moe
 from pallas_kernels.attention import hopper as attention
-from pallas_kernels.dispatch import needs_half_precision, needs_multiple
+from pallas_kernels.dispatch import needs_half_precision
 from pallas_kernels.quantized.weight import Format
 
 
@@ -144,11 +145,12 @@ class Share:
     def off_kernels(self, limits: Limits) -> dict[str, str]:
         """Whether attention or the experts would leave the Mosaic kernels, and why."""
         config, (heads, kv_heads) = self.config, self.heads
-        precision = needs_half_precision(self.model.embedding.weight.get_value())
+        x: Any = jax.ShapeDtypeStruct((1, config.hidden_size), self.model.dtype)
         shapes = attention.lacks(config.head_dim, 1.0, limits.page_size, heads // kv_heads)
-        reasons = {"paged_attention": precision or shapes}
+        reasons = {"paged_attention": needs_half_precision(x) or shapes}
         for _, layer in self.layers:
             if layer.moe is not None:
-                _, hidden, width = self.matrix(layer.moe, "down").shape
-                reasons["fused_moe"] = precision or needs_multiple(TILE, hidden=hidden, width=width)
+                whole = layer.moe.gate_up.get_value(), layer.moe.down.get_value()
+                own = jax.tree.map(lambda w: jax.ShapeDtypeStruct(shard_shape(w), w.dtype), whole)
+                reasons["fused_moe"] = reasons.get("fused_moe") or moe._lacks(x, *own)
         return {operation: reason for operation, reason in reasons.items() if reason}
