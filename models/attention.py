@@ -164,11 +164,9 @@ class Attention(Sharded):
         y, _ = self.forward(x.reshape(-1, x.shape[2]), positions, Packed(len(x), segment_ids), None)
         return y.reshape(x.shape)
 
-    def init_pages(self, num_pages: int, page_size: int, dtype: DTypeLike) -> jax.Array:
-        """`num_pages` for each replica, split as `Decoder.pages_spec` says."""
-        layout = self.layout
-        shape = layout.size(layout.data) * num_pages, self.num_kv_heads, 2, page_size, self.head_dim
-        return jnp.zeros(shape, dtype, device=layout.sharding(layout.data, layout.kv))
+    def page_shape(self, page_size: int) -> tuple[int, ...]:
+        """The shape of one page of the cache, heads first."""
+        return self.num_kv_heads, 2, page_size, self.head_dim
 
     def forward(
         self, x: jax.Array, positions: jax.Array, context: Context, pages: jax.Array | None

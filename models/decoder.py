@@ -23,7 +23,7 @@ from .config import Config
 from .mesh import decoder_layout, padded_expert_size, two_axes
 from .quantized import quantization_of
 from .routing import Routed, Routing, summarize
-from .sharding import Layout, gather_weights
+from .sharding import Axes, Layout, Sharded, gather_weights
 from .state import apply_changes, with_changes
 from .vocabulary import Vocabulary
 
@@ -226,12 +226,25 @@ class Decoder(nnx.Module):
 
     def init_pages(self, num_pages: int, page_size: int, kv_cache_dtype: str = "auto") -> Pages:
         """An empty cache with `num_pages` for each replica, in the model's dtype or in "fp8"."""
-        dtype = cache_dtype(kv_cache_dtype, self.dtype)
-        return tuple(each.attention.init_pages(num_pages, page_size, dtype) for each in self.layers)
+        layout, dtype = self.layout, cache_dtype(kv_cache_dtype, self.dtype)
+        count = layout.size(layout.data) * num_pages
+        return tuple(
+            layout.zeros((count, *layer.attention.page_shape(page_size)), dtype, spec)
+            for layer, spec in zip(self.layers, self.pages_spec(), strict=True)
+        )
 
     def pages_spec(self) -> Any:
-        """How the devices split each layer's pages."""
-        return (PartitionSpec(self.layout.data or None, self.layout.kv or None),) * len(self.layers)
+        """How the devices split each layer's pages. An attention put in later keeps its heads."""
+
+        def heads(attention: nnx.Module) -> Axes:
+            parts = (part for _, part in nnx.iter_modules(attention) if isinstance(part, Sharded))
+            return next((part.layout.kv for part in parts), ())
+
+        data, kv = self.layout.data, self.layout.kv
+        return tuple(
+            PartitionSpec(data or None, (kv and heads(layer.attention)) or None)
+            for layer in self.layers
+        )
 
     def forward(
         self,
@@ -289,6 +302,11 @@ class Decoder(nnx.Module):
         self, tokens: Any, positions: Any, segment_ids: Any = None, experts: Any = None
     ) -> _Batch:
         """Check a call's arrays, and add rows of padding until the replicas can share them."""
+        if self.layout.mesh and (axes := jax.sharding.get_abstract_mesh().explicit_axes):
+            raise ValueError(
+                f"the model's weights are on axes of type Auto, but {list(axes)} of the current "
+                "mesh are Explicit: use jax.set_mesh(model.mesh), or set no mesh"
+            )
         tokens = jnp.asarray(tokens)
         if tokens.ndim != 2 or not tokens.size or not jnp.issubdtype(tokens.dtype, jnp.integer):
             raise ValueError(

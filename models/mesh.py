@@ -2,7 +2,7 @@
 
 import jax
 import numpy as np
-from jax.sharding import AbstractMesh, Mesh
+from jax.sharding import AbstractMesh, AxisType, Mesh
 
 from pallas_kernels.quantized.weight import FP8_BLOCK, Format
 
@@ -138,8 +138,8 @@ def two_axes(layout: Layout) -> Mesh | AbstractMesh | None:
 
 def _reshaped(mesh: Mesh | AbstractMesh, shape: dict[str, int]) -> Mesh | AbstractMesh:
     """The same devices, `data` first, on axes of type Auto."""
-    sizes, names = tuple(shape.values()), tuple(shape)
+    sizes, names, types = tuple(shape.values()), tuple(shape), (AxisType.Auto,) * len(shape)
     if isinstance(mesh, AbstractMesh):
-        return AbstractMesh(sizes, names, abstract_device=mesh.abstract_device)
+        return AbstractMesh(sizes, names, types, abstract_device=mesh.abstract_device)
     devices = mesh.devices.T if mesh.axis_names == (TENSOR, DATA) else mesh.devices
-    return Mesh(devices.reshape(sizes), names)
+    return Mesh(devices.reshape(sizes), names, types)

@@ -148,8 +148,10 @@ class MoE(Sharded):
         """
         if mask is not None and jnp.shape(mask) != x.shape[:-1]:
             raise ValueError(f"mask must be {list(x.shape[:-1])}; got {list(jnp.shape(mask))}")
-        mesh = self.layout.mesh
-        if mesh is None or not mesh.explicit_axes or sharding.live(self.layout.experts):
+        # Inside a caller's `shard_map`, only the axes that it leaves out can be Explicit.
+        context = jax.sharding.get_abstract_mesh()
+        mesh = context if context.manual_axes else self.layout.mesh
+        if mesh is None or not mesh.explicit_axes:
             return self._flattened(x, mask)
         # On such a mesh, shardings are part of the types. The result keeps that of `x`.
         like = (
@@ -157,7 +159,9 @@ class MoE(Sharded):
             NamedSharding(mesh, PartitionSpec()),
         )
         flattened = partial(with_changes, MoE._flattened)
-        y, changes = jax.sharding.auto_axes(flattened, out_sharding=like)(self, x, mask)
+        auto = jax.sharding.auto_axes(flattened, axes=mesh.explicit_axes, out_sharding=like)
+        # `shard_map` gives the wrong type to a scalar that `auto_axes` saves for the backward pass.
+        y, changes = (jax.checkpoint(auto) if mesh.manual_axes else auto)(self, x, mask)
         apply_changes(self, changes)
         return y
 

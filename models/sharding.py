@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import lax
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
+from jax.typing import DTypeLike
 
 from .state import Changes, apply_changes, is_variable, variables, with_changes
 
@@ -63,6 +64,12 @@ class Layout:
         spec = PartitionSpec(*(names or None for names in axes))
         return NamedSharding(self.mesh, spec) if self.mesh else None
 
+    def zeros(self, shape: tuple[int, ...], dtype: DTypeLike, spec: PartitionSpec) -> jax.Array:
+        """Zeros of which no device ever holds more than its shard, under `jit` too."""
+        where = NamedSharding(self.mesh, spec) if isinstance(self.mesh, Mesh) else None
+        x = jnp.zeros(shape, dtype, device=where)
+        return _placed(x, self.mesh, spec) if self.mesh else x
+
     def pad_batch(self, x: jax.Array, fill: int = 0) -> jax.Array:
         """Add rows until the replicas can share them."""
         return x if _manual_axes() else _pad_rows(x, self.size(self.data), fill)
@@ -75,8 +82,7 @@ class Layout:
             if isinstance(part, Sharded):
                 part.layout = self
         for variable, spec in zip(*variables_and_specs(module), strict=True):
-            sharding = NamedSharding(self.mesh, spec)
-            variable.set_value(jax.device_put(variable.get_value(), sharding))
+            variable.set_value(_placed(variable.get_value(), self.mesh, spec))
         return module
 
     def call(
@@ -89,9 +95,7 @@ class Layout:
         if self.mesh is None or self.mesh.size == 1 or _manual_axes():
             return body(module, *arrays)
         mesh = self.mesh.update(axis_types=(AxisType.Auto,) * len(self.mesh.axis_names))
-        # The caller's `jax.set_mesh`, if any, may name other axes.
-        is_set = not jax.sharding.get_abstract_mesh().empty
-        with jax.sharding.use_abstract_mesh(mesh.abstract_mesh) if is_set else nullcontext():
+        with _instead_of_callers(mesh):
             result, changes = _mapped(body, mesh, specs, module, arrays)
         apply_changes(module, changes)
         return result
@@ -182,6 +186,26 @@ def _mapped(
         out_specs=(specs[1], PartitionSpec()),
         check_vma=False,
     )(own, arrays)
+
+
+def _placed(x: jax.Array, mesh: Mesh | AbstractMesh, spec: PartitionSpec) -> jax.Array:
+    """`device_put`, which `jit` would ignore, and `vmap` would apply to the wrong dimensions."""
+    if not isinstance(x, jax.core.Tracer):
+        return jax.device_put(x, NamedSharding(mesh, spec))
+
+    def over(axes: Axes) -> NamedSharding:
+        names = ((each,) if isinstance(each, str) else each or () for each in spec)
+        return NamedSharding(mesh, PartitionSpec(*([a for a in n if a in axes] for n in names)))
+
+    with _instead_of_callers(mesh):
+        x = jax.sharding.reshard(x, over(mesh.explicit_axes)) if mesh.explicit_axes else x
+        return lax.with_sharding_constraint(x, over(mesh.auto_axes)) if mesh.auto_axes else x
+
+
+def _instead_of_callers(mesh: Mesh | AbstractMesh) -> AbstractContextManager:
+    """The caller's `jax.set_mesh`, if any, may name other axes."""
+    is_set = not jax.sharding.get_abstract_mesh().empty
+    return jax.sharding.use_abstract_mesh(mesh.abstract_mesh) if is_set else nullcontext()
 
 
 def _pad_rows(x: jax.Array, multiple: int, fill: int) -> jax.Array:

@@ -149,6 +149,40 @@ def test_moe_inside_someone_elses_shard_map():
     assert_trees_close(jax.jit(mapped)(layer, x, mask), gradients(moe(), x, mask)[1])
 
 
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_moe_built_under_jit_and_vmap_is_split_by_expert(kind):
+    mesh = jax.make_mesh((2, 4), ("batch", "experts"), (kind, kind))
+
+    def build(key):
+        return MoE(HIDDEN, 8, 8, 2, mesh=mesh, expert_axis="experts", rngs=nnx.Rngs(key))
+
+    keys = jax.random.split(jax.random.key(0), 4)
+    with jax.set_mesh(mesh):
+        down = jax.jit(lambda keys: nnx.vmap(build)(keys).down[...])(keys)
+    assert down.addressable_shards[0].data.shape == (4, 2, HIDDEN, 8)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("axis", ["batch", "experts"])
+def test_moe_inside_a_shard_map_over_one_axis_of_an_explicit_mesh(axis):
+    mesh, (x, mask) = jax.make_mesh((2, 2), ("batch", "experts")), tokens(2, 5)
+    wanted = gradients(moe(), x, mask)
+    with jax.set_mesh(mesh):
+        layer = moe(mesh=mesh, expert_axis="experts")
+        own = jax.tree.map(lambda w: w.sharding.spec if axis == "experts" else P(), layer)
+
+        @functools.partial(jax.grad, argnums=(0, 1), has_aux=True)
+        def mapped_gradients(layer, x, mask):
+            y = jax.shard_map(
+                lambda layer, x, mask: layer(x, mask=mask),
+                in_specs=(own, P(axis), P(axis)), out_specs=P(axis), axis_names={axis},
+            )(layer, x, mask)  # fmt: skip
+            return jnp.sin(y).sum(), y
+
+        got = jax.jit(mapped_gradients)(layer, *jax.device_put((x, mask), P(axis)))
+    assert_trees_close(got, wanted)
+
+
 def test_an_axis_that_does_not_suit_is_refused():
     with pytest.raises(ValueError, match="expert_axis must name an axis of the mesh; got 'y'"):
         moe(mesh=line(), expert_axis="y")

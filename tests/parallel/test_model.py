@@ -166,6 +166,28 @@ def test_a_users_mesh_may_be_explicit_transposed_or_lack_an_axis():
         make_mesh(4, 4)
 
 
+def test_an_abstract_mesh_gets_the_axis_types_of_a_real_one():
+    model = abstract(mesh=jax.sharding.AbstractMesh((2, 4), ("data", "tensor")))
+    assert model.layout.mesh.axis_types == abstract(2, 4).layout.mesh.axis_types
+
+
+def test_under_explicit_axes_the_error_names_the_mesh_to_set():
+    mesh = jax.make_mesh((2, 2), ("data", "tensor"))
+    model = abstract(mesh=mesh)
+    with jax.set_mesh(mesh), pytest.raises(ValueError, match=r"use jax.set_mesh\(model.mesh\)"):
+        model(TOKENS)
+
+
+def test_a_model_and_a_cache_built_under_jit_are_split():
+    @jax.jit
+    def build():
+        model = Decoder(CONFIG, mesh=make_mesh(2, 4), enable_expert_parallel=True, rngs=nnx.Rngs(0))
+        return model.layers[1].moe.down[...], model.init_cache(2, 32).pages[0]
+
+    shapes = [x.addressable_shards[0].data.shape for x in build()]
+    assert shapes == [(1, 32, 16), (1, 1, 2, 32, 8)]
+
+
 class Noisy(Router):
     def __init__(self):
         super().__init__(CONFIG.hidden_size, CONFIG.num_experts, 1, rngs=nnx.Rngs(0))
