@@ -180,12 +180,13 @@ class Runner:
 
     @without_users_mesh()
     def _allocate(self) -> None:
-        programs = self._programs
+        programs, layout = self._programs, self._programs.structure.layout
+        rows = layout.sharding(layout.data)
         with jax.default_device(self._device), contextlib.ExitStack() as stack:
             for device in self._devices:
                 stack.enter_context(memory.set_aside(self._working_bytes, device))
             self._gaps = [memory.leave_gap(device) for device in self._devices]
-            state = jax.block_until_ready(programs.new_state(programs.structure.shapes))
+            state = jax.block_until_ready(programs.new_state(programs.structure.shapes, rows))
         places = jax.tree.map(lambda shape: shape.sharding, (programs.pages, programs.state))
         self._pages, self._state = jax.device_put(state, places)
 

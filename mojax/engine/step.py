@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import PartitionSpec
+from jax.sharding import PartitionSpec, Sharding
 
 from mojax.engine import sampling
 from mojax.engine.limits import Limits
@@ -105,11 +105,13 @@ class Programs:
         tokens = self._array((SCORED_ROWS,), jnp.int32)
         return self._trace(score, self.structure.shapes, self._hidden(SCORED_ROWS), tokens)
 
-    def new_state(self, weights: list) -> tuple[Any, sampling.SamplerState]:
-        """Empty pages and sampler state. The weights may be shapes."""
+    def new_state(
+        self, weights: list, rows: Sharding | None = None
+    ) -> tuple[Any, sampling.SamplerState]:
+        """Empty pages, and sampler state that is split as `rows`. The weights may be shapes."""
         limits, vocab_size = self._limits, self.structure.config.vocab_size
         slots = limits.replicas * limits.max_num_seqs
-        state = sampling.init_state(slots, limits.max_model_len, vocab_size)
+        state = sampling.init_state(slots, limits.max_model_len, vocab_size, rows)
         model = self.structure.merge(weights)
         return model.init_pages(limits.num_pages, limits.page_size, limits.kv_cache_dtype), state
 

@@ -9,13 +9,16 @@ from types import SimpleNamespace
 import jax
 import numpy as np
 import pytest
+from flax import nnx
 
 from mojax import LLM, SamplingParams
+from mojax.engine import sampling
 from mojax.engine.compiler import compiler_options
 from mojax.engine.limits import Limits
 from mojax.engine.memory import working_bytes
+from mojax.engine.runner import Runner
 from mojax.engine.step import Programs
-from mojax.models import expert_parallel
+from mojax.models import Attention, expert_parallel
 from tests import fixtures
 from tests.llm.helpers import greedy, make_llm, tokens_of
 from tests.parallel.helpers import CONFIG, abstract, collectives, model_on
@@ -158,6 +161,45 @@ def test_each_device_holds_its_share_of_the_cache():
     for layout, shape in [((1, 4), (8, 1, 2, 4, 8)), ((3, 1), (8, 2, 2, 4, 8))]:
         for pages in engine_on(*layout)._engine.runner._pages:
             assert {shard.data.shape for shard in pages.addressable_shards} == {shape}
+
+
+def test_no_device_ever_holds_more_than_its_replicas_sampler_state(monkeypatch):
+    held, init_state = Counter(), sampling.init_state
+
+    def spy(*arguments):
+        state = init_state(*arguments)
+        for array in () if isinstance(state.history, jax.core.Tracer) else state:
+            held.update({shard.device: shard.data.nbytes for shard in array.addressable_shards})
+        return state
+
+    monkeypatch.setattr(sampling, "init_state", spy)
+    model = model_on(4, 2)
+    Runner(
+        model, Limits(num_pages=4, max_model_len=64, max_num_seqs=2, replicas=4), jax.devices()[0]
+    )
+    one = sum(array.nbytes for array in init_state(2, 64, CONFIG.vocab_size))
+    assert held == dict.fromkeys(model.mesh.devices.flat, one)
+
+
+def with_new_attention(*layout):
+    model = model_on(*layout)
+    attention = Attention(CONFIG.hidden_size, 4, 2, 8, rngs=nnx.Rngs(0))
+    model.layers[1].attention = jax.tree.map(lambda weight: 10 * weight, attention)
+    return model
+
+
+def test_a_new_attention_has_each_replicas_pages_with_all_its_heads():
+    pages = with_new_attention(2, 2).init_pages(3, 4)
+    assert [x.addressable_shards[0].data.shape[:2] for x in pages] == [(3, 1), (3, 2)]
+
+
+@pytest.mark.slow
+def test_a_new_attention_generates_as_on_one_device():
+    plain, split = (
+        make_llm(with_new_attention(*layout), kv_cache_tokens=32).generate(PROMPTS, greedy(6))
+        for layout in [(), (2, 2)]
+    )
+    assert tokens_of(split) == tokens_of(plain)
 
 
 def test_neither_half_of_a_large_batch_depends_on_the_other():

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.sharding import Sharding
 from numpy.typing import NDArray
 
 from mojax.engine.params import MAX_LOGIT_BIAS, MAX_STOP_TOKEN_IDS, SamplingParams
@@ -26,16 +27,25 @@ class SamplerState(NamedTuple):
     stop_ids: Array  # [slots, entries]
 
 
-def init_state(slots: int, max_len: int, vocab_size: int) -> SamplerState:
-    """Empty state for `slots` requests of up to `max_len` tokens."""
+def init_state(
+    slots: int, max_len: int, vocab_size: int, sharding: Sharding | None = None
+) -> SamplerState:
+    """Empty state for `slots` requests of up to `max_len` tokens. A device gets only its shard."""
+
+    def put(x: NDArray[Any]) -> Array:
+        if sharding is None:
+            return jax.device_put(x)
+        # `device_put` would gather every host's whole array, to compare them.
+        return jax.make_array_from_callback(x.shape, sharding, x.__getitem__)
+
     biases, stops = min(MAX_LOGIT_BIAS, vocab_size), min(_STOP_IDS, vocab_size)
     # Made on the host, because each `jnp.zeros` would be a compilation.
     return SamplerState(
-        last_token=jax.device_put(np.zeros(slots, np.int32)),
-        history=jax.device_put(np.zeros((slots, max_len), np.int32)),
-        bias_ids=jax.device_put(np.full((slots, biases), _UNUSED, np.int32)),
-        bias_values=jax.device_put(np.zeros((slots, biases), np.float32)),
-        stop_ids=jax.device_put(np.full((slots, stops), _UNUSED, np.int32)),
+        last_token=put(np.zeros(slots, np.int32)),
+        history=put(np.zeros((slots, max_len), np.int32)),
+        bias_ids=put(np.full((slots, biases), _UNUSED, np.int32)),
+        bias_values=put(np.zeros((slots, biases), np.float32)),
+        stop_ids=put(np.full((slots, stops), _UNUSED, np.int32)),
     )
 
 
