@@ -130,6 +130,7 @@ class LLM:
             model = checkpoint.load(
                 model,
                 **how,
+                budget=loading.EngineBudget(options),
                 progress=partial(progress, "load") if progress else None,
                 download_progress=partial(progress, "download") if progress else None,
             )

@@ -21,7 +21,7 @@ from .dummy import draw_weights
 from .formats import can_take, choose_scheme, formats_under
 from .hub import Progress, download_weights, resolve
 from .matching import Stored, match_tensors
-from .memory import check_fits
+from .memory import Budget
 from .metadata import CONFIG, read_config, read_family, read_scheme, stated_dtype
 from .outline import Parameter, formats_of, outline, parameters_of, stored_shapes, total_bytes
 from .readers import dequantizing, from_files, quantizing
@@ -46,13 +46,14 @@ def load(
     load_format: Literal["auto", "dummy"] = "auto",
     progress: Progress | None = None,
     download_progress: Progress | None = None,
+    budget: Budget | None = None,
 ) -> Decoder:
     """Load a model from the Hub or from a folder.
 
     `dtype="auto"` is the one that the checkpoint states, or bfloat16. `load_format="dummy"`
     needs only config.json, and draws random weights. Both callbacks get bytes done and in all.
     A model that is unsupported or too large is refused before its weights are downloaded, and a
-    faulty checkpoint before they are loaded.
+    faulty checkpoint before they are loaded. A `budget` may ask for room beside the weights.
     """
     if load_format not in ("auto", "dummy"):
         raise ValueError(f"load_format must be 'auto' or 'dummy', got {load_format!r}")
@@ -62,11 +63,12 @@ def load(
         "enable_expert_parallel": enable_expert_parallel,
         "fully_sharded": fully_sharded,
         "dtype": choose_dtype(dtype, folder),
+        "quantization": quantization,
         "cpu_offload_gb": cpu_offload_gb,
         "implementation": implementation,
     }
-    model = read_outline(folder, quantization=quantization, **options)
-    check_fits(str(name_or_folder), model)
+    name, budget = str(name_or_folder), budget or Budget()
+    model = budget.admit(name, functools.partial(read_outline, folder, **options))
     shapes = stored_shapes(model)
     if load_format == "dummy":
         _fill(model, _drawn(model), progress)
@@ -75,9 +77,8 @@ def load(
         scheme, family = read_scheme(folder), read_family(folder)
         found = match_tensors(shapes, find_tensors(folder), model.config, family, scheme, folder)
         formats = {p: x.format for p, x in found.items() if x.format and can_take(p, x.format)}
-        if scheme and formats != formats_of(model):  # the tensors know better than a skip list
-            model = outline(model.config, lambda path, shape: formats.get(path), **options)
-            check_fits(str(name_or_folder), model)
+        if scheme and (not formats or formats != formats_of(model)):  # the tensors know better
+            model = budget.admit(name, functools.partial(_as_stored, folder, formats, **options))
         _fill(model, _read(model, found), progress)
     model.source = str(folder)
     return model
@@ -90,6 +91,17 @@ def read_outline(
     config, scheme = read_config(folder), choose_scheme(read_scheme(folder), quantization)
     formats = formats_under(scheme, read_family(folder).published)
     return outline(config, formats, dtype=choose_dtype(dtype, folder), **options)
+
+
+def _as_stored(
+    folder: Path, formats: dict[str, Format], *, quantization: str | None, **options: Any
+) -> Decoder:
+    """The `outline` of tensors in these formats. With none, `quantization` acts while loading."""
+    config = read_config(folder)
+    choose_scheme(read_scheme(folder), quantization)  # which refuses a conflict
+    if formats:
+        return outline(config, lambda path, shape: formats.get(path), **options)
+    return outline(config, formats_under(choose_scheme(None, quantization)), **options)
 
 
 def _drawn(model: Decoder) -> Iterator[tuple[str, Reader]]:

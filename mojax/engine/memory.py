@@ -1,6 +1,7 @@
 """How much memory the cache may have, worked out from shapes before anything is compiled."""
 
 import contextlib
+import math
 import os
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -13,7 +14,7 @@ from mojax.engine import backend, hosts, sampling
 from mojax.engine.limits import Limits
 from mojax.engine.plan import SCORED_ROWS
 from mojax.models import Decoder
-from mojax.models.checkpoint.memory import transit_bytes
+from mojax.models.checkpoint.memory import NoRoomError, transit_bytes
 from mojax.models.checkpoint.outline import total_bytes
 
 _CPU_CACHE_BYTES = 2**30
@@ -100,14 +101,12 @@ def fit_cache(
     least = limits.pages_for(min_tokens or 2)
 
     if kv_cache_tokens is not None:
-        name, tokens = "kv_cache_tokens", kv_cache_tokens
+        asker = f"kv_cache_tokens={kv_cache_tokens}"
         pages = limits.pages_for(kv_cache_tokens)
         if pages < least:
-            raise ValueError(
-                f"max_model_len={min_tokens or 2} does not fit in kv_cache_tokens={tokens}"
-            )
+            raise ValueError(f"max_model_len={min_tokens or 2} does not fit in {asker}")
     else:
-        name, tokens = "max_model_len", min_tokens or 2
+        asker = f"max_model_len={min_tokens}" if min_tokens else ""
         useful = limits.max_num_seqs * limits.pages_per_sequence
         pages = min(fitting, useful * (_PREFIX_CACHE_ROOM if prefix_caching else 1))
         if not _pool(device):
@@ -116,10 +115,14 @@ def fit_cache(
     if pages > fitting:
         if fitting == indexable:
             budget = f"a layer's cache is limited to {MAX_ELEMENTS:,} elements"
-        raise ValueError(
-            f"{name}={tokens} needs {_gb(pages * page_bytes)} of cache, but there is room for "
-            f"only {fitting * limits.page_size:,} tokens ({_gb(fitting * page_bytes)}): {budget}"
+        lack = (
+            f"{asker} needs {_gb(pages * page_bytes)} of cache, but there is room for only "
+            f"{fitting * limits.page_size:,} tokens ({_gb(fitting * page_bytes)})"
+            if asker
+            else "there is no room for a cache"
         )
+        missing = pages * page_bytes - room if pages <= indexable else math.inf
+        raise NoRoomError(f"{lack}: {budget}", missing)
     return with_pages(limits, pages)
 
 
