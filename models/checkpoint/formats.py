@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from pallas_kernels.quantized.weight import FP8_BLOCK, Format
 
-from ..families import Settings
+from ..families import Settings, family_of
 from ..families.family import ExpertNames
 from .names import Shape, parts_of
 
@@ -72,7 +72,23 @@ def choose_scheme(stated: Scheme | None, quantization: str | None) -> Scheme | N
 
 def stated_scheme(settings: Settings) -> Scheme | None:
     """The scheme of a config.json. Its scales for activations and for the cache are not needed."""
-    section = settings.section("quantization_config")
+    scheme = _scheme_of(settings.section("quantization_config"))
+    if scheme and not _can_read(scheme, family_of(settings).published):
+        raise ValueError(
+            f"{settings.text('model_type')} checkpoints in {scheme.format.removesuffix('_block')} "
+            "are not supported; use an unquantized one, to which quantization='fp8' can be applied"
+        )
+    return scheme
+
+
+def _can_read(scheme: Scheme, experts: ExpertNames | None) -> bool:
+    """Interleaved experts are read in MXFP4 or plain, and nothing else is read in MXFP4."""
+    if experts is None or not experts.interleaved:
+        return scheme.format != "mxfp4"
+    return scheme.format == "mxfp4" or scheme.skips(f"model.layers.0.{experts.down}")
+
+
+def _scheme_of(section: Settings) -> Scheme | None:
     if not section.values:
         return None
     method = section.text("quant_method")
@@ -86,8 +102,10 @@ def stated_scheme(settings: Settings) -> Scheme | None:
         case "fp8":
             return Scheme(method, _fp8_format(section, "weight_block_size"), skipped)
         case "compressed-tensors":
-            groups = section.section("config_groups")
-            formats = [_group_format(groups.section(name)) for name in groups.values]
+            listed = section.section("config_groups")
+            groups = map(listed.section, listed.values)
+            # A group without weights quantizes only activations or the cache.
+            formats = [_group_format(group) for group in groups if group.has("weights")]
             return Scheme(method, max(formats), skipped) if formats else None
     known = ", ".join(METHODS)
     raise ValueError(f"quantization {method!r} is not supported; the methods are {known}")

@@ -20,8 +20,14 @@ from .tensors import FLOATS, Tensor
 _FP8 = "F8_E4M3"
 _SCALE_DTYPES = (*FLOATS, "F8_E8M0", "U8")
 # RoPE's frequencies follow from the config. Activations are scaled as they come, the cache never.
-_UNUSED = ("rotary_emb.inv_freq",)
-_UNUSED_IN_FP8 = ("input_scale", "activation_scale", ".q_scale", ".k_scale", ".v_scale", "kv_scale")
+_UNUSED = (
+    "rotary_emb.inv_freq",
+    *(
+        f"{scaled}_{part}"
+        for scaled in ("input", "output", "activation", ".q", ".k", ".v", "kv")
+        for part in ("scale", "zero_point")
+    ),
+)
 
 
 class Stored(NamedTuple):
@@ -45,8 +51,7 @@ def match_tensors(
 
     `scheme` says how a checkpoint's quantized tensors are stored, and they say which they are.
     """
-    unused = _UNUSED + _UNUSED_IN_FP8 if scheme else _UNUSED
-    present = {name: tensor for name, tensor in tensors.items() if not name.endswith(unused)}
+    present = {name: tensor for name, tensor in tensors.items() if not name.endswith(_UNUSED)}
     head = present.pop(HEAD, None) if config.tie_embeddings else None
     if head:
         present.setdefault(EMBEDDING, head)
@@ -98,10 +103,11 @@ class _Matcher:
         suffix = "_scale" if self._has_any(parts.names, "_scale") else "_scale_inv"
         names = [name + suffix for name in parts.names]
         by_row = [(*experts, out, 1), (*experts, out), (*experts, 1, 1), (*experts,), (1,), ()]
-        is_by_row = names[0] in self._left and self._left[names[0]].shape in by_row[:2]
-        values = self._take(parts.names, [parts.shape], [_FP8])
         grid = *experts, -(-out // FP8_BLOCK), -(-depth // FP8_BLOCK)
-        if self._format == "fp8" or is_by_row:
+        values = self._take(parts.names, [parts.shape], [_FP8])
+        # Beside weights in blocks, others may have a scale a row or a tensor.
+        first = self._left[names[0]].shape if names[0] in self._left else grid
+        if self._format == "fp8" or (first != grid and first in by_row):
             return Stored(values, None, "fp8", self._take(names, by_row, _SCALE_DTYPES))
         if out != shape[-2] and shape[-2] % FP8_BLOCK:
             self._faults["a block of scales spans gate and up"] += names

@@ -19,6 +19,7 @@ from tests import fixtures
 from tests.models import fp8
 from tests.models.helpers import (
     assert_logits,
+    assert_same_weights,
     call,
     shared_model,
     tensors_of,
@@ -115,6 +116,46 @@ def test_stacked_experts_with_scales_that_are_exponents(tmp_path):
     assert_stands_for(load(tmp_path), wanted)
 
 
+def test_weights_by_block_beside_others_by_tensor(tmp_path):
+    kinds = "block", "tensor"
+    meant = {kind: fp8.write_fp8(tmp_path / kind, kind) for kind in kinds}
+    stored = {kind: tensors_on_disk(tmp_path / kind) for kind in kinds}
+
+    def mixed(tensors):
+        others = "q_proj", "o_proj", "down_proj"
+        chosen = {n: x for n, x in tensors["tensor"].items() if n.split(".")[-2] in others}
+        return tensors["block"] | chosen
+
+    groups = {kind: fp8.SCHEMES[kind][0]["config_groups"]["group_0"] for kind in kinds}
+    section = {"quant_method": "compressed-tensors", "config_groups": groups}
+    tensors, scale = mixed(stored), "model.layers.0.self_attn.q_proj.weight_scale"
+    tensors[scale] = tensors[scale].reshape(())
+    write_checkpoint(tmp_path, "qwen3_moe", tensors, **fp8.SIZES, quantization_config=section)
+    model = load(tmp_path)
+    plain = load(write_checkpoint(tmp_path / "plain", "qwen3_moe", mixed(meant), **fp8.SIZES))
+    assert_stands_for(model, plain)
+    qkv = model.layers[0].attention.qkv
+    assert (qkv.q.format, qkv.k.format) == ("fp8", "fp8_block")
+
+
+ATTENTION = {"targets": ["LlamaAttention"], "weights": None, "input_activations": {"num_bits": 8}}
+
+
+@pytest.mark.parametrize("groups", [{}, None, {"attention": ATTENTION}])
+def test_scales_of_the_cache_alone_are_not_read(tmp_path, groups):
+    names = "q_scale", "k_scale", "v_scale", "k_zero_point", "v_proj.output_scale"
+    scales = {f"model.layers.0.self_attn.{name}": np.ones(1, "f") for name in names}
+    section = {"quant_method": "compressed-tensors", "config_groups": groups, "kv_cache_scheme": {}}
+    write_checkpoint(tmp_path, "llama", tensors_of("llama") | scales, quantization_config=section)
+    assert_same_weights(load(tmp_path), shared_model("llama"))
+
+
+def test_a_group_without_weights_beside_one_with(tmp_path):
+    groups = {"attention": ATTENTION} | fp8.SCHEMES["channel"][0]["config_groups"]
+    fp8.write_fp8(tmp_path, "channel", config_groups=groups)
+    assert list(formats_of(load(tmp_path)).values()) == ["fp8"] * 12
+
+
 SCALE = "model.layers.0.mlp.experts.1.up_proj.weight_scale_inv"
 
 
@@ -148,11 +189,20 @@ def group(**weights):
         ({"quant_method": "fp8", "weight_block_size": [64, 64]}, None, r"\[64, 64\] is not"),
         ({"quant_method": "fp8", "ignore": ["re:("]}, None, "no regular expression"),
         (group(type="int", num_bits=4, strategy="group"), None, "int4 by group are not"),
+        (fp8.SCHEMES["blocks"][0], None, "gpt_oss checkpoints in fp8 are not supported"),
+        (fp8.SCHEMES["channel"][0], "fp8", "gpt_oss checkpoints in fp8 are not supported"),
     ],
 )
 def test_a_format_that_is_not_supported(tmp_path, stated, asked, message):
     with pytest.raises(ValueError, match=message):
         load(write_config(tmp_path, "gpt_oss", quantization_config=stated), quantization=asked)
+
+
+def test_what_a_family_can_read_depends_on_its_experts(tmp_path):
+    section = {"quant_method": "fp8", "ignored_layers": ["mlp.experts"]}
+    assert read_outline(write_config(tmp_path, "gpt_oss", quantization_config=section)).quantization
+    with pytest.raises(ValueError, match="mixtral checkpoints in mxfp4 are not supported"):
+        load(write_config(tmp_path, "mixtral", quantization_config=MXFP4))
 
 
 def test_blocks_are_sharded_whole_or_refused_before_loading(tmp_path):
@@ -187,6 +237,15 @@ def test_fp8_while_loading():
         wanted = parameters_of(plain)[path][...]
         np.testing.assert_allclose(numbers(parameter[...]), wanted, rtol=2**-4, atol=1e-5)
     assert_near(call(model, TOKENS), call(plain, TOKENS), 0.25)
+
+
+@pytest.mark.parametrize("scheme", ["blocks", "channel"])
+def test_plain_tensors_under_a_config_that_says_fp8(tmp_path, scheme):
+    write_checkpoint(tmp_path, "qwen2_moe", quantization_config=fp8.SCHEMES[scheme][0])
+    assert load(tmp_path).quantization is None
+    assert_same_weights(load(tmp_path, quantization="fp8"), in_fp8("qwen2_moe"))
+    with pytest.raises(ValueError, match="quantization='compressed-tensors'"):
+        load(tmp_path, quantization="compressed-tensors")
 
 
 @pytest.mark.parametrize(
