@@ -4,11 +4,13 @@ import contextlib
 import hashlib
 from collections.abc import Iterator
 
+import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
 from mojax.engine.backend import without_users_mesh
 from mojax.engine.request import Request
+from mojax.models import Decoder
 from mojax.models.sharding import Layout
 
 
@@ -36,6 +38,14 @@ def check_same(what: str, value: object, layout: Layout) -> None:
             f"every host must give the same {what}, but those of host {others[0]} "
             "differ from host 0's"
         )
+
+
+def check_same_weights(model: Decoder) -> None:
+    """Refuse shards of different checkpoints. They show in the vectors that every host has."""
+    if are_several(model.layout):
+        vectors = [x for x in jax.tree.leaves(model) if isinstance(x, jax.Array) and x.ndim == 1]
+        shared = [np.asarray(x).tobytes() for x in vectors if x.is_fully_replicated]
+        check_same("weights", shared, model.layout)
 
 
 @contextlib.contextmanager

@@ -97,6 +97,7 @@ class EngineOptions:
         """Allocate an engine on the model's devices."""
         shapes = [(leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(model)]
         hosts.check_same("options", (self, model.config, model.layout, shapes), model.layout)
+        hosts.check_same_weights(model)
         if mesh := model.layout.mesh:
             device = memory.fullest(mesh.local_devices)
         else:

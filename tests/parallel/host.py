@@ -51,6 +51,7 @@ def main(port, rank, file):
         lambda: llm.generate([[1]] * (1 + rank)),
         lambda: llm.generate([10**6 * rank]),  # which one host alone refuses
         lambda: engine(tensor_parallel_size=4),
+        lambda: engine(data_parallel_size=2, load_format=["auto", "dummy"][rank]),
     ):
         try:
             mistake()
