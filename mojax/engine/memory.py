@@ -15,7 +15,7 @@ from mojax.engine.limits import Limits
 from mojax.engine.plan import SCORED_ROWS
 from mojax.models import Decoder
 from mojax.models.checkpoint.memory import NoRoomError, transit_bytes
-from mojax.models.checkpoint.outline import total_bytes
+from mojax.models.checkpoint.outline import shard_shape, share_bytes, total_bytes
 
 _CPU_CACHE_BYTES = 2**30
 _PREFIX_CACHE_ROOM = 4  # a cache may be this many times what the running requests can fill
@@ -93,9 +93,12 @@ def fit_cache(
     """Set `num_pages`, and cut `max_model_len` down to it, but not below `min_tokens`."""
     options = limits.page_size, limits.kv_cache_dtype
     page = jax.tree.leaves(jax.eval_shape(lambda: model.init_pages(1, *options)))
-    parts = model.layout.size(model.layout.data + model.layout.kv)
-    page_bytes = total_bytes(page) // parts
-    indexable = MAX_ELEMENTS // (max(array.size for array in page) // parts)
+    shares = [
+        array.update(sharding=model.layout.sharding(*spec))
+        for array, spec in zip(page, model.pages_spec(), strict=True)
+    ]
+    page_bytes = share_bytes(shares)
+    indexable = MAX_ELEMENTS // max(math.prod(shard_shape(array)) for array in shares)
     room, budget = _room(model, limits, device, memory_share)
     fitting = hosts.least(min(max(room, 0) // page_bytes, indexable), model.layout)
     least = limits.pages_for(min_tokens or 2)

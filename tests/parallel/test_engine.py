@@ -12,10 +12,9 @@ import pytest
 from flax import nnx
 
 from mojax import LLM, SamplingParams
-from mojax.engine import sampling
+from mojax.engine import memory, sampling
 from mojax.engine.compiler import compiler_options
 from mojax.engine.limits import Limits
-from mojax.engine.memory import working_bytes
 from mojax.engine.runner import Runner
 from mojax.engine.step import Programs
 from mojax.models import Attention, expert_parallel
@@ -154,7 +153,7 @@ def test_working_memory_has_room_for_a_gathered_layer():
     )
     plain, split = (abstract(4, config=config, fully_sharded=flag) for flag in (False, True))
     layer = sum(4 * leaf.size for leaf in jax.tree.leaves(plain.layers[1]))
-    assert working_bytes(split, limits) - working_bytes(plain, limits) >= layer
+    assert memory.working_bytes(split, limits) - memory.working_bytes(plain, limits) >= layer
 
 
 def test_each_device_holds_its_share_of_the_cache():
@@ -188,9 +187,16 @@ def with_new_attention(*layout):
     return model
 
 
-def test_a_new_attention_has_each_replicas_pages_with_all_its_heads():
-    pages = with_new_attention(2, 2).init_pages(3, 4)
-    assert [x.addressable_shards[0].data.shape[:2] for x in pages] == [(3, 1), (3, 2)]
+def test_a_new_attention_has_each_replicas_pages_with_all_its_heads(monkeypatch):
+    model = with_new_attention(2, 2)
+    shards = [x.addressable_shards[0].data for x in model.init_pages(3, 4)]
+    assert [shard.shape[:2] for shard in shards] == [(3, 1), (3, 2)]
+
+    monkeypatch.setattr(memory, "_room", lambda *_: (sum(shard.nbytes for shard in shards), ""))
+    wanted = Limits(num_pages=0, page_size=4, max_model_len=64, replicas=2)
+    options = {"kv_cache_tokens": None, "min_tokens": None, "prefix_caching": True}
+    fitted = memory.fit_cache(model, wanted, jax.devices()[0], memory_share=1, **options)
+    assert fitted.num_pages == 3
 
 
 @pytest.mark.slow
