@@ -14,6 +14,8 @@ from jax.extend.backend import get_default_device
 type Implementation = Literal["auto", "mosaic", "xla", "interpret"]
 IMPLEMENTATIONS: tuple[str, ...] = get_args(Implementation.__value__)
 
+MAX_GRID = 65535  # CUDA's limit on each axis of a kernel's grid but the last
+
 logger = logging.getLogger("pallas_kernels")
 
 
@@ -82,40 +84,67 @@ def select[F: Callable[..., Any]](
     slower: str | None = None,
     gradient: Gradient | None = None,
 ) -> F:
-    """Return `kernel` or `portable`, which take the same arrays.
+    """Return a function that calls `kernel` or `portable`, which take the same arrays.
 
     `lacks` says why the kernel cannot take these arguments, and `slower` why `auto` should pass it
     over although it can. Without a `gradient`, the kernel's is that of the portable path.
+    CUDA cannot launch an empty grid, so empty arrays always go to `portable`.
     """
     check_implementation(implementation)
-    chosen, reason = str(implementation), "requested"
+    gradient = gradient or Gradient(
+        lambda *arrays, interpret: (kernel(*arrays, interpret=interpret), arrays),
+        lambda arrays, cotangent, interpret: jax.vjp(portable, *arrays)[1](cotangent),
+    )
+
+    def run(*arrays: Any) -> Any:
+        if is_empty(arrays):
+            choice = Choice(operation, "xla", "an array is empty")
+        else:
+            choice = _choose(operation, implementation, lacks, slower)
+        report(choice)
+        if choice.implementation == "xla":
+            return portable(*arrays)
+        return _call(kernel, gradient, choice.implementation == "interpret", *arrays)
+
+    return run  # type: ignore[return-value]
+
+
+def _choose(operation: str, implementation: str, lacks: str | None, slower: str | None) -> Choice:
+    chosen, reason = implementation, "requested"
     if implementation == "auto":
         device = target_device()
         obstacle = (lacks or slower) if is_hopper(device) else f"{device.device_kind} is not Hopper"
         chosen, reason = ("xla", obstacle) if obstacle else ("mosaic", "Hopper")
     elif lacks and implementation != "xla":
         raise ValueError(f"{operation} has no Mosaic kernel for these arguments: {lacks}")
-    report(Choice(operation, chosen, reason))
-    if chosen == "xla":
-        return portable
+    return Choice(operation, chosen, reason)
 
-    gradient = gradient or Gradient(
-        lambda *arrays, interpret: (kernel(*arrays, interpret=interpret), arrays),
-        lambda arrays, cotangent, interpret: jax.vjp(portable, *arrays)[1](cotangent),
-    )
-    return functools.partial(_call, kernel, gradient, chosen == "interpret")  # type: ignore[return-value]
+
+def is_empty(*trees: Any) -> bool:
+    """Whether any of these arrays has an axis of size 0."""
+    return any(0 in leaf.shape for leaf in jax.tree.leaves(trees))
 
 
 def _call(kernel: Callable[..., Any], gradient: Gradient, interpret: bool, *arrays: Any) -> Any:
     axes = varying_axes(arrays)
 
     def typed(function: Callable[..., Any]) -> Callable[..., Any]:
-        """A checked `shard_map` takes whatever a kernel returns to be equal on all devices."""
-        return lambda *arguments: vary(function(*arguments, interpret=interpret), axes)
+        def call(*arguments: Any) -> Any:
+            with jax.enable_x64(False):  # The kernels' indices and constants have 32 bits.
+                results = function(*arguments, interpret=interpret)
+            # A checked `shard_map` takes whatever a kernel returns to be equal on all devices.
+            return vary(results, axes)
+
+        return call
 
     function = jax.custom_vjp(typed(kernel))
     function.defvjp(typed(gradient.forward), typed(gradient.backward))
-    return function(*vary(arrays, axes))
+    return function(*vary(jax.tree.map(_narrow, arrays), axes))
+
+
+def _narrow(x: jax.Array) -> jax.Array:
+    """Such as a float64 bias, which a kernel would add in float32."""
+    return x.astype(f"{x.dtype.kind}4") if x.dtype.itemsize == 8 else x
 
 
 def varying_axes(tree: Any) -> frozenset[str]:
@@ -174,4 +203,12 @@ def needs_multiple(multiple: int, **sizes: int) -> str | None:
     for name, size in sizes.items():
         if size % multiple or not size:
             return f"{name} is {size}, not a multiple of {multiple}"
+    return None
+
+
+def needs_at_most(most: int, **sizes: int) -> str | None:
+    """Which of these sizes is too large for the kernel, if any."""
+    for name, size in sizes.items():
+        if size > most:
+            return f"{size} {name} exceed {most}"
     return None

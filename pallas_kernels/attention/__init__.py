@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 
 from ..dispatch import (
-    Gradient,
     Implementation,
     check_same_dtype,
     check_shapes,
@@ -54,11 +53,10 @@ def flash_attention(
         implementation,
         kernel=functools.partial(hopper_flash.flash_attention, **options),
         portable=functools.partial(_portable_flash, **options),
-        lacks=needs_half_precision(q) or hopper.lacks(q.shape[3], _scale(q, scale)),
-        gradient=Gradient(
-            functools.partial(hopper_flash.forward, **options),
-            functools.partial(hopper_flash.backward, **options),
-        ),
+        lacks=needs_half_precision(q)
+        or hopper.lacks(q.shape[3], _scale(q, scale))
+        or hopper.lacks_grid(len(q) * q.shape[1]),
+        gradient=hopper_flash.gradient(q, k, **options),
     )(q, k, v, segment_ids, _widen(sinks))
 
 
@@ -93,6 +91,7 @@ def paged_attention(
     check_cache_dtype("paged_attention", cache, q=q)
     _check_options("paged_attention", q.shape[1], cache.shape[1], window)
     options = {"scale": _scale(q, scale), "window": window}
+    group = q.shape[1] // max(cache.shape[1], 1)
     indices = jax.tree.map(lambda a: a.astype(jnp.int32), (page_table, kv_lengths, query_offsets))
     return select(
         "paged_attention",
@@ -100,7 +99,8 @@ def paged_attention(
         kernel=functools.partial(hopper.paged_attention, **options),
         portable=functools.partial(_portable_paged, **options),
         lacks=needs_half_precision(q)
-        or hopper.lacks(q.shape[2], _scale(q, scale), cache.shape[3], q.shape[1] // cache.shape[1]),
+        or hopper.lacks(q.shape[2], _scale(q, scale), cache.shape[3], group)
+        or hopper.lacks_grid(len(q), len(page_table)),
     )(q, cache, *indices, _widen(sinks))
 
 
@@ -109,11 +109,11 @@ def _widen(sinks: jax.Array | None) -> jax.Array | None:
 
 
 def _scale(q: jax.Array, scale: float | None) -> float:
-    return q.shape[-1] ** -0.5 if scale is None else float(scale)
+    return max(q.shape[-1], 1) ** -0.5 if scale is None else float(scale)
 
 
 def _check_options(operation: str, heads: int, kv_heads: int, window: int | None) -> None:
-    if heads % kv_heads:
+    if heads and (not kv_heads or heads % kv_heads):
         raise ValueError(f"{operation}: {heads} heads are no multiple of {kv_heads} KV heads")
     if window is not None and window < 1:
         raise ValueError(f"{operation}: window must be at least 1; got {window}")

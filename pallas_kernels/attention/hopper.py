@@ -5,9 +5,10 @@ import functools
 import jax
 import jax.numpy as jnp
 
+from ..dispatch import MAX_GRID, needs_at_most
 from .hopper_decode import decode
 from .hopper_feed import KEYS
-from .hopper_prefill import prefill
+from .hopper_prefill import TOKENS, prefill
 
 # Up to this many tokens, each reads its keys for itself, and the second launch is saved.
 MAX_SEPARATE_TOKENS = 32
@@ -22,6 +23,12 @@ def lacks(head_dim: int, scale: float, page_size: int = KEYS, group: int = 1) ->
     if group > MAX_GROUP:
         return f"{group} query heads share a KV head, more than {MAX_GROUP}"
     return None if scale > 0 else f"scale is {scale}, not positive"
+
+
+def lacks_grid(tokens: int, sequences: int = 1) -> str | None:
+    """Prefill has a row of blocks for each tile of tokens, and decode one for each sequence."""
+    too_many = needs_at_most(MAX_GRID, sequences=sequences)
+    return too_many or needs_at_most(MAX_GRID * TOKENS, tokens=tokens)
 
 
 @functools.partial(jax.jit, static_argnames=("scale", "window", "interpret"))

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from ..dispatch import MAX_GRID, Gradient
 from ..mosaic import LOG2_E, whole
 from .hopper_backward import sweep
 from .hopper_blocks import Mask
@@ -23,6 +24,14 @@ class Saved(NamedTuple):
     sinks: jax.Array | None
     out: jax.Array
     log_totals: jax.Array  # [heads, B, T in whole tiles]: log2 of each softmax's denominator
+
+
+def gradient(q: jax.Array, k: jax.Array, **options: Any) -> Gradient | None:
+    """The backward kernels, if their grids fit. They pad each sequence to whole tiles."""
+    tiles, key_tiles = (-(-x.shape[1] // TOKENS) for x in (q, k))
+    if max(len(q) * tiles, key_tiles) > MAX_GRID:
+        return None
+    return Gradient(functools.partial(forward, **options), functools.partial(backward, **options))
 
 
 def _padded(x: jax.Array, mode: str = "constant") -> jax.Array:

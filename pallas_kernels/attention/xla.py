@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from ..dispatch import is_empty
 from ..kv_cache.reference import from_cache
 from ..linear.xla import einsum
 
@@ -29,6 +30,8 @@ def paged_attention(
     window: int | None,
 ) -> Array:
     """Causal attention of each sequence's last positions over its pages."""
+    if is_empty(q, cache, page_table):
+        return jnp.zeros_like(q)
     run = partial(_paged, scale=scale, window=window)
     # A CPU pays for every padded key; a GPU pays for every turn of a loop.
     return lax.platform_dependent(
@@ -155,6 +158,8 @@ def flash_attention(
     window: int | None,
 ) -> Array:
     """Attention a tile of queries at a time. The backward pass recomputes each tile's scores."""
+    if is_empty(q, k):
+        return jnp.zeros_like(q)
     batch, length, heads, dim = q.shape
     tile = min(QUERY_TILE, length)
     tiles = -(-length // tile)

@@ -14,6 +14,7 @@ from ..dispatch import (
     select,
 )
 from . import hopper, hopper_backward, xla
+from .reference import group_bounds
 
 
 def grouped_matmul(
@@ -27,6 +28,7 @@ def grouped_matmul(
     """Multiply each run of `group_sizes[g]` rows of `x` [M, K] by `w[g]`, as `lax.ragged_dot` does.
 
     `w` is [G, K, N], or [G, N, K] with `transpose_rhs`. Rows past the last group give zeros.
+    A negative size counts as 0, and groups end at row M whatever their sizes.
     """
     check_shapes(
         "grouped_matmul",
@@ -46,4 +48,7 @@ def grouped_matmul(
     )(x, w, group_sizes.astype(jnp.int32))
 
 
-_portable = jax.jit(xla.grouped_matmul, static_argnames="transpose_rhs")
+@functools.partial(jax.jit, static_argnames="transpose_rhs")
+def _portable(x: jax.Array, w: jax.Array, sizes: jax.Array, *, transpose_rhs: bool) -> jax.Array:
+    sizes = jnp.diff(group_bounds(sizes, len(x)))
+    return xla.grouped_matmul(x, w, sizes, transpose_rhs=transpose_rhs)

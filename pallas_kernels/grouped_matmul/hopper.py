@@ -36,7 +36,8 @@ from ..quantized.hopper_fp8 import SCALE_WINDOW, Rounded, flat_scales
 from ..quantized.weight import format_of
 from .hopper_products import Tile, product_type
 from .hopper_tiles import Tiles, choose_tiles
-from .hopper_work import Groups, Work, find_work, group_bounds, plan
+from .hopper_work import Groups, Work, find_work, plan
+from .reference import group_bounds
 
 # A consumer's registers, by the number of consumers; the producer keeps 40.
 REGISTERS = {2: 232, 3: 152}

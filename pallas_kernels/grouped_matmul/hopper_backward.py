@@ -28,7 +28,7 @@ from ..mosaic import (
     rows_layout,
 )
 from . import hopper
-from .hopper_work import group_bounds
+from .reference import group_bounds
 
 DEPTH = 64  # rows a stage
 

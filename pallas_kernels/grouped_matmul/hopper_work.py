@@ -38,11 +38,6 @@ class Groups(NamedTuple):
         )
 
 
-def group_bounds(sizes: jax.Array, rows: int) -> jax.Array:
-    """Where groups that follow each other start, and where the last ends; all within `rows`."""
-    return jnp.minimum(jnp.cumsum(jnp.pad(jnp.maximum(sizes, 0), (1, 0))), rows)
-
-
 def _lane_layout(groups: int) -> Any:
     return plgpu.Layout.WG_STRIDED((groups,), vec_size=1)
 

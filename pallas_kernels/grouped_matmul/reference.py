@@ -4,11 +4,17 @@ import jax
 import jax.numpy as jnp
 
 
+def group_bounds(sizes: jax.Array, rows: int) -> jax.Array:
+    """Where groups that follow each other start, and where the last ends; all within `rows`."""
+    return jnp.minimum(jnp.cumsum(jnp.pad(jnp.clip(sizes, 0, rows), (1, 0))), rows)
+
+
 def grouped_matmul(
     x: jax.Array, w: jax.Array, group_sizes: jax.Array, *, transpose_rhs: bool = False
 ) -> jax.Array:
     w = w.swapaxes(1, 2) if transpose_rhs else w
-    group_of_row = jnp.searchsorted(jnp.cumsum(group_sizes), jnp.arange(len(x)), side="right")
+    ends = group_bounds(group_sizes, len(x))[1:]
+    group_of_row = jnp.searchsorted(ends, jnp.arange(len(x)), side="right")
 
     def fill(out: jax.Array, group: jax.Array) -> tuple[jax.Array, None]:
         product = jnp.dot(x, w[group], precision="highest")

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from ..dispatch import vary, varying_axes
+from ..dispatch import is_empty, vary, varying_axes
 from ..linear.xla import einsum, factors, times_vector
 from ..quantized import Quantized, Weight, dequantize
 
@@ -32,13 +32,20 @@ def grouped_matmul(
 ) -> Array:
     """Multiply each group of rows by its own matrix. Rows past the last group give 0.
 
+    The sizes must be at least 0, and sum to at most the rows of `x`.
     Quantized weights are [G, ..., K], and are decoded one group at a time.
     """
     dtype = x.dtype if out_dtype is None else out_dtype
     # Inside a checked `shard_map`, loops and custom derivatives need equal varying axes.
     arrays = x, w, group_sizes.astype(jnp.int32)
     x, w, sizes = vary(arrays, varying_axes(arrays))
+    if is_empty(x, w):
+        return jnp.zeros_like(x, dtype, (len(x), _width(w, transpose_rhs)))
     return _product(x, w, sizes, transpose_rhs, dtype)
+
+
+def _width(w: Weight, transpose: bool) -> int:
+    return math.prod(w.shape[1:-1]) if transpose else w.shape[-1]
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(3, 4))
@@ -86,7 +93,7 @@ def _many_rows(rows: Array, w: Weight, transpose: bool) -> Array:
 def _by_tiles(x: Array, w: Weight, sizes: Array, transpose: bool, dtype: DTypeLike) -> Array:
     tile = _tile_rows(len(x), len(w))
     padded = _pad(x, tile)
-    width = math.prod(w.shape[1:-1]) if transpose else w.shape[-1]
+    width = _width(w, transpose)
 
     def one_row(rows: Array, group: Array) -> Array:
         return jnp.broadcast_to(_one_row(rows[0], _pick(w, group), transpose), (tile, width))

@@ -88,7 +88,7 @@ def project_and_write_kv(
     dim = cache.shape[4]
 
     def in_two_steps(project: Any, write: Any, cache: Any, x: Any, weights: Any, *rest: Any) -> Any:
-        q, k, v = (y.reshape(len(x), -1, dim) for y in project(x, weights))
+        q, k, v = (y.reshape(len(x), y.shape[1] // dim, dim) for y in project(x, weights))
         return write(cache, (q, k, v), *rest, eps=eps)
 
     arrays = cache, x, weights, slots.astype(jnp.int32), rotation, norms

@@ -3,11 +3,14 @@
 import jax
 import jax.numpy as jnp
 
+from ..dispatch import is_empty
 from .reference import for_cache
 
 
 def write_kv(cache: jax.Array, k: jax.Array, v: jax.Array, slots: jax.Array) -> jax.Array:
     """Store each token's key and value in its slot. A negative slot stores nothing."""
+    if is_empty(cache, k):
+        return cache
     pages, _, _, page_size, _ = cache.shape
     page = jnp.where(slots < 0, pages, slots // page_size)
     rows = for_cache(jnp.stack([k, v], axis=2), cache.dtype)

@@ -5,7 +5,15 @@ from typing import Any
 
 import jax
 
-from ..dispatch import Implementation, check_shapes, needs_half_precision, needs_multiple, select
+from ..dispatch import (
+    MAX_GRID,
+    Implementation,
+    check_shapes,
+    needs_at_most,
+    needs_half_precision,
+    needs_multiple,
+    select,
+)
 from ..quantized import Quantized, Weight
 from ..quantized.activations import round_for, takes_fp8
 from ..quantized.weight import FP8_BLOCK, format_of
@@ -49,6 +57,7 @@ def lacks(x: jax.Array, weights: Sequence[Weight]) -> str | None:
         needs_half_precision(x, *(w for w in weights if not isinstance(w, Quantized)))
         or needs_multiple(FP8_BLOCK if "fp8_block" in formats else 64, depth=x.shape[1])
         or needs_multiple(64, **sizes)
+        or needs_at_most(64 * MAX_GRID, outputs=sum(sizes.values()))
     )
 
 

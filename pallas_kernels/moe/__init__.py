@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from ..dispatch import (
     Gradient,
@@ -41,7 +42,7 @@ def fused_moe(
 
     `x` is [T, H], `gate_up` [E, 2, I, H], `down` [E, H, I], `weights` and `expert_ids` [T, k].
     No token is dropped. An id outside [0, E) adds zero and touches no expert, as does every row
-    from `num_tokens` on.
+    from `num_tokens` on. That is any integer, or an array whose product with k fits an int32.
 
     `gate_up` and `down` may be `Quantized`; FP8 weights multiply rows rounded to FP8. Their
     `biases` are [E, 2, I] and [E, H]. `activation` replaces `silu(gate) * up`. `fill` is the share
@@ -142,6 +143,8 @@ def _checked(
     check_same_dtype("fused_moe", x=x, **plain)
     if not 0 < fill <= 1:
         raise ValueError(f"fused_moe: fill must be above 0 and at most 1; got {fill}")
+    if isinstance(num_tokens, int | np.integer):  # Clipping an array would cost a launch.
+        num_tokens = min(max(int(num_tokens), 0), len(x))
     count = jnp.asarray(len(x) if num_tokens is None else num_tokens, jnp.int32).reshape(1)
     weights, expert_ids = weights.astype(jnp.float32), expert_ids.astype(jnp.int32)
     return x, gate_up, down, weights, expert_ids, count, tuple(biases)

@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 
+from ..dispatch import is_empty
 from ..grouped_matmul.xla import grouped_matmul
 from ..quantized import Quantized, Weight
 from ..quantized.activations import round_for
@@ -21,6 +22,8 @@ def fused_moe(
     """The weighted sum of each token's chosen experts. An id that names no expert adds 0."""
     experts, _, width, hidden = gate_up.shape
     tokens, k = expert_ids.shape
+    if is_empty(x, expert_ids) or not experts:
+        return jnp.zeros_like(x)
     chosen = (expert_ids >= 0) & (expert_ids < experts)
     ids = jnp.where(chosen, expert_ids, experts).reshape(-1)
     order = jnp.argsort(ids)

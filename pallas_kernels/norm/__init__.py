@@ -29,5 +29,6 @@ def add_rms_norm(
         implementation,
         kernel=functools.partial(hopper.add_rms_norm, eps=eps, scale=scale),
         portable=functools.partial(reference.add_rms_norm, eps=eps, scale=scale),
-        lacks=needs_multiple(64, width=stream.shape[1]),
+        lacks=needs_multiple(64, width=stream.shape[1])
+        or ("the kernel does not take float64" if stream.dtype == "float64" else None),
     )(stream, branch, weight)

@@ -28,7 +28,7 @@ def takes_fp8(w: Weight) -> bool:
 
 def round_for(w: Weight, x: jax.Array) -> jax.Array:
     """`x` [T, in] as the product with `w` sees it. Gradients pass through the rounding."""
-    return _round(x) if takes_fp8(w) else x
+    return _round(x) if takes_fp8(w) and x.size else x
 
 
 @jax.custom_jvp
@@ -37,7 +37,11 @@ def _round(x: jax.Array) -> jax.Array:
     scale, inverse = scale_for(jnp.abs(wide).max(axis=-1, keepdims=True))
     # Without the barrier, XLA may drop a cast that is undone at once.
     narrow = lax.optimization_barrier((wide * inverse).astype(FP8))
-    return (narrow.astype(jnp.float32) * scale).astype(x.dtype)
+    rounded = narrow.astype(jnp.float32) * scale
+    if x.dtype == jnp.float16:  # Its largest numbers round up to 2**16, which it lacks.
+        largest = float(jnp.finfo(x.dtype).max)
+        rounded = jnp.clip(rounded, -largest, largest)
+    return rounded.astype(x.dtype)
 
 
 _round.defjvps(lambda tangent, rounded, x: tangent)

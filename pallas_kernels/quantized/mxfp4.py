@@ -48,7 +48,8 @@ def to_pairs(words: jax.Array) -> list[jax.Array]:
 
 def decode_pairs(pairs: jax.Array) -> jax.Array:
     """From [..., n] pairs to [..., 2n] numbers. The bits of 0.5 are subnormal, and XLA flushes."""
-    bits = jnp.stack([pairs & 0xFFFF, pairs >> 16], axis=-1).reshape(*pairs.shape[:-1], -1)
+    bits = jnp.stack([pairs & 0xFFFF, pairs >> 16], axis=-1)
+    bits = bits.reshape(*pairs.shape[:-1], 2 * pairs.shape[-1])
     code = bits & 0x01C0
     size = jnp.where(code > 0x40, code + (126 << 7), code * 0xFC)
     return lax.bitcast_convert_type((size | (bits & 0x8000)) << 16, jnp.float32)
@@ -62,7 +63,7 @@ def decode(words: jax.Array, exponents: jax.Array) -> jax.Array:
 
 def encode(w: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Round float32 `w` [..., in] to a checkpoint's blocks [..., in / 32, 16] and exponents."""
-    w = w.reshape(*w.shape[:-1], -1, BLOCK)
+    w = w.reshape(*w.shape[:-1], w.shape[-1] // BLOCK, BLOCK)
     largest = lax.bitcast_convert_type(jnp.abs(w).max(axis=-1), jnp.int32)
     exponents = jnp.clip((largest >> 23) - 2, 1, MAX_EXPONENT)
     size = jnp.abs(w) / lax.bitcast_convert_type(exponents << 23, jnp.float32)[..., None]

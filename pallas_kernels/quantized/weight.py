@@ -114,12 +114,11 @@ def quantize(w: jax.Array, format: Format = "fp8") -> Quantized:
     *leading, out, depth = w.shape
     match format:
         case "fp8":
-            largest = jnp.abs(w).max(axis=-1, keepdims=True)
+            largest = jnp.abs(w).max(axis=-1, keepdims=True, initial=0)
         case "fp8_block":
             edges = [(0, 0)] * len(leading) + [(0, -size % FP8_BLOCK) for size in (out, depth)]
-            blocks = jnp.pad(w, edges).reshape(
-                *leading, -(-out // FP8_BLOCK), FP8_BLOCK, -1, FP8_BLOCK
-            )
+            rows, columns = (-(-size // FP8_BLOCK) for size in (out, depth))
+            blocks = jnp.pad(w, edges).reshape(*leading, rows, FP8_BLOCK, columns, FP8_BLOCK)
             largest = jnp.abs(blocks).max(axis=(-3, -1))
         case "mxfp4":
             if depth % mxfp4.BLOCK:
@@ -128,7 +127,7 @@ def quantize(w: jax.Array, format: Format = "fp8") -> Quantized:
         case _:
             raise ValueError(_unknown(format))
     scales = jnp.maximum(largest, 2.0**-100) / FP8_MAX
-    if format == "fp8":
+    if format == "fp8" and depth:
         scales = _best_scales(w, scales)
     values = w / _per_entry(scales, format, w.shape)
     return Quantized(jnp.clip(values, -FP8_MAX, FP8_MAX).astype(FP8), scales, format)
@@ -170,16 +169,16 @@ def pack_mxfp4(blocks: Any, scales: Any) -> Quantized:
             "mxfp4 needs uint8 blocks [..., out, in / 32, 16] and scales [..., out, in / 32]; got "
             f"{blocks.dtype}{list(blocks.shape)} and {scales.dtype}{list(scales.shape)}"
         )
-    if isinstance(scales, np.ndarray) and scales.max() > mxfp4.MAX_EXPONENT:
+    if isinstance(scales, np.ndarray) and scales.max(initial=0) > mxfp4.MAX_EXPONENT:
         raise ValueError(f"an mxfp4 scale is 2**{int(scales.max()) - 127}; the limit is 2**33")
     *leading, out, count = scales.shape
     rows = math.gcd(out, 64)
 
-    def by_tile(x: Any) -> Any:
-        x = x.reshape(*leading, out // rows, rows, count, -1).swapaxes(-2, -3)
-        return x.reshape(*x.shape[:-2], -1)
+    def by_tile(x: Any, each: int) -> Any:
+        x = x.reshape(*leading, out // rows, rows, count, each).swapaxes(-2, -3)
+        return x.reshape(*x.shape[:-2], rows * each)
 
-    return Quantized(by_tile(mxfp4.to_words(blocks)), by_tile(scales), "mxfp4")
+    return Quantized(by_tile(mxfp4.to_words(blocks), 4), by_tile(scales, 1), "mxfp4")
 
 
 def dequantize(w: Weight, dtype: DTypeLike = jnp.float32) -> jax.Array:

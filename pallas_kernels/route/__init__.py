@@ -5,7 +5,14 @@ import functools
 import jax
 import jax.numpy as jnp
 
-from ..dispatch import Implementation, check_shapes, needs_half_precision, needs_multiple, select
+from ..dispatch import (
+    Implementation,
+    check_shapes,
+    needs_at_most,
+    needs_half_precision,
+    needs_multiple,
+    select,
+)
 from ..linear.xla import linear
 from . import backward, hopper, reference
 
@@ -35,7 +42,6 @@ def route(
     experts, width = router_weight.shape
     if not 1 <= k <= experts:
         raise ValueError(f"route: k must be between 1 and the {experts} experts; got {k}")
-    too_many = f"{experts} experts exceed {hopper.MAX_EXPERTS}"
     return select(
         "route",
         implementation,
@@ -43,7 +49,8 @@ def route(
         portable=functools.partial(_portable, k=k, normalize=normalize),
         lacks=needs_half_precision(x, router_weight)
         or needs_multiple(64, width=width)
-        or (too_many if experts > hopper.MAX_EXPERTS else None),
+        or needs_at_most(hopper.MAX_EXPERTS, experts=experts)
+        or ("the kernel takes at least 2 experts" if experts == 1 else None),
         gradient=backward.gradient(k=k, normalize=normalize),
     )(x, router_weight, None if bias is None else bias.astype(jnp.float32))
 

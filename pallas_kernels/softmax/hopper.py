@@ -48,7 +48,7 @@ def choose_tiles(length: int) -> Tiles:
 def lacks(x: jax.Array) -> str | None:
     if x.dtype not in (jnp.float32, jnp.bfloat16, jnp.float16):
         return f"the kernel takes float32, bfloat16 or float16, not {x.dtype}"
-    return None if x.size else "the array is empty"
+    return None
 
 
 def slower(x: jax.Array, axis: int) -> str | None:
