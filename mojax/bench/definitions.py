@@ -1,7 +1,7 @@
 """The sizes and prompts of the workloads. No JAX: the script for vLLM's side reads them too."""
 
 import random
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 Record = dict[str, Any]
@@ -29,6 +29,18 @@ class Prompts:
 
     def draw(self, lengths: Iterable[int]) -> list[list[int]]:
         return [self._rng.choices(self._vocabulary, k=length) for length in lengths]
+
+
+def decode_prompt(batch: int) -> int:
+    """The prompts' length at any batch size: that of the nearest listed one at or below it."""
+    return DECODE_PROMPTS[max(size for size in DECODE_PROMPTS if size <= batch)]
+
+
+def check_decode_lengths(lengths: Sequence[int]) -> None:
+    if len(lengths) != 2 or not 0 < lengths[0] < lengths[1]:
+        raise ValueError(
+            f"decode lengths must be two positive numbers, the smaller first; got {list(lengths)}"
+        )
 
 
 def mixed_lengths() -> tuple[list[int], list[int]]:

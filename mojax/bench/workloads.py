@@ -28,11 +28,18 @@ class Run:
 
 
 class Bench:
-    """Measures an engine. Each workload yields (name, record) pairs as it goes."""
+    """Measures an engine. Each workload yields (name, record) pairs as it goes.
 
-    def __init__(self, llm: LLM, *, repeats: int = 3) -> None:
+    A decode step's time is the difference between answers of the two `decode_lengths`.
+    """
+
+    def __init__(
+        self, llm: LLM, *, repeats: int = 3, decode_lengths: Sequence[int] | None = None
+    ) -> None:
         if repeats < 1:
             raise ValueError(f"repeats must be at least 1, got {repeats}")
+        self._decode_lengths = decode_lengths or definitions.DECODE_LENGTHS
+        definitions.check_decode_lengths(self._decode_lengths)
         self._llm = llm
         self._repeats = repeats
         self._limits = llm.stats()
@@ -41,14 +48,14 @@ class Bench:
         self._greedy: dict[int, Record] = {}
         self.floors = Floors.of(llm.model, self._limits["kv_cache_dtype"])
 
-    def run(self, workloads: Sequence[str]) -> Results:
-        """The named workloads, in order."""
+    def run(self, workloads: Sequence[str], batches: Sequence[int] | None = None) -> Results:
+        """The named workloads, in order. `batches` are those of `decode`."""
         definitions.check_names("workload", workloads, WORKLOADS)
         for workload in workloads:
-            yield from getattr(self, workload)()
+            yield from self.decode(batches) if workload == "decode" else getattr(self, workload)()
 
     def decode(self, batches: Sequence[int] | None = None) -> Results:
-        """The time of a greedy decode step, at each batch size of `DECODE_PROMPTS` or some."""
+        """The time of a greedy decode step, at these batch sizes or those of `DECODE_PROMPTS`."""
         for batch in batches or definitions.DECODE_PROMPTS:
             record = self._greedy[batch] = self._decode(batch, "greedy")
             yield f"decode_batch_{batch}", record
@@ -76,7 +83,7 @@ class Bench:
         yield "throughput", self._skip(1, longest) or self._throughput(prompts, answers)
 
     def _decode(self, batch: int, sampler: str) -> Record:
-        prompt, (few, many) = definitions.DECODE_PROMPTS[batch], definitions.DECODE_LENGTHS
+        prompt, (few, many) = definitions.decode_prompt(batch), self._decode_lengths
         if skipped := self._skip(batch, prompt + many):
             return skipped
 

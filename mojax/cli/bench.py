@@ -4,6 +4,7 @@ import json
 import os
 import re
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
@@ -11,6 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from rich.console import Console
 from typer import Argument, Option
 
+from mojax.bench import definitions
 from mojax.bench.definitions import MAX_MODEL_LEN, Record, check_names
 from mojax.cli.info import versions
 from mojax.cli.options import EngineOptions, OptionGroup
@@ -74,6 +76,13 @@ def bench(
     repeats: Annotated[
         int | None, Option(min=1, help="Runs of each decode and prefill timing (3).")
     ] = None,
+    batches: Annotated[
+        str | None, Option(metavar="N,...", help="The decode workload's batch sizes (1,8,32,128).")
+    ] = None,
+    decode_lengths: Annotated[
+        str | None,
+        Option(metavar="N,M", help="Decode is timed between answers of these lengths (32,160)."),
+    ] = None,
     kernels: Annotated[
         bool, Option("--kernels", help="Measure single operations instead of a model.")
     ] = False,
@@ -90,7 +99,12 @@ def bench(
 
     Weights are random and bfloat16, and prefix caching is off, unless options say otherwise.
     """
-    offline = {"workloads": workloads or more_workloads, "repeats": repeats} | engine.given()
+    offline = {
+        "workloads": workloads or more_workloads,
+        "repeats": repeats,
+        "batches": batches,
+        "decode_lengths": decode_lengths,
+    } | engine.given()
     if load.url is not None:
         others = {"kernels": kernels or None, "operations": operations, "peers": peers}
         _refuse("--url", offline | others)
@@ -108,7 +122,9 @@ def bench(
         raise ValueError(f"unexpected argument {more_workloads[0]!r}")
     else:
         names = _split((workloads or ["decode,prefill,throughput"]) + (more_workloads or []))
-        _bench_model(model, names, repeats or 3, engine, _Results(out))
+        sizes = _numbers("--batches", batches, definitions.DECODE_PROMPTS)
+        lengths = _numbers("--decode-lengths", decode_lengths, definitions.DECODE_LENGTHS)
+        _bench_model(model, names, repeats or 3, sizes, lengths, engine, _Results(out))
 
 
 def start_engine(model: str, engine: EngineOptions, progress: Progress) -> "LLM":
@@ -123,7 +139,7 @@ def start_engine(model: str, engine: EngineOptions, progress: Progress) -> "LLM"
 
 
 class _Results:
-    """Records by name, each printed and saved as it comes."""
+    """Records by name, each printed and saved as it comes. A later one replaces its namesake."""
 
     def __init__(self, path: Path | None) -> None:
         self.records: dict[str, Record] = {}
@@ -139,7 +155,13 @@ class _Results:
 
 
 def _bench_model(
-    model: str, workloads: list[str], repeats: int, engine: EngineOptions, results: _Results
+    model: str,
+    workloads: list[str],
+    repeats: int,
+    batches: list[int],
+    decode_lengths: list[int],
+    engine: EngineOptions,
+    results: _Results,
 ) -> None:
     start = time.perf_counter()
     from mojax.bench import Bench, table
@@ -147,12 +169,14 @@ def _bench_model(
     from pallas_kernels.dispatch import record_choices
 
     check_names("workload", workloads, WORKLOADS)
+    definitions.check_decode_lengths(decode_lengths)
     with Progress() as progress, record_choices() as choices:
         llm = start_engine(model, engine, progress)
         llm.warmup()
     startup_seconds = time.perf_counter() - start
 
-    runner = Bench(llm, repeats=repeats)
+    runner = Bench(llm, repeats=repeats, decode_lengths=decode_lengths)
+    floors = runner.floors
     setup = {
         "model": Path(model).resolve().name,
         "quantization": llm.model.quantization,
@@ -160,10 +184,14 @@ def _bench_model(
         "startup_seconds": startup_seconds,
         **_describe(llm, choices),
         "repeats": repeats,
-        "ceilings": vars(runner.floors.ceilings),
+        "batches": batches,
+        "decode_lengths": decode_lengths,
+        "ceilings": vars(floors.ceilings),
+        "offloaded_layers": floors.offloaded_layers,
+        "link_bytes_per_s": floors.link_bytes_per_s if floors.offloaded_layers else None,
     }
     results.add("setup", setup)
-    for name, record in runner.run(workloads):
+    for name, record in runner.run(workloads, batches):
         results.add(name, record)
     Console(width=100).print(table(results.records))
 
@@ -226,6 +254,14 @@ def _refuse(mode: str, options: dict[str, Any]) -> None:
 def _split(values: list[str] | None) -> list[str]:
     """The names in an option that may be repeated, or hold several with commas between."""
     return list(dict.fromkeys(name for value in values or [] for name in value.split(",")))
+
+
+def _numbers(option: str, value: str | None, default: Iterable[int]) -> list[int]:
+    if value is None:
+        return list(default)
+    if not re.fullmatch(r"[1-9]\d*(,[1-9]\d*)*", value):
+        raise ValueError(f"{option} takes positive integers with commas between, got {value!r}")
+    return [int(number) for number in value.split(",")]
 
 
 def check_writable(path: Path) -> None:

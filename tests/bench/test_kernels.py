@@ -1,5 +1,6 @@
 import json
 from dataclasses import replace
+from unittest.mock import Mock
 
 import jax
 import numpy as np
@@ -38,12 +39,41 @@ def test_a_failure_costs_only_its_own_figure(monkeypatch, capsys):
     broken = replace(case.ours, function=lambda x, **options: x @ x)
     cases = [replace(case, shape="a", ours=broken), replace(case, shape="b", xla=broken)]
     monkeypatch.setitem(OPERATIONS, "softmax", lambda sizes: cases)
-    (_, first), (_, second) = results = list(kernels.measure(["softmax"], ["xla"]))
+    *_, (_, first), (_, second) = results = list(kernels.measure(["softmax"], ["xla"]))
     assert first["error"].startswith("TypeError: dot_general") and first["peers"]["xla"]["us"] > 0
     assert second["peers"]["xla"] == {"error": first["error"]} and second["us"] > 0
     assert kernels.table(dict(results)).row_count == 2
     assert main(["bench", "--kernels", "--operations=softmax", "--peers=none"]) == 1
     assert "softmax: a" in capsys.readouterr().err
+
+
+def test_our_figures_are_out_before_a_peer_is_touched(monkeypatch):
+    def fatal(x):
+        raise KeyboardInterrupt
+
+    case = next(OPERATIONS["softmax"](CPU_SIZES))
+    cases = [replace(case, shape=shape, xla=replace(case.xla, function=fatal)) for shape in "ab"]
+    monkeypatch.setitem(OPERATIONS, "softmax", lambda sizes: cases)
+    monkeypatch.setattr(Program, "seconds", lambda *_: 0.5)
+    results = kernels.measure(["softmax"], ["xla"])
+    assert [next(results)[1]["us"] for _ in cases] == [5e5, 5e5]
+    with pytest.raises(KeyboardInterrupt):
+        next(results)
+
+
+def test_a_gpu_compiles_calls_apart(monkeypatch):
+    program = Mock(compiler_options=None, normals=set)
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    with kernels._Compiler() as compiler:
+        compiler.timer(program)()
+    [options] = program.trace().lower().compile.call_args.args
+    assert options["xla_gpu_dot_merger_threshold_mb"] == 0
+
+
+def test_the_largest_peers_are_not_autotuned():
+    cases = OPERATIONS["grouped_matmul"](Sizes())
+    untuned = [c.shape for c in cases if c.xla.compiler_options == {"xla_gpu_autotune_level": 0}]
+    assert untuned == ["Qwen3, 8,192 tok", "Qwen3, 8,192 tok skewed", "Mixtral, 8,192 tok"]
 
 
 def test_every_call_is_computed_in_full_on_data_of_its_own():
@@ -118,6 +148,9 @@ def test_a_training_step_of_the_layer_is_three_times_the_forward_work():
         ([], "name a MODEL"),
         (["model", "--kernels"], "--kernels takes no MODEL"),
         (["--kernels", "--dtype=float32"], "--kernels takes no dtype"),
+        (["--kernels", "--batches=1"], "--kernels takes no batches"),
+        (["model", "--batches=1,0"], "--batches takes positive integers"),
+        (["model", "--decode-lengths=8,8"], "the smaller first; got [8, 8]"),
         (["model", "--peers=xla"], "need --kernels"),
         (["--kernels", "--operations=sofmax"], "unknown operation 'sofmax'"),
         (["--kernels", "--peers=xla,tf"], "unknown peer 'tf'"),

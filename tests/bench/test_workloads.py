@@ -42,6 +42,8 @@ def test_command_writes_and_prints_every_result(folder, tmp_path, capsys):
     assert list(results) == ["setup", *names]
     assert results["setup"]["engine_args"] == LIMITS
     assert results["setup"]["kv_cache_tokens"] == 512
+    recorded = ("batches", "decode_lengths", "offloaded_layers", "link_bytes_per_s")
+    assert [results["setup"][key] for key in recorded] == [[1, 4], [2, 34], 0, None]
     assert results["setup"]["attention_backend"] == results["setup"]["moe_backend"] == "xla"
 
     decode, prefill, sampling = (results[name] for name in (names[1], "prefill", sampled[-1]))
@@ -55,6 +57,19 @@ def test_command_writes_and_prints_every_result(folder, tmp_path, capsys):
     for name in names:
         assert f"RESULT {name}: {json.dumps(results[name])}" in printed
         assert f"\n {name} " in printed
+
+
+@pytest.mark.slow
+def test_a_short_offloaded_run_records_its_settings(folder, tmp_path):
+    out = tmp_path / "result.json"
+    options = ["--workloads=decode", "--batches=2", "--decode-lengths=3,19", "--cpu-offload-gb=1"]
+    assert main(["bench", str(folder), f"--out={out}", *options, *LIMIT_OPTIONS]) == 0
+    results = json.loads(out.read_text())
+    setup = results["setup"]
+    assert list(results) == ["setup", "decode_batch_2"]
+    assert (setup["batches"], setup["decode_lengths"]) == ([2], [3, 19])
+    assert setup["offloaded_layers"] == CONFIG["num_hidden_layers"]
+    assert 0 < setup["link_bytes_per_s"] < float("inf")
 
 
 def test_prompts_are_reproducible_and_repeats_are_counted(llm, monkeypatch):
@@ -71,6 +86,14 @@ def test_prompts_are_reproducible_and_repeats_are_counted(llm, monkeypatch):
     assert calls == [([rng.choices(range(256), k=8)], length) for length in (2, 2, 34, 34)]
     assert (name, record["steps"]) == ("decode_batch_1", [2, 34])
     assert record["experts_touched"] == pytest.approx(2, abs=0.15)
+
+
+def test_batches_and_answers_can_be_chosen(llm):
+    [(name, record)] = Bench(llm, repeats=1, decode_lengths=(3, 7)).run(["decode"], batches=[2])
+    short, long = record["seconds"]
+    assert (name, record["prompt_tokens"]) == ("decode_batch_2", 8)
+    assert record["steps"][1] - record["steps"][0] == 4
+    assert record["ms_per_step"] == 1000 * (long - short) / 4
 
 
 def test_workloads_that_do_not_fit_are_skipped(llm, monkeypatch):

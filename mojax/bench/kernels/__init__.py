@@ -19,6 +19,8 @@ from pallas_kernels import Implementation
 from pallas_kernels.dispatch import record_choices
 
 PEERS = {"xla": "XLA", "cudnn": "cuDNN", "torch": "torch"}
+# XLA would merge the matmuls of calls that share an operand.
+GPU_OPTIONS = GRAPH_OPTIONS | {"xla_gpu_dot_merger_threshold_mb": 0}
 
 type Timer = Callable[[], float]
 
@@ -30,35 +32,48 @@ def measure(
     implementation: Implementation = "auto",
     progress: Callable[[str, int, int], None] | None = None,
 ) -> Iterator[tuple[str, Record]]:
-    """Compile everything, then yield a name and a record for each case as it is timed.
+    """Yield a name and a record for each case as it is timed, and then again with its peers.
 
+    No peer is compiled or run until all of our own figures are out: its failure may be fatal.
     A program that fails leaves an "error" in its record. torch is left out if it is not installed.
     """
     check_names("operation", operations, OPERATIONS)
     check_names("peer", peers, PEERS)
     on_cpu = jax.default_backend() == "cpu"
     sizes = CPU_SIZES if on_cpu else Sizes()
-    rows: list[tuple[str, Case, str, dict[str, Timer]]] = []
-    with _Compiler() as compiler:
-        timer = compiler.timer
-        for operation in operations:
-            for case in OPERATIONS[operation](sizes):
-                with record_choices() as choices:
-                    timers = {"ours": timer(case.with_implementation(implementation))}
-                if "xla" in peers:
-                    timers["xla"] = timer(case.xla)
-                if "cudnn" in peers and case.cudnn and not on_cpu:
-                    timers["cudnn"] = timer(case.cudnn)
-                if "torch" in peers and importlib.util.find_spec("torch"):
-                    program = case.cudnn or case.ours
-                    timers["torch"] = functools.partial(_time_torch, operation, program, sizes)
-                rows.append((operation, case, choices[0].implementation if choices else "", timers))
-        compiler.wait(progress or (lambda stage, done, total: None))
+    progress = progress or (lambda stage, done, total: None)
+    cases = [(operation, case) for operation in operations for case in OPERATIONS[operation](sizes)]
 
-    for operation, case, chosen, timers in rows:
-        timings = {name: _attempt(timer) for name, timer in timers.items()}
+    ours: list[tuple[Timer, str]] = []
+    with _Compiler() as compiler:
+        for _, case in cases:
+            with record_choices() as choices:
+                timer = compiler.timer(case.with_implementation(implementation))
+            ours.append((timer, choices[0].implementation if choices else ""))
+        compiler.wait(progress)
+    results: list[tuple[str, Record]] = []
+    for (operation, case), (timer, chosen) in zip(cases, ours):
         record = {"operation": operation, "shape": case.shape, "implementation": chosen}
-        yield f"{operation}: {case.shape}", record | _figures(case, timings.pop("ours"), timings)
+        results.append((f"{operation}: {case.shape}", record | _figures(case, _attempt(timer))))
+        yield results[-1]
+    if not peers:
+        return
+
+    theirs: list[dict[str, Timer]] = []
+    with _Compiler() as compiler:
+        for operation, case in cases:
+            timers = {"xla": compiler.timer(case.xla)} if "xla" in peers else {}
+            if "cudnn" in peers and case.cudnn and not on_cpu:
+                timers["cudnn"] = compiler.timer(case.cudnn)
+            if "torch" in peers and importlib.util.find_spec("torch"):
+                program = case.cudnn or case.ours
+                timers["torch"] = functools.partial(_time_torch, operation, program, sizes)
+            theirs.append(timers)
+        compiler.wait(progress)
+    for (name, record), timers in zip(results, theirs):
+        timings = {peer: _beside(record, _attempt(timer)) for peer, timer in timers.items()}
+        if timings:
+            yield name, record | {"peers": timings}
 
 
 class _Compiler(ThreadPoolExecutor):
@@ -69,7 +84,7 @@ class _Compiler(ThreadPoolExecutor):
         self._futures: dict[object, Future] = {}
 
     def timer(self, program: Program) -> Timer:
-        options = {} if jax.default_backend() == "cpu" else dict(GRAPH_OPTIONS)
+        options = {} if jax.default_backend() == "cpu" else dict(GPU_OPTIONS)
         options.update(program.compiler_options or {})
         for normal in program.normals() - self._futures.keys():
             self._futures[normal] = self.submit(sampler, normal)
@@ -103,23 +118,24 @@ def _attempt(timer: Timer) -> Record:
         return {"error": f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"}
 
 
-def _figures(case: Case, ours: Record, peers: dict[str, Record]) -> Record:
+def _beside(ours: Record, peer: Record) -> Record:
+    return peer | {"speedup": peer["us"] / ours["us"]} if "us" in ours and "us" in peer else peer
+
+
+def _figures(case: Case, ours: Record) -> Record:
     if "error" in ours:
-        return ours | {"peers": peers}
+        return ours | {"peers": {}}
     seconds, limits = ours["us"] / 1e6, ceilings("bfloat16", roomy=True)
     floors = {
         "memory": case.bytes_moved / limits.read_bytes_per_s,
         "compute": case.flops / limits.matmul_flops,
     }
-    for peer in peers.values():
-        if "us" in peer:
-            peer["speedup"] = peer["us"] / ours["us"]
     return ours | {
         "tb_per_s": case.bytes_moved / seconds / 1e12,
         "tflop_per_s": case.flops / seconds / 1e12,
         "bound": max(floors, key=floors.__getitem__),
         "share_of_ceiling": max(floors.values()) / seconds,
-        "peers": peers,
+        "peers": {},
     }
 
 

@@ -166,8 +166,9 @@ def grouped_matmul(sizes: Sizes) -> Iterator[Case]:
             rows = tokens * experts.chosen
             shared = Normal((rows, depth)), Normal((experts.total, depth, width), 0.02)
             ours = Program(call, [count.astype(np.int32) for count in counts], shared)
-            # XLA copies the rows once for each group: up to 34 GB, too much to try variants on.
-            huge = experts.total * rows * depth * BYTES > 4 * Sizes.traffic
+            # XLA multiplies a copy of all rows by each group's matrix. At up to 34 GB and 53 TFLOP,
+            # that is too much to try variants on.
+            huge = 2 * experts.total * rows * depth * width > 1e13
             options = {"xla_gpu_autotune_level": 0} if huge else None
             xla = Program(ragged_dot, ours.turns[:1], shared, compiler_options=options)
             moved = touched + rows * (depth + width) * BYTES
