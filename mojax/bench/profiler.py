@@ -14,7 +14,7 @@ from rich.text import Text
 
 from mojax import LLM, SamplingParams
 from mojax.bench import traces
-from mojax.bench.definitions import PREFILL_PROMPT, Prompts, check_names
+from mojax.bench.definitions import PREFILL_PROMPT, Prompts, check_names, decode_prompt
 from mojax.bench.traces import Launch
 from mojax.engine.loop import Engine
 from mojax.engine.options import check_integer
@@ -22,7 +22,6 @@ from mojax.engine.runner import Runner
 from mojax.prompts import read_prompt
 
 PHASES = ("decode", "prefill")
-DECODE_PROMPT = 1024
 
 
 @dataclass
@@ -113,7 +112,10 @@ def profile(
     pages = limits["total_pages"] // batch
     room = min(limits["max_model_len"], pages * limits["block_size"])
     if phase == "decode":
-        usual, most = min(DECODE_PROMPT, room // 2), room - steps - 3
+        most = room - steps - 3
+        # The first requests gain a token in each step that reads `chunk` tokens of later prompts.
+        chunk = max(1, limits["max_num_batched_tokens"] - batch + 1)
+        usual = min(decode_prompt(batch), most * chunk // (chunk + batch - 1))
     else:
         most = min(room - 1, limits["max_num_batched_tokens"] // batch)
         usual = min(PREFILL_PROMPT, most)

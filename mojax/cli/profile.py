@@ -19,7 +19,8 @@ def profile(
     *,
     batch: Annotated[int, Option(min=1, help="Requests in the decode step.")] = 1,
     prompt_tokens: Annotated[
-        int | None, Option(min=1, help="Their prompts' length: 1,024 if that fits.")
+        int | None,
+        Option(min=1, help="Their prompts' length: 1,024, or 256 from batch 128 up, if that fits."),
     ] = None,
     prefill_tokens: Annotated[
         int | None, Option(min=1, help="The prefill step's length: 8,192 if that fits.")

@@ -1,12 +1,13 @@
 import json
 import os
 from dataclasses import replace
+from unittest.mock import Mock
 
 import jax
 import pytest
 
 from mojax import LLM, SamplingParams
-from mojax.bench import profile, traces
+from mojax.bench import definitions, profile, profiler, traces
 from mojax.bench.profiler import Cost, Profile
 from mojax.bench.traces import Launch
 from mojax.cli import main
@@ -120,6 +121,26 @@ def test_a_batch_that_fills_the_cache_is_admitted_at_once(folder):
     assert llm.stats()["preemptions"] == 0
 
 
+@pytest.mark.parametrize(("batch", "length"), [(1, 1024), (64, 1024), (128, 256), (1024, 102)])
+def test_decode_prompts_are_the_benchmarks_if_they_fit(batch, length, monkeypatch):
+    monkeypatch.undo()  # the real sizes
+    llm = Mock()
+    llm.stats.return_value = {
+        "running": 0, "waiting": 0, "total_pages": 4907, "block_size": 32, "max_model_len": 9216,
+        "max_num_seqs": 1024, "max_num_batched_tokens": 8192,
+    }  # fmt: skip
+    llm._engine.runner.limits.most_steps.return_value = 1
+    monkeypatch.setattr(profiler, "_decode", lambda llm, lengths, *_: lengths)
+    assert profile(llm, batch=batch).launches == [length] * batch
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("batch", [1, 4])
+def test_prompts_that_are_cut_to_fit_last_for_the_steps(llm, batch, monkeypatch):
+    monkeypatch.setattr(definitions, "DECODE_PROMPTS", {1: 1024})
+    assert profile(llm, batch=batch, steps=2).launches
+
+
 def test_what_does_not_fit_is_refused(llm):
     with pytest.raises(ValueError, match="batch=5 is more than max_num_seqs=4"):
         profile(llm, batch=5)
@@ -138,7 +159,7 @@ def test_command_prints_both_steps_and_writes_their_trace(folder, tmp_path, caps
     out = tmp_path / "trace.json"
     assert main(["profile", str(folder), "--batch=2", f"--out={out}", *LIMIT_OPTIONS]) == 0
     printed = capsys.readouterr().out
-    assert "decode, batch 2, prompts of 64" in printed and "prefill, batch 1" in printed
+    assert "decode, batch 2, prompts of 8" in printed and "prefill, batch 1" in printed
     events = json.loads(out.read_text())["traceEvents"]
     for track in (1, 2):
         assert {"attention", "moe", "sample"} <= {e["name"] for e in events if e["tid"] == track}
