@@ -34,7 +34,7 @@ def draw(ours: Results, theirs: Results) -> Figure:
     ]
     if not panels:
         raise ValueError("the two files have no workload in common")
-    for key in ("model", "gpu"):
+    for key in ("model", "gpu", "quantization"):
         if ours["setup"][key] != theirs["setup"][key]:
             raise ValueError(f"the {key} differs: {ours['setup'][key]}, {theirs['setup'][key]}")
 

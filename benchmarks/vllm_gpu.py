@@ -13,7 +13,7 @@ import os
 import statistics
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -34,7 +34,10 @@ ENVIRONMENT = {
     # All requests are greedy, so FlashInfer need not be installed.
     "VLLM_USE_FLASHINFER_SAMPLER": "0",
 }
-INTO_RESIDUAL = ("o_proj.weight", "down_proj.weight", "w2_weight")
+# The ends of vLLM's names for the weights on which even routing depends.
+EMBEDDING = ("embed_tokens.weight", "embedding.weight")
+EXPERTS_UP, EXPERTS_DOWN = "w13_weight", "w2_weight"
+INTO_RESIDUAL = ("o_proj.weight", "down_proj.weight", EXPERTS_DOWN)
 FP8_RANGE = 6  # standard deviations
 MXFP4_RMS = 2.93  # of random codes
 
@@ -52,11 +55,10 @@ class Worker:
 
         torch.manual_seed(0)
         named = {name: p.data for name, p in self.get_model().named_parameters()}
+        _check_names(named)
         with torch.inference_mode():  # and all in place, as CUDA graphs hold the addresses
             for name, tensor in named.items():
-                std = (
-                    1 if "embed_tokens" in name else 0.002 if name.endswith(INTO_RESIDUAL) else 0.02
-                )
+                std = _deviation(name)
                 if "scale" in name.split(".")[-1]:
                     continue  # set along with its matrix
                 if tensor.ndim < 2 or name.endswith("bias"):
@@ -77,7 +79,7 @@ class Worker:
         torch.cuda.synchronize()
 
     def mojax_describe(self) -> Record:
-        """The kernels and limits that vLLM settled on."""
+        """The format, kernels and limits that vLLM settled on."""
         import torch
 
         modules = list(self.get_model().modules())
@@ -85,8 +87,12 @@ class Worker:
         experts = {m.experts_cls.__name__ for m in methods if getattr(m, "experts_cls", None)}
         attention = {_attention_name(m) for m in modules if hasattr(m, "attn_backend")}
         compiler, scheduler = self.vllm_config.compilation_config, self.vllm_config.scheduler_config
+        named = self.get_model().named_parameters()
+        down = next(tensor for name, tensor in named if name.endswith(EXPERTS_DOWN))
+        fp8 = "fp8" if down.dtype == torch.float8_e4m3fn else None
         limits = ("async_scheduling", "max_num_batched_tokens", "max_num_seqs")
         return {
+            "quantization": fp8 if down.is_floating_point() else "mxfp4",  # as mojax names it
             "gpu": torch.cuda.get_device_name(),
             "attention_backend": ", ".join(sorted(attention)),
             "moe_backend": ", ".join(sorted(experts)),
@@ -95,6 +101,19 @@ class Worker:
             "cudagraph_mode": compiler.cudagraph_mode.name,
             **{name: getattr(scheduler, name) for name in limits},
         }
+
+
+def _check_names(names: Collection[str]) -> None:
+    for endings in EMBEDDING, (EXPERTS_UP,), (EXPERTS_DOWN,):
+        if not any(name.endswith(endings) for name in names):
+            raise RuntimeError(
+                f"vLLM's model has no parameter *{' or *'.join(endings)} to redraw, so its routing "
+                "would not be comparable with mojax's"
+            )
+
+
+def _deviation(name: str) -> float:
+    return 1 if name.endswith(EMBEDDING) else 0.002 if name.endswith(INTO_RESIDUAL) else 0.02
 
 
 def _attention_name(layer: Any) -> str:
@@ -220,10 +239,10 @@ def _run(folder: Path, args: argparse.Namespace) -> Iterator[tuple[str, Record]]
     packages = ("vllm", "torch", "triton", "transformers")
     setup = {
         "model": folder.name,
-        "quantization": args.quantization,
         "kv_cache_dtype": args.kv_cache_dtype,
         "cpu_offload_gb": args.cpu_offload_gb,
         "engine_args": args.engine_args,
+        "tile_tables": os.environ.get("VLLM_TUNED_CONFIG_FOLDER"),
         "startup_seconds": startup_seconds,
         "kv_cache_tokens": workloads.kv_cache_tokens,
         **described,

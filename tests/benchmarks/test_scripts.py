@@ -7,7 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 from types import SimpleNamespace as Bag
-from unittest.mock import Mock
+from unittest.mock import MagicMock, Mock
 
 import pytest
 
@@ -20,7 +20,7 @@ def engine(monkeypatch):
         return [Bag(outputs=[Bag(token_ids=[i] * p.max_tokens)]) for i, p in enumerate(params)]
 
     llm = Mock(generate=Mock(side_effect=generate))
-    llm.collective_rpc.return_value = [{"gpu": "H100"}]
+    llm.collective_rpc.return_value = [{"gpu": "H100", "quantization": None}]
     llm.llm_engine.vllm_config.model_config.get_vocab_size.return_value = 1000
     llm.llm_engine.vllm_config.cache_config = Bag(block_size=16, num_gpu_blocks=3000)
     monkeypatch.setitem(sys.modules, "vllm", Bag(LLM=lambda **options: llm, SamplingParams=Bag))
@@ -51,6 +51,33 @@ def test_vllm_gets_the_prompts_and_reports_the_keys_of_mojax_bench(engine, resul
     assert results["throughput"]["output_tokens"] == 144160
 
 
+@pytest.mark.parametrize("embedding", ["model.embed_tokens.weight", "model.embedding.weight"])
+def test_vllms_embedding_and_experts_are_redrawn_or_missed_aloud(embedding, monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch", MagicMock())
+
+    def deviations(names):
+        worker, parameters = vllm_gpu.Worker(), {name: Mock(data=Mock(ndim=2)) for name in names}
+        worker.get_model = lambda: Bag(named_parameters=parameters.items)
+        worker.mojax_draw_weights()
+        return [p.data.normal_.call_args.kwargs["std"] for p in parameters.values()]
+
+    names = [embedding, "mlp.experts.w13_weight", "mlp.experts.w2_weight"]
+    assert deviations(names) == [1, 0.02, 0.002]
+    for missing in names:
+        with pytest.raises(RuntimeError, match=f"no parameter .*{missing[-9:]}"):
+            deviations(set(names) - {missing})
+
+
+@pytest.mark.parametrize(
+    ("dtype", "format"), [("bfloat16", None), ("float8_e4m3fn", "fp8"), ("uint8", "mxfp4")]
+)
+def test_vllms_quantization_is_that_of_its_experts(dtype, format, monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch", Mock(float8_e4m3fn="float8_e4m3fn"))
+    down = Bag(dtype=dtype, is_floating_point=lambda: "float" in dtype)
+    model = Bag(modules=list, named_parameters={"experts.w2_weight": down}.items)
+    assert vllm_gpu.Worker.mojax_describe(Mock(get_model=lambda: model))["quantization"] == format
+
+
 def test_vllm_script_runs_from_anywhere_without_jax(tmp_path):
     command = [sys.executable, "-S", "-X", "importtime", Path(vllm_gpu.__file__), "--help"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
@@ -75,3 +102,5 @@ def test_chart_shows_what_both_measured(results, tmp_path, capsys):
     assert "mojax's file first" in capsys.readouterr().err
     with pytest.raises(ValueError, match="the gpu differs: H200, H100"):
         chart.draw(ours | {"setup": ours["setup"] | {"gpu": "H200"}}, results)
+    with pytest.raises(ValueError, match="the quantization differs: fp8, None"):
+        chart.draw(ours | {"setup": ours["setup"] | {"quantization": "fp8"}}, results)
