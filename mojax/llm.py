@@ -126,7 +126,7 @@ class LLM:
         self._recall: Callable[[], Decoder | None] = lambda: None
         self._reload: Callable[[], Decoder] | None = None
         if not isinstance(model, Decoder):
-            how |= parallelism.load_options(config)
+            how |= parallelism.load_options(config, str(folder))
             model = checkpoint.load(
                 model,
                 **how,

@@ -21,6 +21,7 @@ from mojax.models.checkpoint.memory import (
     offloaded_bytes,
     size_text,
 )
+from mojax.models.checkpoint.metadata import read_scheme
 from mojax.models.checkpoint.outline import expert_matrices, offloaded_layers, share_bytes
 from mojax.models.mesh import TENSOR, check_layout, make_mesh
 from mojax.models.offload import on_host
@@ -87,10 +88,11 @@ class Parallelism:
         if self.enable_expert_parallel is not None:
             check_flag("enable_expert_parallel", self.enable_expert_parallel)
 
-    def load_options(self, config: Config) -> dict[str, Any]:
+    def load_options(self, config: Config, folder: Folder) -> dict[str, Any]:
         """What to pass to `load`. A layout that does not divide the model is refused."""
         data, tensor = int(self.data_parallel_size or 1), int(self.tensor_parallel_size or 1)
-        check_layout(config, data, tensor, spread := bool(self.enable_expert_parallel))
+        spread, scheme = bool(self.enable_expert_parallel), read_scheme(Path(folder))
+        check_layout(config, data, tensor, spread, scheme.format if scheme else None)
         mesh = make_mesh(data, tensor) if data * tensor > 1 else None
         return {"mesh": mesh, "enable_expert_parallel": spread}
 

@@ -16,6 +16,7 @@ from pallas_kernels import Implementation
 from pallas_kernels.quantized.weight import Format
 
 from ..decoder import Decoder
+from ..mesh import DATA, TENSOR, check_layout
 from ..quantized import QuantizedWeight
 from .dummy import draw_weights
 from .formats import can_take, choose_scheme, formats_under
@@ -89,6 +90,10 @@ def read_outline(
 ) -> Decoder:
     """The `outline` of what `load` gives with these options, from config.json alone."""
     config, scheme = read_config(folder), choose_scheme(read_scheme(folder), quantization)
+    if scheme and isinstance(mesh := options.get("mesh"), Mesh):
+        # The decoder's own refusal would list layouts that only plain weights can take.
+        sizes = mesh.shape.get(DATA, 1), mesh.shape.get(TENSOR, 1)
+        check_layout(config, *sizes, bool(options.get("enable_expert_parallel")), scheme.format)
     formats = formats_under(scheme, read_family(folder).published)
     return outline(config, formats, dtype=choose_dtype(dtype, folder), **options)
 

@@ -211,6 +211,10 @@ def test_blocks_are_sharded_whole_or_refused_before_loading(tmp_path):
     message = "384 columns of an expert .* cutting a block of 128.* Valid: tensor_parallel_size 1 "
     with pytest.raises(ValueError, match=message + ".*tensor_parallel_size 1, 2 on 1, 2, 3, 6"):
         load(tmp_path / "fp8", mesh=make_mesh(1, 2), progress=lambda *_: pytest.fail("loaded"))
+    with pytest.raises(ValueError, match=r"by 5 devices\. Valid: tensor_parallel_size 1 with"):
+        load(tmp_path / "fp8", mesh=make_mesh(1, 5))
+    with pytest.raises(ValueError, match=r"by 5 devices\. Valid: tensor_parallel_size 1 with"):
+        mojax.LLM(tmp_path / "fp8", tensor_parallel_size=5)
     with pytest.raises(ValueError, match=r"fully_sharded needs .* whole blocks of 128"):
         load(tmp_path / "fp8", mesh=make_mesh(2, 1), fully_sharded=True)
     sharded = load(tmp_path / "fp8", mesh=make_mesh(1, 2), enable_expert_parallel=True)
