@@ -54,7 +54,7 @@ def fused_moe(
         implementation,
         kernel=functools.partial(hopper.fused_moe, activation=activation, fill=fill),
         portable=functools.partial(_portable, activation=activation),
-        lacks=_lacks(x, gate_up, down),
+        lacks=lacks(x, gate_up, down),
         gradient=_gradient(gate_up, down, biases, activation, fill=fill),
     )(*arrays)
 
@@ -91,12 +91,13 @@ def moe_add_rms_norm(
             hopper.fused_moe, activation=activation, fill=fill, eps=eps, scale=scale
         ),
         portable=portable,
-        lacks=_lacks(x, gate_up, down),
+        lacks=lacks(x, gate_up, down),
         gradient=_gradient(gate_up, down, biases, activation, fill=fill, eps=eps, scale=scale),
     )(*arrays, stream, norm_weight)
 
 
-def _lacks(x: jax.Array, gate_up: Weight, down: Weight) -> str | None:
+def lacks(x: jax.Array, gate_up: Weight, down: Weight) -> str | None:
+    """Why the kernels cannot take these experts, if they cannot."""
     _, hidden, width = down.shape
     formats = format_of(gate_up), format_of(down)
     if "mxfp4" in formats and x.dtype != jnp.bfloat16:

@@ -152,5 +152,5 @@ class Share:
             if layer.moe is not None:
                 whole = layer.moe.gate_up.get_value(), layer.moe.down.get_value()
                 own = jax.tree.map(lambda w: jax.ShapeDtypeStruct(shard_shape(w), w.dtype), whole)
-                reasons["fused_moe"] = reasons.get("fused_moe") or moe._lacks(x, *own)
+                reasons["fused_moe"] = reasons.get("fused_moe") or moe.lacks(x, *own)
         return {operation: reason for operation, reason in reasons.items() if reason}
