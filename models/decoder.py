@@ -54,8 +54,8 @@ class _Batch:
     remat: bool = field(default=False, metadata={"static": True})
 
 
-def _call_layer(layout: Layout, layer: Layer, *arguments: Any) -> Any:
-    return gather_weights(layer, layout)(*arguments)
+def _call_layer(layout: Layout, layer: Layer, stream: jax.Array, *arguments: Any) -> Any:
+    return gather_weights(layer, layout, after=stream)(stream, *arguments)
 
 
 # Under `jit`, equal layers are traced and lowered once. It would hide what a user's module changes
@@ -171,7 +171,7 @@ class Decoder(nnx.Module):
         counts = (segments >= 0) & (segments == jnp.roll(segments, -1, axis=1))
         targets = jnp.where(counts, jnp.roll(tokens, -1, axis=1), 0).reshape(-1)
         with jax.named_scope("head"):
-            logprobs = self._output().logprobs(hidden, targets, self.config.logit_scale)
+            logprobs = self._output(hidden).logprobs(hidden, targets, self.config.logit_scale)
         if batch.routed_experts is not None:  # an unknown expert gives NaN, as a token does
             is_unknown = (batch.routed_experts >= self.config.num_experts).any((2, 3))
             logprobs = jnp.where(is_unknown.reshape(-1), jnp.nan, logprobs)
@@ -280,11 +280,12 @@ class Decoder(nnx.Module):
     def logits(self, hidden: jax.Array) -> jax.Array:
         """Map hidden states [T, H] to float32 logits [T, V]."""
         with jax.named_scope("head"):
-            logits = self._output().logits(hidden)
+            logits = self._output(hidden).logits(hidden)
             return logits if self.config.logit_scale == 1 else logits * self.config.logit_scale
 
-    def _output(self) -> Vocabulary:
-        return gather_weights(self.embedding if self.head is None else self.head, self.layout)
+    def _output(self, hidden: jax.Array) -> Vocabulary:
+        head = self.embedding if self.head is None else self.head
+        return gather_weights(head, self.layout, after=hidden)
 
     def _packed(self, batch: _Batch) -> tuple[jax.Array, list[Routed]]:
         context, tokens = Packed(len(batch.tokens), batch.segment_ids), batch.tokens.reshape(-1)

@@ -136,8 +136,15 @@ def psum[T](x: T, axes: Axes) -> T:
 
 
 def all_gather(x: jax.Array, axes: Axes, dimension: int = 0) -> jax.Array:
-    """The devices' shares, end to end."""
-    return lax.all_gather(x, axes, axis=dimension, tiled=True) if live(axes) else x
+    """The devices' shares, end to end along `dimension`.
+
+    A GPU gathers only along the outermost dimension in memory. Asked for another, XLA would keep
+    the array transposed, and with it all that is computed from it or from its gradient.
+    """
+    if not live(axes):
+        return x
+    shares = jnp.moveaxis(lax.all_gather(x, axes), 0, dimension)
+    return lax.collapse(shares, dimension, dimension + 2)
 
 
 def share(x: jax.Array, axes: Axes, fill: int = 0) -> jax.Array:
@@ -148,8 +155,11 @@ def share(x: jax.Array, axes: Axes, fill: int = 0) -> jax.Array:
     return _pad_rows(x, parts, fill).reshape(parts, -1, *x.shape[1:])[index(axes)]
 
 
-def gather_weights[M: nnx.Module](module: M, layout: Layout) -> M:
-    """The module with the parameters that `fully_sharded` split over `data` put together again."""
+def gather_weights[M: nnx.Module](module: M, layout: Layout, after: jax.Array | None = None) -> M:
+    """The module with the parameters that `fully_sharded` split over `data` put together again.
+
+    They travel only once `after` exists. Left free, XLA may gather many layers at a time.
+    """
     if not (layout.fully_sharded and live(layout.data)):
         return module
     owners = _owners(module)
@@ -158,6 +168,7 @@ def gather_weights[M: nnx.Module](module: M, layout: Layout) -> M:
         own, roles = owners.get(id(variable), (layout, ()))
         if "hidden" not in roles or not own.spec(roles)[dimension := roles.index("hidden")]:
             return variable
+        variable, _ = lax.optimization_barrier((variable, lax.stop_gradient(after)))
         return jax.tree.map(lambda x: all_gather(x, layout.data, dimension), variable)
 
     return jax.tree.map(gather, module, is_leaf=is_variable)

@@ -43,7 +43,7 @@ def working_bytes(model: Decoder, limits: Limits) -> int:
 
 
 def _gathered_bytes(model: Decoder) -> int:
-    """What `fully_sharded` puts together at a time: one part in use, and the next on its way."""
+    """What `fully_sharded` puts together at a time: one part, as it arrives and once in order."""
     layout = model.layout
     if not (layout.fully_sharded and layout.data):
         return 0
