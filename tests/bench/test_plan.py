@@ -40,7 +40,9 @@ def published(name):
 
 def estimate(blueprint, split, workload=(5, 16), *, hosts=1, **options):
     gpus = split[0] * split[1]
-    cluster = Cluster(gpu=GPUS["h100"], gpus=gpus, gpus_per_host=gpus // hosts)
+    cluster = Cluster(
+        gpu=GPUS["h100"], gpus=gpus, gpus_per_host=gpus // hosts, nvlink_between_hosts=True
+    )
     found = compare_layouts(blueprint, cluster, Workload(*workload), EngineOptions(**options))
     return next(each for each in found.estimates if each.split == split)
 

@@ -75,16 +75,11 @@ def step_collectives(share: Share, batch: Batch, cluster: Cluster) -> list[Colle
     row = config.hidden_size * share.model.dtype.itemsize
     found: list[Collective] = []
 
-    def add(
-        kind: str, purpose: str, count: int, devices: int, buffer: int,
-        *, hosts: int = 1, to_each: float = 0,
-    ) -> None:  # fmt: skip
+    def add(kind: str, purpose: str, count: int, devices: int, buffer: int, hosts: int = 1) -> None:
         # An all-reduce scatters its parts to be summed, then gathers the sums.
-        parts = {ALL_REDUCE: 2 * buffer / devices, ALL_GATHER: buffer / devices}
-        to_each, near = parts.get(kind, to_each), devices // hosts
-        sent = math.ceil(to_each * (near - 1)), math.ceil(to_each * (devices - near))
-        if count and devices > 1:
-            found.append(Collective(kind, purpose, count, devices, buffer, *sent))
+        to_each = buffer / devices * (2 if kind == ALL_REDUCE else 1)
+        sent = _direct(to_each, devices, hosts)
+        found.append(Collective(kind, purpose, count, devices, buffer, *sent))
 
     sums = {
         "embedding": 1,
@@ -102,25 +97,37 @@ def step_collectives(share: Share, batch: Batch, cluster: Cluster) -> list[Colle
         devices, parts = data * tensor, trips(share, batch)
         for rows in sorted(set(parts)):
             count = sparse * parts.count(rows)
-            for kind, purpose, buffer, to_each in _round_trip(share, batch, rows, row):
-                add(kind, purpose, count, devices, buffer, hosts=cluster.hosts, to_each=to_each)
+            choices = devices * rows * 2 * config.experts_per_token * _WORD
+            add(ALL_GATHER, "routers' choices", count, devices, choices, cluster.hosts)
+            for purpose, buffer, sent in _exchanges(share, batch, cluster, rows, row):
+                found.append(Collective(ALL_TO_ALL, purpose, count, devices, buffer, *sent))
         add(ALL_GATHER, "experts' results", sparse, tensor, tensor * sum(parts) * row)
     vocabulary = share.model.embedding.weight.shape[0]
     add(ALL_GATHER, "logits", 1, tensor, batch.rows * vocabulary * _WORD)
     result = scores_size(batch.rows) + sparse * config.num_experts
-    add(ALL_GATHER, "sampled tokens", 1, data, data * result * _WORD, hosts=cluster.hosts)
-    return found
+    add(ALL_GATHER, "sampled tokens", 1, data, data * result * _WORD, cluster.hosts)
+    return [each for each in found if each.count and each.devices > 1]
 
 
-def _round_trip(
-    share: Share, batch: Batch, rows: int, row_bytes: int
-) -> Iterator[tuple[str, str, int, float]]:
-    """Each collective's kind, purpose and buffer, and an all-to-all's bytes for each device."""
-    config, (tensor, data, _) = share.config, share.split
-    devices, k = data * tensor, config.experts_per_token
+def _direct(to_each: float, devices: int, hosts: int) -> tuple[int, int]:
+    """The bytes within and between hosts, if a device sends so many to each of the others."""
+    near = devices // hosts
+    return math.ceil(to_each * (near - 1)), math.ceil(to_each * (devices - near))
+
+
+def _exchanges(
+    share: Share, batch: Batch, cluster: Cluster, rows: int, row_bytes: int
+) -> Iterator[tuple[str, int, tuple[int, int]]]:
+    """Each all-to-all's purpose and buffer, and its bytes within and between hosts."""
+    config, (tensor, data, _), hosts = share.config, share.split, cluster.hosts
+    devices = data * tensor
+    outgoing = min(config.experts_per_token, devices) * rows * row_bytes
     # Padding comes last and stays at home, so a replica's first device has the most to send.
     live = rows * min(1, batch.tokens / -(-batch.bucket // tensor))
-    to_each = live * chance_to_visit(config, devices) * row_bytes
-    yield ALL_GATHER, "routers' choices", devices * rows * 2 * k * _WORD, 0
-    yield ALL_TO_ALL, "to the experts", devices * rows * row_bytes, to_each
-    yield ALL_TO_ALL, "from the experts", min(k, devices) * rows * row_bytes, to_each
+    sent = _direct(live * chance_to_visit(config, devices) * row_bytes, devices, hosts)
+    if not cluster.nvlink_between_hosts:
+        # XLA is ragged only within a host. A device swaps a whole buffer, padding included, with
+        # its twin on each other host, and passes on the twins' rows with its own.
+        sent = hosts * sent[0], (hosts - 1) * outgoing
+    yield "to the experts", devices * rows * row_bytes, sent
+    yield "from the experts", outgoing, sent

@@ -76,6 +76,7 @@ class Cluster:
     gpus_per_host: int = 8
     within_hosts: Link = NVLINK
     between_hosts: Link = FABRICS["infiniband"]
+    nvlink_between_hosts: bool = False  # so that a GPU can write to those of other hosts
 
     def __post_init__(self) -> None:
         if self.gpus > self.gpus_per_host and self.gpus % self.gpus_per_host:
