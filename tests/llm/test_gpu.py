@@ -7,11 +7,9 @@ import jax
 import pytest
 
 from mojax import SamplingParams
-from mojax.engine.compiler import GPU_COMPILER_OPTIONS, compiler_options
+from mojax.engine.compiler import GPU_COMPILER_OPTIONS
 from mojax.engine.limits import GPU_STEPS, Limits
-from mojax.engine.memory import working_bytes
 from mojax.engine.step import Programs
-from mojax.models.checkpoint.memory import offloaded_bytes
 from mojax.models.checkpoint.outline import expert_matrices
 from mojax.models.offload import host_sharding
 from mojax.models.state import variables
@@ -75,18 +73,6 @@ def test_offload_changes_no_bit(name, format, monkeypatch):
     sequences, logprobs = comparison.generate(comparison.engine(model, buckets), LENGTHS)
     assert sequences == wanted[0]
     assert logprobs.tolist() == wanted[1].tolist()
-
-
-@pytest.mark.parametrize("bucket", [Limits.ladder[0], Limits.max_num_batched_tokens])
-def test_an_offloaded_step_stays_within_the_memory_set_aside_for_it(bucket):
-    config = comparison.published_config("mixtral-8x7b", num_layers=6)
-    model, device = comparison.abstract_model(config, cpu_offload_gb=1000), jax.devices()[0]
-    limits = Limits(num_pages=512, max_model_len=4096)
-    lowered = Programs(model, limits, device).step(bucket).lower()
-    step = lowered.compile(compiler_options(device, model.layout))
-    reserved = working_bytes(model, limits)
-    assert reserved < offloaded_bytes(model) / 2  # so that fetching every layer at once would show
-    assert step.memory_analysis().temp_size_in_bytes <= reserved
 
 
 @every_variant

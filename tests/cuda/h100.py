@@ -1,0 +1,74 @@
+"""XLA's GPU compiler, run for H100s that are not there. Nothing that it makes is executed."""
+
+import math
+import re
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from jax._src.compiler import get_compile_options
+from jax.experimental.topologies import get_topology_desc
+from jaxlib.xla_client import DeviceList
+
+ABSTRACT = jax.sharding.AbstractDevice("NVIDIA H100 80GB HBM3", 132, "cuda")
+# XLA makes no CUDA graph unless it knows the versions.
+_DESCRIPTION = f"""
+platform_name: "CUDA"
+device_description_str: "{ABSTRACT.device_kind}"
+dnn_version_info {{ major: 9 minor: 29 }}
+gpu_device_info {{
+  cuda_compute_capability {{ major: 9 }}
+  driver_version: "13.0.0" runtime_version: "13.0.0" compile_time_toolkit_version: "13.0.0"
+  core_count: {ABSTRACT.num_cores} fpus_per_core: 128 clock_rate_ghz: 1.98
+  device_memory_size: {79 * 2**30} memory_bandwidth: {3350 * 10**9} l2_cache_size: {50 * 2**20}
+  threads_per_warp: 32 threads_per_block_limit: 1024 threads_per_core_limit: 2048
+  registers_per_block_limit: 65536 registers_per_core_limit: 65536
+  shared_memory_per_block: {48 * 1024} shared_memory_per_block_optin: {227 * 1024}
+  shared_memory_per_core: {228 * 1024}
+  block_dim_limit_x: {2**31 - 1} block_dim_limit_y: 65535 block_dim_limit_z: 65535
+}}"""
+
+
+class Compiled(NamedTuple):
+    text: str  # with the instructions in the order in which they run
+    memory: object  # of one device, as `memory_analysis` gives it
+    launches: list[str]  # what the host starts, where a CUDA graph is one "kCommandBuffer"
+
+    def layouts(self, *shape):
+        """The orders in memory, innermost dimension first, of the arrays of this shape."""
+        return set(re.findall(rf"\[{','.join(map(str, shape))}\]\{{([\d,]+)", self.text))
+
+    def order(self, transfer):
+        """When each such transfer starts, "(", and ends, ")", and the experts compute, "x"."""
+        pattern = rf" {transfer}-(?:(start)|(done))\(| custom-call\(.*experts_gate_up"
+        found = re.findall(pattern, self.text[self.text.index("\nENTRY") :])
+        return "".join("(" if start else ")" if done else "x" for start, done in found)
+
+    def sizes(self, operation, dtype):
+        """The elements in the result of each such collective."""
+        found = re.findall(rf"{dtype}\[([\d,]+)\]\S* {operation}(?:-start)?\(", self.text)
+        return {math.prod(map(int, shape.split(","))) for shape in found}
+
+
+def devices(count=1, hosts=1):
+    """Devices that can only be compiled for. They lack pinned memory, so trace on CPUs."""
+    topology = f"{hosts}x1x{count // hosts}"  # each host is an NVLink domain of its own
+    return get_topology_desc("", "cuda", target_config=_DESCRIPTION, topology=topology).devices
+
+
+def compile(traced, options, count=1, hosts=1):
+    targets, module = devices(count, hosts), traced.lower(lowering_platforms=("cuda",))
+    with tempfile.TemporaryDirectory() as dump:
+        options = get_compile_options(
+            num_replicas=1,
+            num_partitions=count,
+            device_assignment=np.arange(count)[None],
+            env_options_overrides=options | {"xla_dump_to": dump},
+        )
+        program = targets[0].client.compile(module.compiler_ir(), DeviceList((*targets,)), options)
+        [thunks] = Path(dump).glob("*thunk_sequence_after_thunk_passes.txt")
+        launches = re.findall(r"^\d+: (k\w+)", thunks.read_text(), re.MULTILINE)
+    [optimized] = program.hlo_modules()
+    return Compiled(optimized.to_string(), program.get_compiled_memory_stats(), launches)

@@ -1,0 +1,110 @@
+"""The engine's steps as XLA compiles them for H100s, at published widths."""
+
+import re
+
+import pytest
+
+from mojax.bench.plan import GPUS, Blueprint, Cluster, Workload, compare_layouts
+from mojax.bench.plan.collectives import ALL_TO_ALL
+from mojax.bench.plan.share import Split
+from mojax.engine.compiler import compiler_options
+from mojax.engine.limits import Limits
+from mojax.engine.memory import working_bytes
+from mojax.engine.options import gpu_batched_tokens, gpu_steps
+from mojax.engine.step import Programs
+from mojax.models.checkpoint.memory import offloaded_bytes
+from mojax.models.checkpoint.outline import total_bytes
+from mojax.models.mesh import make_mesh
+from tests.cuda import h100
+from tests.llm.comparison import abstract_model, published_config, two_layers
+
+pytestmark = pytest.mark.cuda
+ONE_GRAPH = ["kCommandBuffer"]
+SMALLEST, LARGEST = 0, -1  # of the buckets
+
+
+def limits_of(model):
+    return Limits(
+        num_pages=512,
+        max_model_len=4096,
+        max_num_batched_tokens=gpu_batched_tokens(model.layout),
+        max_steps=gpu_steps(model),
+        replicas=model.layout.size(model.layout.data),
+    )
+
+
+def fitting_step(model, bucket, hosts=1):
+    """A compiled step, which must need no more memory than the engine sets aside for it."""
+    layout, limits = model.layout, limits_of(model)
+    traced = Programs(model, limits).step(limits.buckets[bucket])
+    options = compiler_options(h100.devices()[0], layout)
+    step = h100.compile(traced, options, layout.mesh.size, hosts)
+    assert "mosaic_gpu" in step.text
+    assert step.memory.temp_size_in_bytes <= working_bytes(model, limits)
+    return step
+
+
+@pytest.mark.parametrize("bucket", [SMALLEST, LARGEST])
+@pytest.mark.parametrize(
+    ("name", "format"),
+    [("qwen3-30b-a3b", None), ("mixtral-8x7b", "fp8"), ("gpt-oss-120b", "mxfp4")],
+)
+def test_a_step_on_one_gpu_is_one_graph(name, format, bucket):
+    model = abstract_model(two_layers(name), format=format, mesh=make_mesh())
+    assert fitting_step(model, bucket).launches == ONE_GRAPH
+
+
+@pytest.mark.parametrize(
+    ("data", "tensor", "spread", "bucket"),
+    [(1, 8, False, LARGEST), (2, 4, True, SMALLEST), (2, 4, True, LARGEST)],
+)
+def test_a_step_on_8_gpus_is_one_graph_with_its_logits_in_rows(data, tensor, spread, bucket):
+    config = two_layers("qwen3-235b-a22b")
+    model = abstract_model(config, mesh=make_mesh(data, tensor), enable_expert_parallel=spread)
+    step, limits = fitting_step(model, bucket), limits_of(model)
+    assert step.launches == ONE_GRAPH
+    assert step.layouts(limits.rows(limits.buckets[bucket]), config.vocab_size) == {"1,0"}
+    if spread and bucket == LARGEST:  # each half is computed while the other travels
+        assert step.order("ragged-all-to-all") == config.num_layers * "()(x)(x)()"
+
+
+def test_a_fully_sharded_model_is_gathered_a_layer_at_a_time():
+    config = published_config("qwen3-30b-a3b", num_layers=16)
+    model = abstract_model(config, mesh=make_mesh(8), fully_sharded=True)
+    step = fitting_step(model, SMALLEST)
+    assert step.memory.temp_size_in_bytes < 2 * total_bytes(model.layers[0])
+
+
+def offloaded(tensor=1):
+    config = published_config("mixtral-8x7b", num_layers=6)
+    model = abstract_model(config, cpu_offload_gb=1000, mesh=make_mesh(1, tensor))
+    # So that fetching every layer at once would show.
+    assert working_bytes(model, limits_of(model)) < offloaded_bytes(model) * 0.6
+    return model
+
+
+@pytest.mark.parametrize(("tensor", "bucket"), [(1, SMALLEST), (2, SMALLEST), (2, LARGEST)])
+def test_offloaded_experts_stay_on_the_host_until_they_are_needed(tensor, bucket):
+    model = offloaded(tensor)
+    assert fitting_step(model, bucket).memory.host_argument_size_in_bytes == offloaded_bytes(model)
+
+
+def test_a_prefill_fetches_the_next_layers_experts_while_it_computes():
+    order = fitting_step(offloaded(), LARGEST).order("copy")
+    assert order == "(())" + 5 * "((x))" + "x"  # a layer has two matrices
+
+
+def test_the_plan_counts_the_padding_that_crosses_between_hosts():
+    config, split, hosts = two_layers("mixtral-8x7b"), Split(2, 4, True), 2
+    model = abstract_model(config, mesh=make_mesh(4, 2), enable_expert_parallel=True)
+    step = fitting_step(model, SMALLEST, hosts)
+    groups = re.findall(r" ragged-all-to-all\(.*?replica_groups=\{(\S*)\},", step.text)
+    assert "{0,1,2,3},{4,5,6,7}" in groups and not any("3,4" in each for each in groups)
+
+    cluster = Cluster(gpu=GPUS["h100"], gpus=8, gpus_per_host=4)
+    found = compare_layouts(Blueprint(abstract_model(config)), cluster, Workload(4, 16)).estimates
+    [planned] = [each.steps["decode"].collectives for each in found if each.split == split]
+    out, back = (each.bytes_between_hosts for each in planned if each.kind == ALL_TO_ALL)
+    # Between two hosts, half of each result comes from the other. Its values have 2 bytes.
+    assert out in step.sizes("all-gather", "bf16")
+    assert step.sizes("all-to-all", "bf16") == {back}

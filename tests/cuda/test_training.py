@@ -1,0 +1,40 @@
+"""Training steps as XLA compiles them for H100s, at OLMoE's widths."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from mojax.models.checkpoint.outline import share_bytes, total_bytes
+from mojax.training.blueprint import Blueprint
+from mojax.training.settings import Settings
+from mojax.training.step import GPU_COMPILER_OPTIONS, Step
+from tests.cuda import h100
+
+pytestmark = pytest.mark.cuda
+CONFIG = Path(__file__).parents[1] / "configs" / "olmoe-1b-7b" / "config.json"
+
+
+def compiled(folder, layers, **options):
+    config = json.loads(CONFIG.read_text()) | {"num_hidden_layers": layers}
+    (folder / CONFIG.name).write_text(json.dumps(config))
+    settings = Settings(seq_len=512, dtype="bfloat16", balance_loss=0.01, **options)
+    blueprint = Blueprint(str(folder), settings)
+    traced = Step(blueprint, settings).trace(remat=True)
+    return blueprint.shapes, h100.compile(traced, GPU_COMPILER_OPTIONS, blueprint.mesh.size)
+
+
+@pytest.mark.parametrize("update", ["stream", "cpu"])
+def test_offloaded_state_is_updated_in_place_on_the_host(update, tmp_path):
+    weights, step = compiled(tmp_path, 1, offload_optimizer=True, offload_update=update)
+    state = 6 * total_bytes(weights)  # a master copy and two moments, in float32
+    assert step.memory.host_alias_size_in_bytes == state
+    assert step.memory.argument_size_in_bytes < 1.01 * total_bytes(weights)
+
+
+def test_zero_3_holds_whole_weights_and_gradients_for_only_a_few_layers(tmp_path):
+    weights, step = compiled(tmp_path, 12, data_parallel_size=8)
+    layer = total_bytes({path: x for path, x in weights.items() if path.startswith("layers.0.")})
+    assert step.memory.temp_size_in_bytes < share_bytes(weights) + 4 * layer
+    experts, _, width, hidden = weights["layers.0.moe.gate_up"].shape
+    assert step.layouts(experts, 2, width, hidden // 8) == {"3,2,1,0"}
