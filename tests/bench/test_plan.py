@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.sharding import AbstractDevice, AbstractMesh, PartitionSpec
+from jax.sharding import AbstractMesh, PartitionSpec
 
 from mojax.bench.plan import FABRICS, GPUS, Blueprint, Cluster, Workload, compare_layouts
 from mojax.bench.plan.collectives import ALL_TO_ALL
@@ -26,10 +26,10 @@ from mojax.models import checkpoint, expert_parallel
 from mojax.models.checkpoint.outline import outline, share_bytes
 from mojax.models.mesh import make_mesh
 from pallas_kernels import dispatch
+from tests.h100 import H100
 from tests.parallel import helpers
 
 CONFIGS = Path(__file__).parents[1] / "configs"
-H100 = AbstractDevice("NVIDIA H100 80GB HBM3", 132, "cuda")
 EXTRAS = replace(helpers.CONFIG, shared_expert_size=8, qk_norm_across_heads=True)
 
 

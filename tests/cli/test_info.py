@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import jax
 import pytest
-from jax.sharding import AbstractDevice, AbstractMesh, use_abstract_mesh
+from jax.sharding import AbstractMesh, use_abstract_mesh
 
 from mojax.bench.choices import find_choices
 from mojax.cli import main
@@ -10,8 +10,7 @@ from mojax.cli.info import describe
 from mojax.models.checkpoint import read_outline
 from pallas_kernels.dispatch import Choice
 from tests.cli.tiny import write_model
-
-H100 = AbstractDevice("NVIDIA H100 80GB HBM3", 132, "cuda")
+from tests.h100 import H100
 
 
 def test_lists_the_device_the_versions_and_every_choice(tmp_path, capsys):

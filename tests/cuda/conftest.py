@@ -4,7 +4,7 @@ import jax
 import pytest
 
 from pallas_kernels import dispatch, mosaic
-from tests.cuda import h100
+from tests.h100 import H100
 
 
 @pytest.fixture(autouse=True, scope="package")
@@ -14,7 +14,7 @@ def devices_pass_for_h100s():
         pytest.skip("needs virtual devices: set JAX_PLATFORMS=cpu")
     with pytest.MonkeyPatch.context() as patch:
         for module in dispatch, mosaic:
-            patch.setattr(module, "target_device", lambda: h100.ABSTRACT)
+            patch.setattr(module, "target_device", lambda: H100)
         jax.clear_caches()  # a trace keeps the kernels that were chosen for it
         yield
     jax.clear_caches()

@@ -15,7 +15,7 @@ from mojax.engine.step import Programs
 from mojax.models.checkpoint.memory import offloaded_bytes
 from mojax.models.checkpoint.outline import total_bytes
 from mojax.models.mesh import make_mesh
-from tests.cuda import h100
+from tests.cuda import compiler
 from tests.llm.comparison import abstract_model, published_config, two_layers
 
 pytestmark = pytest.mark.cuda
@@ -37,8 +37,8 @@ def fitting_step(model, bucket, hosts=1):
     """A compiled step, which must need no more memory than the engine sets aside for it."""
     layout, limits = model.layout, limits_of(model)
     traced = Programs(model, limits).step(limits.buckets[bucket])
-    options = compiler_options(h100.devices()[0], layout)
-    step = h100.compile(traced, options, layout.mesh.size, hosts)
+    options = compiler_options(compiler.devices()[0], layout)
+    step = compiler.compile(traced, options, layout.mesh.size, hosts)
     assert "mosaic_gpu" in step.text
     assert step.memory.temp_size_in_bytes <= working_bytes(model, limits)
     return step
@@ -75,17 +75,17 @@ def test_a_fully_sharded_model_is_gathered_a_layer_at_a_time():
     assert step.memory.temp_size_in_bytes < 2 * total_bytes(model.layers[0])
 
 
-def offloaded(tensor=1):
-    config = published_config("mixtral-8x7b", num_layers=6)
+def offloaded(tensor=1, layers=6):
+    config = published_config("mixtral-8x7b", num_layers=layers)
     model = abstract_model(config, cpu_offload_gb=1000, mesh=make_mesh(1, tensor))
     # So that fetching every layer at once would show.
-    assert working_bytes(model, limits_of(model)) < offloaded_bytes(model) * 0.6
+    assert working_bytes(model, limits_of(model)) < offloaded_bytes(model) / 2
     return model
 
 
 @pytest.mark.parametrize(("tensor", "bucket"), [(1, SMALLEST), (2, SMALLEST), (2, LARGEST)])
 def test_offloaded_experts_stay_on_the_host_until_they_are_needed(tensor, bucket):
-    model = offloaded(tensor)
+    model = offloaded(tensor, layers=8)
     assert fitting_step(model, bucket).memory.host_argument_size_in_bytes == offloaded_bytes(model)
 
 

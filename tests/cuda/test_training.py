@@ -9,7 +9,7 @@ from mojax.models.checkpoint.outline import share_bytes, total_bytes
 from mojax.training.blueprint import Blueprint
 from mojax.training.settings import Settings
 from mojax.training.step import GPU_COMPILER_OPTIONS, Step
-from tests.cuda import h100
+from tests.cuda import compiler
 
 pytestmark = pytest.mark.cuda
 CONFIG = Path(__file__).parents[1] / "configs" / "olmoe-1b-7b" / "config.json"
@@ -21,7 +21,7 @@ def compiled(folder, layers, **options):
     settings = Settings(seq_len=512, dtype="bfloat16", balance_loss=0.01, **options)
     blueprint = Blueprint(str(folder), settings)
     traced = Step(blueprint, settings).trace(remat=True)
-    return blueprint.shapes, h100.compile(traced, GPU_COMPILER_OPTIONS, blueprint.mesh.size)
+    return blueprint.shapes, compiler.compile(traced, GPU_COMPILER_OPTIONS, blueprint.mesh.size)
 
 
 @pytest.mark.parametrize("update", ["stream", "cpu"])

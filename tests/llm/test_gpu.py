@@ -14,6 +14,7 @@ from mojax.models.checkpoint.outline import expert_matrices
 from mojax.models.offload import host_sharding
 from mojax.models.state import variables
 from pallas_kernels.dispatch import record_choices
+from tests.h100 import launches
 from tests.llm import comparison
 from tests.llm.comparison import PUBLISHED, VARIANTS, two_layers
 
@@ -90,8 +91,7 @@ def test_a_decode_step_is_one_command_buffer_and_copies_nothing(name, format, ca
     assert memory.temp_size_in_bytes < 2 * min(pages[0].size, math.prod(layer.moe.gate_up.shape))
     assert written_by_xla(step.as_text(), math.prod(layer.attention.qkv.k.shape)) == []
 
-    [dump] = tmp_path.glob("*jit_step*thunk_sequence_after_thunk_passes.txt")
-    assert re.findall(r"^\d+: (k\w+)", dump.read_text(), re.MULTILINE) == ["kCommandBuffer"]
+    assert launches(tmp_path) == ["kCommandBuffer"]
 
 
 def written_by_xla(hlo, least):

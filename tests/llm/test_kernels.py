@@ -9,11 +9,10 @@ import pytest
 from mojax.engine.limits import Limits
 from mojax.engine.step import Programs
 from pallas_kernels import dispatch
+from tests.h100 import H100
 from tests.llm import comparison
 from tests.llm.comparison import IN_EVERY_STEP, PUBLISHED, VARIANTS, published_config, two_layers
 from tests.llm.helpers import greedy, make_llm
-
-H100 = jax.sharding.AbstractDevice("NVIDIA H100 80GB HBM3", 132, "cuda")
 
 
 @pytest.mark.lowering

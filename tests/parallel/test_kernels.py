@@ -11,10 +11,9 @@ from mojax.engine.step import Programs
 from mojax.models import Decoder
 from pallas_kernels import dispatch, fused_moe
 from pallas_kernels.moe import reference
+from tests.h100 import H100
 from tests.llm import comparison
 from tests.pallas_kernels.hopper import assert_rows_close, cases, in_float32, normal
-
-H100 = jax.sharding.AbstractDevice("NVIDIA H100 80GB HBM3", 132, "cuda")
 
 
 @pytest.mark.lowering

@@ -3,25 +3,24 @@
 import math
 import re
 import tempfile
-from pathlib import Path
 from typing import NamedTuple
 
-import jax
 import numpy as np
 from jax._src.compiler import get_compile_options
 from jax.experimental.topologies import get_topology_desc
 from jaxlib.xla_client import DeviceList
 
-ABSTRACT = jax.sharding.AbstractDevice("NVIDIA H100 80GB HBM3", 132, "cuda")
+from tests.h100 import H100, launches
+
 # XLA makes no CUDA graph unless it knows the versions.
 _DESCRIPTION = f"""
 platform_name: "CUDA"
-device_description_str: "{ABSTRACT.device_kind}"
+device_description_str: "{H100.device_kind}"
 dnn_version_info {{ major: 9 minor: 29 }}
 gpu_device_info {{
   cuda_compute_capability {{ major: 9 }}
   driver_version: "13.0.0" runtime_version: "13.0.0" compile_time_toolkit_version: "13.0.0"
-  core_count: {ABSTRACT.num_cores} fpus_per_core: 128 clock_rate_ghz: 1.98
+  core_count: {H100.num_cores} fpus_per_core: 128 clock_rate_ghz: 1.98
   device_memory_size: {79 * 2**30} memory_bandwidth: {3350 * 10**9} l2_cache_size: {50 * 2**20}
   threads_per_warp: 32 threads_per_block_limit: 1024 threads_per_core_limit: 2048
   registers_per_block_limit: 65536 registers_per_core_limit: 65536
@@ -34,7 +33,7 @@ gpu_device_info {{
 class Compiled(NamedTuple):
     text: str  # with the instructions in the order in which they run
     memory: object  # of one device, as `memory_analysis` gives it
-    launches: list[str]  # what the host starts, where a CUDA graph is one "kCommandBuffer"
+    launches: list[str]
 
     def layouts(self, *shape):
         """The orders in memory, innermost dimension first, of the arrays of this shape."""
@@ -68,7 +67,5 @@ def compile(traced, options, count=1, hosts=1):
             env_options_overrides=options | {"xla_dump_to": dump},
         )
         program = targets[0].client.compile(module.compiler_ir(), DeviceList((*targets,)), options)
-        [thunks] = Path(dump).glob("*thunk_sequence_after_thunk_passes.txt")
-        launches = re.findall(r"^\d+: (k\w+)", thunks.read_text(), re.MULTILINE)
-    [optimized] = program.hlo_modules()
-    return Compiled(optimized.to_string(), program.get_compiled_memory_stats(), launches)
+        [optimized] = program.hlo_modules()
+        return Compiled(optimized.to_string(), program.get_compiled_memory_stats(), launches(dump))
