@@ -54,7 +54,6 @@ class ClusterOptions(OptionGroup):
             between_hosts=FABRICS[self.fabric].overridden(
                 self.fabric_bandwidth, self.fabric_latency
             ),
-            nvlink_between_hosts=self.fabric == "nvlink",
         )
 
 

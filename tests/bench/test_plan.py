@@ -38,10 +38,10 @@ def published(name):
     return Blueprint.read(CONFIGS / name)
 
 
-def estimate(blueprint, split, workload=(5, 16), *, hosts=1, **options):
+def estimate(blueprint, split, workload=(5, 16), *, hosts=1, fabric="nvlink", **options):
     gpus = split[0] * split[1]
     cluster = Cluster(
-        gpu=GPUS["h100"], gpus=gpus, gpus_per_host=gpus // hosts, nvlink_between_hosts=True
+        gpu=GPUS["h100"], gpus=gpus, gpus_per_host=gpus // hosts, between_hosts=FABRICS[fabric]
     )
     found = compare_layouts(blueprint, cluster, Workload(*workload), EngineOptions(**options))
     return next(each for each in found.estimates if each.split == split)
@@ -109,7 +109,7 @@ def test_each_call_is_in_the_step_lowered_for_a_gpu(tokens, exchanges):
 
 
 def test_bytes_on_the_wire_are_what_an_exchange_sends_under_even_routing(monkeypatch):
-    config, devices, tokens = replace(helpers.CONFIG, num_experts=32, experts_per_token=6), 4, 512
+    config, devices, tokens = replace(helpers.CONFIG, num_experts=32, experts_per_token=6), 8, 4096
     sent = []
 
     def exchange(rows, sizes, axes, most, capacity):
@@ -118,7 +118,7 @@ def test_bytes_on_the_wire_are_what_an_exchange_sends_under_even_routing(monkeyp
 
     def send(ids):
         x, weights = jnp.zeros((len(ids), 1)), jnp.ones(ids.shape)
-        return expert_parallel.send_to_experts(lambda x, *_: x, x, weights, ids, ("data",), 8)
+        return expert_parallel.send_to_experts(lambda x, *_: x, x, weights, ids, ("data",), 4)
 
     monkeypatch.setattr(expert_parallel, "exchange", exchange)
     ids = np.random.default_rng(0).random((devices * tokens, 32)).argsort()[:, :6]
@@ -130,14 +130,20 @@ def test_bytes_on_the_wire_are_what_an_exchange_sends_under_even_routing(monkeyp
     jax.effects_barrier()
 
     split, blueprint = Split(1, devices, True), Blueprint(outline(config))
-    step = estimate(blueprint, split, hosts=2, max_num_batched_tokens=tokens).steps["prefill"]
-    out, back = (each for each in step.collectives if each.kind == ALL_TO_ALL)
-    size, host = np.asarray(sent[0]) * config.hidden_size * 4, np.arange(devices) // 2
+    row, half = config.hidden_size * 4, tokens // 2  # so large a batch goes in halves
+    size, (host, place) = np.asarray(sent[0]) * row, divmod(np.arange(devices), 2)
     crosses = host[:, None] != host
-    within, between = size[~crosses].sum() - size.trace(), size[crosses].sum()
-    assert out.bytes_within_hosts == pytest.approx(within / devices, rel=0.02)
-    assert out.bytes_between_hosts == pytest.approx(between / devices, rel=0.02)
-    assert back.wire_bytes == out.wire_bytes
+    wanted = {
+        "nvlink": (size[~crosses].sum() - size.trace(), size[crosses].sum()),
+        # Whole buffers go to the same place on 3 other hosts, and rows go on from there.
+        "roce": (size[place[:, None] != place].sum(), devices * 3 * half * 6 * row),
+    }
+    for fabric, (within, between) in wanted.items():
+        planned = estimate(blueprint, split, hosts=4, fabric=fabric, max_num_batched_tokens=tokens)
+        out, back = (e for e in planned.steps["prefill"].collectives if e.kind == ALL_TO_ALL)
+        assert out.bytes_within_hosts == pytest.approx(within / devices, rel=0.02)
+        assert out.bytes_between_hosts == pytest.approx(between / devices, rel=0.02)
+        assert back.wire_bytes == out.wire_bytes
 
 
 @pytest.mark.parametrize(

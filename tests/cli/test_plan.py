@@ -61,9 +61,9 @@ def test_json_has_the_links_and_the_arguments_that_a_large_batch_needs(plan, tmp
     status, out, _ = plan(write_model(tmp_path), f"{options} --dtype bfloat16")
     record = json.loads(out)
     assert status == 0 and record["cluster"]["hosts"] == 2
-    assert record["cluster"]["between_hosts"] == {"bytes_per_s": 12.5e9, "latency_s": 40e-6}
-    assert not record["cluster"]["nvlink_between_hosts"]
-    assert record["cluster"]["within_hosts"] == {"bytes_per_s": 360e9, "latency_s": 3e-6}
+    between, within = record["cluster"]["between_hosts"], record["cluster"]["within_hosts"]
+    assert between == {"bytes_per_s": 12.5e9, "latency_s": 40e-6, "is_nvlink": False}
+    assert within == {"bytes_per_s": 360e9, "latency_s": 3e-6, "is_nvlink": True}
     given = {"dtype": "bfloat16", "kv_cache_dtype": "fp8"}
     assert record["best"] == {"data_parallel_size": 2, "max_num_seqs": 300, **given}
 

@@ -94,17 +94,20 @@ def test_a_prefill_fetches_the_next_layers_experts_while_it_computes():
     assert order == "(())" + 5 * "((x))" + "x"  # a layer has two matrices
 
 
-def test_the_plan_counts_the_padding_that_crosses_between_hosts():
-    config, split, hosts = two_layers("mixtral-8x7b"), Split(2, 4, True), 2
+@pytest.mark.parametrize(
+    ("hosts", "members"), [(2, "{0,1,2,3},{4,5,6,7}"), (4, "{0,1},{2,3},{4,5},{6,7}")]
+)
+def test_the_plan_counts_the_padding_that_crosses_between_hosts(hosts, members):
+    config, split = two_layers("mixtral-8x7b"), Split(2, 4, True)
     model = abstract_model(config, mesh=make_mesh(4, 2), enable_expert_parallel=True)
     step = fitting_step(model, SMALLEST, hosts)
     groups = re.findall(r" ragged-all-to-all\(.*?replica_groups=\{(\S*)\},", step.text)
-    assert "{0,1,2,3},{4,5,6,7}" in groups and not any("3,4" in each for each in groups)
+    assert members in groups and not any("3,4" in each for each in groups)
 
-    cluster = Cluster(gpu=GPUS["h100"], gpus=8, gpus_per_host=4)
+    cluster = Cluster(gpu=GPUS["h100"], gpus=8, gpus_per_host=8 // hosts)
     found = compare_layouts(Blueprint(abstract_model(config)), cluster, Workload(4, 16)).estimates
     [planned] = [each.steps["decode"].collectives for each in found if each.split == split]
     out, back = (each.bytes_between_hosts for each in planned if each.kind == ALL_TO_ALL)
-    # Between two hosts, half of each result comes from the other. Its values have 2 bytes.
-    assert out in step.sizes("all-gather", "bf16")
-    assert step.sizes("all-to-all", "bf16") == {back}
+    crossing = 2 * (hosts - 1) / hosts  # of a result's values, which have 2 bytes
+    assert out / crossing in step.sizes("all-gather", "bf16")
+    assert step.sizes("all-to-all", "bf16") == {back / crossing}

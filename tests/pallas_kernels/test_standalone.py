@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import pallas_kernels as pk
+from tests.h100 import H100
 
 BATCH, STEPS, PAGE, VOCAB = 2, 20, 16, 1024
 HEADS, KV_HEADS, DIM, EXPERTS, WIDTH = 4, 2, 64, 8, 64
@@ -79,9 +80,8 @@ def test_decode_loop_needs_neither_mojax_nor_flax():
 
 @pytest.mark.lowering
 def test_the_same_loop_gets_the_kernels_on_hopper():
-    h100 = jax.sharding.AbstractDevice("NVIDIA H100 80GB HBM3", 132, "cuda")
     w = {name: jax.ShapeDtypeStruct(shape, jnp.bfloat16) for name, shape in SHAPES.items()}
-    mesh = jax.sharding.AbstractMesh((), (), abstract_device=h100)
+    mesh = jax.sharding.AbstractMesh((), (), abstract_device=H100)
     with jax.sharding.use_abstract_mesh(mesh), pk.dispatch.record_choices() as choices:
         traced = decode.trace(w, jax.ShapeDtypeStruct((BATCH,), jnp.int32))
         traced.lower(lowering_platforms=("cuda",))

@@ -125,7 +125,7 @@ def _exchanges(
     # Padding comes last and stays at home, so a replica's first device has the most to send.
     live = rows * min(1, batch.tokens / -(-batch.bucket // tensor))
     sent = _direct(live * chance_to_visit(config, devices) * row_bytes, devices, hosts)
-    if not cluster.nvlink_between_hosts:
+    if not cluster.between_hosts.is_nvlink:
         # XLA is ragged only within a host. A device swaps a whole buffer, padding included, with
         # its twin on each other host, and passes on the twins' rows with its own.
         sent = hosts * sent[0], (hosts - 1) * outgoing

@@ -24,6 +24,7 @@ class Link:
 
     bytes_per_s: float
     latency_s: float
+    is_nvlink: bool = False  # so that a GPU can write to the memory of another
 
     def __post_init__(self) -> None:
         if not 0 < self.bytes_per_s < math.inf:
@@ -38,6 +39,7 @@ class Link:
         return Link(
             self.bytes_per_s if gb_per_s is None else gb_per_s * 1e9,
             self.latency_s if microseconds is None else microseconds / 1e6,
+            self.is_nvlink,
         )
 
 
@@ -59,9 +61,9 @@ GPUS = {
 
 # None of these is measured. Bandwidths are 80% of the data sheet's, in one direction: 450 GB/s for
 # NVLink 4, and a 400 Gb/s adapter for each GPU. Latencies are assumed.
-NVLINK = Link(360e9, 10e-6)
+NVLINK = Link(360e9, 10e-6, is_nvlink=True)
 FABRICS = {
-    "nvlink": Link(360e9, 15e-6),
+    "nvlink": Link(360e9, 15e-6, is_nvlink=True),
     "infiniband": Link(40e9, 25e-6),
     "roce": Link(40e9, 40e-6),
 }
@@ -76,7 +78,6 @@ class Cluster:
     gpus_per_host: int = 8
     within_hosts: Link = NVLINK
     between_hosts: Link = FABRICS["infiniband"]
-    nvlink_between_hosts: bool = False  # so that a GPU can write to those of other hosts
 
     def __post_init__(self) -> None:
         if self.gpus > self.gpus_per_host and self.gpus % self.gpus_per_host:
