@@ -15,7 +15,8 @@ from .state import is_variable
 
 # From this many choices an expert, even a step that is three quarters padding needs most experts.
 CHOICES_TO_FETCH_ALL = 8
-LAYERS_IN_TRANSIT = 2  # on the device at a time: one in use, and one on its way
+# One layer is in use and one on its way, but XLA may give their buffers three places in turn.
+LAYERS_IN_TRANSIT = 3
 HOST, DEVICE = jax.memory.Space.Host, jax.memory.Space.Device
 
 

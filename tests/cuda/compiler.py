@@ -12,7 +12,8 @@ from jaxlib.xla_client import DeviceList
 
 from tests.h100 import H100, launches
 
-# XLA makes no CUDA graph unless it knows the versions.
+# XLA makes no CUDA graph unless it knows the versions. It schedules for the pool of a real device,
+# which is 92% of its 79 GiB, but for 80% of the memory of a described one.
 _DESCRIPTION = f"""
 platform_name: "CUDA"
 device_description_str: "{H100.device_kind}"
@@ -21,7 +22,7 @@ gpu_device_info {{
   cuda_compute_capability {{ major: 9 }}
   driver_version: "13.0.0" runtime_version: "13.0.0" compile_time_toolkit_version: "13.0.0"
   core_count: {H100.num_cores} fpus_per_core: 128 clock_rate_ghz: 1.98
-  device_memory_size: {79 * 2**30} memory_bandwidth: {3350 * 10**9} l2_cache_size: {50 * 2**20}
+  device_memory_size: {91 * 2**30} memory_bandwidth: {3350 * 10**9} l2_cache_size: {50 * 2**20}
   threads_per_warp: 32 threads_per_block_limit: 1024 threads_per_core_limit: 2048
   registers_per_block_limit: 65536 registers_per_core_limit: 65536
   shared_memory_per_block: {48 * 1024} shared_memory_per_block_optin: {227 * 1024}

@@ -94,6 +94,12 @@ def test_a_prefill_fetches_the_next_layers_experts_while_it_computes():
     assert order == "(())" + 5 * "((x))" + "x"  # a layer has two matrices
 
 
+def test_the_buffers_of_many_prefetched_layers_fit():
+    model = abstract_model(published_config("mixtral-8x7b"), cpu_offload_gb=30)
+    step = fitting_step(model, limits_of(model).buckets.index(2048))
+    assert step.order("copy").endswith(10 * "((xxx))" + "x")
+
+
 @pytest.mark.parametrize(
     ("hosts", "members"), [(2, "{0,1,2,3},{4,5,6,7}"), (4, "{0,1},{2,3},{4,5},{6,7}")]
 )

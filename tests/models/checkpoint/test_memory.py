@@ -83,7 +83,7 @@ def test_a_refusal_gives_the_numbers_and_the_arguments(machine, mixtral):
     machine(pool=18, gpus=2)
     assert re.search(
         "17.9 GB in bfloat16, but only 17.0 GB .* 18.0 GB on the H100; XLA_PYTHON_CLIENT_MEM.* "
-        r"quantization='fp8' \(9.2 GB\), or cpu_offload_gb=8 \(9.5 GB\), "
+        r"quantization='fp8' \(9.2 GB\), or cpu_offload_gb=10.8 \(6.7 GB\), "
         r"or mesh=jax.make_mesh\(\(1, 2\), \('data', 'tensor'\)\) \(9.0 GB\)$",
         refusal(load, mixtral),
     )
@@ -110,11 +110,13 @@ def test_no_advice_is_given_where_none_would_pass(machine, mixtral):
 )
 def test_too_little_or_too_much_offload(machine, mixtral, gb, message):
     machine(pool=18, host=15, pinned_gib=12)
-    assert re.search(f"{message}.* or cpu_offload_gb=8 ", refusal(load, mixtral, cpu_offload_gb=gb))
+    assert re.search(
+        f"{message}.* or cpu_offload_gb=10.8 ", refusal(load, mixtral, cpu_offload_gb=gb)
+    )
 
 
 def test_an_engine_is_refused_before_loading_exactly_where_it_would_be_after(machine, mixtral):
-    gpu, model = machine(pool=19), read_outline(mixtral, cpu_offload_gb=8)
+    gpu, model = machine(pool=21.8), read_outline(mixtral, cpu_offload_gb=8)
     loaded = gpu.memory_stats() | {"bytes_in_use": 10**9 + share_bytes(model) - 3 * 2_818_572_288}
     gpu = SimpleNamespace(platform="gpu", memory_stats=lambda: loaded)
     limits = EngineOptions().limits(model, gpu)
