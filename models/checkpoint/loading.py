@@ -1,12 +1,14 @@
 """From a checkpoint to a decoder whose weights are on the device."""
 
 import functools
+import itertools
 import os
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Literal
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
@@ -17,6 +19,7 @@ from pallas_kernels.quantized.weight import Format
 
 from ..decoder import Decoder
 from ..mesh import DATA, TENSOR, check_layout
+from ..offload import on_host
 from ..quantized import QuantizedWeight
 from .dummy import draw_weights
 from .formats import can_take, choose_scheme, formats_under
@@ -111,12 +114,12 @@ def _as_stored(
 
 def _drawn(model: Decoder) -> Iterator[tuple[str, Reader]]:
     parameters = parameters_of(model)
-    for path, weight in draw_weights(stored_shapes(model), model.dtype):
 
-        def read(index: Any, device: Any, x: Any = weight, like: Any = parameters[path]) -> Any:
-            return x[index].astype(like.dtype)
+    def reader(path: str, weight: jax.Array) -> tuple[str, Reader]:
+        like = parameters[path]
+        return path, _converted(lambda index, device: weight[index].astype(like.dtype), None, like)
 
-        yield path, _converted(read, None, parameters[path])
+    return itertools.starmap(reader, draw_weights(stored_shapes(model), model.dtype))
 
 
 def _read(model: Decoder, found: dict[str, Stored]) -> Iterator[tuple[str, Reader]]:
@@ -138,8 +141,14 @@ def _fill(model: Decoder, readers: Iterator[tuple[str, Reader]], progress: Progr
     parameters, shapes = parameters_of(model), stored_shapes(model)
     done, total = 0, total_bytes(model)
     for path, read in readers:
-        parameters[path].set_value(place(read, parameters[path].get_value(), shapes[path]))
-        done += total_bytes(parameters[path])
+        parameter = parameters[path]
+        parameter.set_value(place(read, parameter.get_value(), shapes[path]))
+        del read  # and with it, what the weight was converted from
+        if isinstance(parameter, QuantizedWeight) and not on_host(parameter):
+            # That leaves a gap in a GPU's pool, which the cache might not fit. A copy closes it.
+            copy = jax.device_put(parameter.get_value(), may_alias=False)
+            parameter.set_value(jax.block_until_ready(copy))
+        done += total_bytes(parameter)
         if progress:
             progress(done, total)
 
