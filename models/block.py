@@ -81,11 +81,12 @@ class Layer(nnx.Module):
         """
         with jax.named_scope("attention"):
             branch, pages = self.attention.forward(x, positions, context, pages)
-            stream, x = self.mlp_norm(stream, branch)
         if self.moe is None:
             assert self.mlp is not None
             with jax.named_scope("mlp"):
+                stream, x = self.mlp_norm(stream, branch)
                 return *next_norm(stream, self.mlp(x)), pages, None
         with jax.named_scope("moe"):
-            stream, x, routed = self.moe.forward(x, stream, next_norm, context, replay)
+            norms = self.mlp_norm, next_norm
+            stream, x, routed = self.moe.forward(stream, branch, *norms, context, replay)
         return stream, x, pages, routed

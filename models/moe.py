@@ -1,6 +1,6 @@
 """A sparse layer: a router and its experts."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,6 +13,7 @@ from jax.typing import DTypeLike
 from pallas_kernels import ClampedSwiglu, Implementation, fused_moe, route
 from pallas_kernels.moe import moe_add_rms_norm
 from pallas_kernels.quantized import Weight
+from pallas_kernels.route import norm_and_route
 
 from . import offload, sharding
 from .attention import Context
@@ -54,14 +55,15 @@ class Router(nnx.Module):
         self.bias = zeros((num_experts,), jnp.float32) if bias else None
 
     def __call__(self, x: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-        return route(
-            x,
-            self.weight[...],
-            self.experts_per_token,
-            normalize=self.normalize,
-            bias=None if self.bias is None else self.bias[...],
-            implementation=self.implementation,
-        )
+        return route(x, self.weight[...], **self._options())
+
+    def _options(self) -> dict[str, Any]:
+        return {
+            "k": self.experts_per_token,
+            "normalize": self.normalize,
+            "bias": None if self.bias is None else self.bias[...],
+            "implementation": self.implementation,
+        }
 
     def weigh(self, logits: jax.Array, expert_ids: jax.Array) -> jax.Array:
         """The weights [T, k] that these experts would have got, had they been chosen."""
@@ -175,24 +177,33 @@ class MoE(Sharded):
     def _on_device(self, x: jax.Array, is_live: jax.Array) -> jax.Array:
         whole = sharding.gather_weights(self, self.layout)
         x = jnp.where(is_live[:, None], x, 0).astype(self.down.dtype)
-        weights, routed = whole._route(x, is_live, None)
+        weights, routed = whole._settle(whole.router(x), is_live, None)
         return whole._experts(x, weights, routed.ids, None)
 
     def forward(
         self,
-        x: jax.Array,
         stream: jax.Array,
+        branch: jax.Array,
+        own_norm: AddNorm,
         norm: AddNorm,
         context: Context,
         replay: jax.Array | None,
     ) -> tuple[jax.Array, jax.Array, Routed]:
-        """Return `norm(stream, self(x))` for flat tokens `x`, and their routing.
+        """With `stream, x = own_norm(stream, branch)`: `norm(stream, self(x))`, and the routing.
 
         Padding touches no expert. The rows of `replay` [T, k] that start with an id of 0 or more
         take the place of the router's choices.
         """
-        count = context.num_tokens
-        weights, routed = self._route(x, context.is_live, replay)
+        count, router = context.num_tokens, self.router
+        if count is not None and type(own_norm) is AddNorm and type(router) is Router:
+            stream, x, *chosen = norm_and_route(
+                stream, branch, own_norm.weight[...], router.weight[...],
+                eps=own_norm.eps, scale=own_norm.scale, **router._options(),
+            )  # fmt: skip
+        else:
+            stream, x = own_norm(stream, branch)
+            chosen = list(router(x))
+        weights, routed = self._settle(chosen, context.is_live, replay)
         if type(norm) is AddNorm and not (self.layout.tensor or self.layout.experts):
             stream, x = moe_add_rms_norm(
                 x, *self._matrices(routed.ids, count), weights, routed.ids,
@@ -203,10 +214,11 @@ class MoE(Sharded):
             stream, x = norm(stream, self._experts(x, weights, routed.ids, count))
         return stream, x, routed._replace(ids=_without_padding(routed.ids, count))
 
-    def _route(
-        self, x: jax.Array, is_live: jax.Array | None, replay: jax.Array | None
+    def _settle(
+        self, chosen: Sequence[jax.Array], is_live: jax.Array | None, replay: jax.Array | None
     ) -> tuple[jax.Array, Routed]:
-        weights, ids, logits = self.router(x)
+        """Overrule the router where tokens are padding or replayed."""
+        weights, ids, logits = chosen
         if replay is not None:
             if not hasattr(self.router, "weigh"):
                 raise ValueError(

@@ -11,7 +11,8 @@ from jax.experimental import pallas as pl
 from jax.typing import DTypeLike
 
 from ..dispatch import needs_half_precision, needs_multiple
-from ..linear.hopper import Share, Tiles, Total, choose_tiles, project
+from ..linear.hopper import Share, Total, project
+from ..linear.hopper_tiles import Tiles, head_tiles
 from ..mosaic import Ref, launch, load, pad_rows, rows_layout, spread, store, whole
 from ..quantized import Weight
 from ..quantized.activations import takes_fp8
@@ -191,7 +192,7 @@ def project_and_write_kv(
         "project_and_write_kv",
         padded,
         weights,
-        tiles or choose_tiles(len(padded), x.shape[1], dim, 128 * 512, takes_fp8(weights[0])),
+        tiles or head_tiles(len(padded), x.shape[1], dim, takes_fp8(weights[0])),
         epilogue,
         [*operands, *(norms or ())],
         [jax.ShapeDtypeStruct((len(padded), len(weights[0]) // dim, dim), x.dtype)],

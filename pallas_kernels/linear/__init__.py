@@ -18,7 +18,7 @@ from ..quantized import Quantized, Weight
 from ..quantized.activations import round_for, takes_fp8
 from ..quantized.weight import FP8_BLOCK, format_of
 from . import hopper, xla
-from .hopper_tiles import MAX_TOKENS
+from .hopper_tiles import beats_cublas
 
 
 def linear(
@@ -29,14 +29,15 @@ def linear(
     FP8 weights multiply `x` rounded to FP8.
     """
     check_weights("linear", x, weights)
-    many = len(x) > MAX_TOKENS and not any(map(takes_fp8, weights))
+    widths = [len(w) for w in weights]
+    is_faster = any(map(takes_fp8, weights)) or beats_cublas(len(x), x.shape[-1], widths)
     return select(
         "linear",
         implementation,
         kernel=hopper.linear,
         portable=portable_linear,
         lacks=lacks(x, weights),
-        slower="cuBLAS is faster for many tokens" if many else None,
+        slower=None if is_faster else "cuBLAS is faster for many tokens",
     )(x, tuple(weights))
 
 

@@ -41,13 +41,13 @@ from ..quantized.hopper_fp8 import Rounded, flat_scales, round_rows
 from ..streaming import copy_in
 from . import hopper_fp8
 from .hopper_tiles import (
+    FEW_TOKENS,
     MAX_ROUNDED_COLUMNS,
+    MAX_ROUNDED_TOKENS,
     MAX_SPLIT_FP8_TOKENS,
-    MAX_TOKENS,
     Tiles,
-    choose_tiles,
-    one_wave_tiles,
-    rounded_tiles,
+    even_tiles,
+    few_token_tiles,
 )
 
 
@@ -196,18 +196,18 @@ def linear(
     x: jax.Array, weights: tuple[Weight, ...], *, interpret: bool, tiles: Any = None
 ) -> tuple[jax.Array, ...]:
     fp8, depth, widths = takes_fp8(weights[0]), x.shape[1], [len(w) for w in weights]
-    rows: Any = pad_rows(x, 64 if fp8 and len(x) > MAX_TOKENS else 8)
+    rows: Any = pad_rows(x, 64 if len(x) > FEW_TOKENS else 8)
     tokens = len(rows)
-    if fp8 or depth % 256:
-        t = tiles or choose_tiles(tokens, depth, fp8=fp8)
+    sizes = tokens, depth, widths, multiprocessors(interpret)
+    if fp8 or tokens > FEW_TOKENS:
+        t = tiles or even_tiles(*sizes, itemsize=1 if fp8 else 2)
     else:
-        t = tiles or one_wave_tiles(tokens, depth, widths, multiprocessors(interpret))
-    if fp8 and (tokens > MAX_TOKENS or depth // t.splits > MAX_ROUNDED_COLUMNS):
+        t = tiles or few_token_tiles(*sizes)
+    if fp8 and (tokens > MAX_ROUNDED_TOKENS or depth // t.splits > MAX_ROUNDED_COLUMNS):
         rows = round_rows(rows, interpret)
         if tokens > MAX_SPLIT_FP8_TOKENS:
             outs = [_as_one_group(rows, w, x.dtype, tiles, interpret) for w in weights]
             return tuple(out[: len(x)] for out in outs)
-        t = tiles or rounded_tiles(tokens, depth, widths, multiprocessors(interpret))
 
     def epilogue(share: Share, *outs: Ref) -> Callable[[Total], None]:
         def finish(total: Total) -> None:

@@ -3,8 +3,8 @@
 import math
 from typing import NamedTuple
 
-MAX_TOKENS = 32  # beyond this, cuBLAS is as fast; and FP8 rows are rounded by a kernel before
-MAX_ROUNDED_COLUMNS = 2048  # that one block rounds itself
+FEW_TOKENS = 32  # more are padded to tiles of 64
+MAX_ROUNDED_TOKENS, MAX_ROUNDED_COLUMNS = 8, 2048  # that a block rounds to FP8 itself
 MAX_SPLIT_FP8_TOKENS = 512  # beyond this, FP8 goes to the grouped matmul, with its larger tiles
 
 
@@ -16,36 +16,70 @@ class Tiles(NamedTuple):
     stages: int
 
 
-def choose_tiles(
-    tokens: int, depth: int, rows: int = 64, slice_size: int = 64 * 512, fp8: bool = False
-) -> Tiles:
+def beats_cublas(tokens: int, depth: int, widths: list[int]) -> bool:
+    """For 16-bit weights. cuBLAS multiplies faster, but needs a launch for each matrix."""
+    is_small = tokens * depth * sum(widths) <= len(widths) * 2**30
+    return tokens <= FEW_TOKENS or (tokens <= 256 and is_small)
+
+
+def choose_tiles(tokens: int, depth: int, rows: int = 64, slice_size: int = 64 * 512) -> Tiles:
     """Slices of about `slice_size` weights, in flight whole where a cluster of 8 allows it."""
     wanted = 1 << max(0, (rows * depth // slice_size).bit_length() - 1)
-    splits = math.gcd(depth // (math.gcd(depth, 128) if fp8 else 64), 8, wanted)
-    if depth % 128 and not fp8 and min(8, wanted) > 1:  # the slices differ by a step
+    splits = math.gcd(depth // 64, 8, wanted)
+    if depth % 128 and min(8, wanted) > 1:  # the slices differ by a step
         splits = min(8, wanted, 1 << (depth // 64).bit_length() - 1)
         return Tiles(rows, math.gcd(tokens, 64), splits, 64, min(depth // splits // 64, 5))
     step = math.gcd(depth // splits, 256 if rows == 64 else 128)
-    stages = min(depth // splits // step, 4 if fp8 else 3 if rows == 64 else 2)
+    stages = min(depth // splits // step, 3 if rows == 64 else 2)
     return Tiles(rows, math.gcd(tokens, 64), splits, step, stages)
 
 
-def one_wave_tiles(tokens: int, depth: int, widths: list[int], multiprocessors: int) -> Tiles:
-    """For 16-bit rows of a multiple of 256: split only while each block has a multiprocessor."""
+def few_token_tiles(tokens: int, depth: int, widths: list[int], multiprocessors: int) -> Tiles:
+    """For 16-bit weights: split only while each block has a multiprocessor."""
+    if depth % 256:
+        return choose_tiles(tokens, depth)
     height = math.gcd(tokens, 64)
     clusters = sum(widths) // 64 * (tokens // height)
     most = min(multiprocessors // max(1, clusters), depth // 256)  # slices may differ by a step
     splits = next((s for s in (8, 4, 2) if s <= most), 1)
     # About 8 MB in flight keep the memory busy, and more only delay the first stage.
     wanted = 2 if clusters * splits >= 0.9 * multiprocessors else 4
-    fitting = 3 if height == 64 else 4
-    return Tiles(64, height, splits, 256, min(wanted, fitting, depth // splits // 256))
+    return Tiles(64, height, splits, 256, min(wanted, depth // splits // 256))
 
 
-def rounded_tiles(tokens: int, depth: int, widths: list[int], multiprocessors: int) -> Tiles:
-    """For FP8 rows: split until each multiprocessor has about the two blocks that it can hold."""
-    rows = math.gcd(128, *widths)
-    clusters = sum(widths) // rows * -(-tokens // 64)
-    slice_size = -(-rows * depth // max(1, 2 * multiprocessors // clusters))
-    tiles = choose_tiles(tokens, depth, rows, slice_size, fp8=True)
-    return tiles._replace(stages=min(tiles.stages, 3))
+def head_tiles(tokens: int, depth: int, head_dim: int, fp8: bool) -> Tiles:
+    """A head a tile. Its blocks finish their tokens one by one, which favours larger clusters."""
+    if not fp8:
+        return choose_tiles(tokens, depth, head_dim, 128 * 512)
+    step = math.gcd(depth, 256)
+    splits = math.gcd(depth // step, 4 if depth <= 4 * MAX_ROUNDED_COLUMNS else 8)
+    return Tiles(head_dim, tokens, splits, step, min(depth // splits // step, 768 // step))
+
+
+def even_tiles(
+    tokens: int, depth: int, widths: list[int], multiprocessors: int, itemsize: int
+) -> Tiles:
+    """For FP8, and for many tokens: equal slices, in one wave of blocks."""
+    height, rounds = math.gcd(tokens, 64), tokens <= MAX_ROUNDED_TOKENS
+    outputs = sum(widths) * (tokens // height)
+    rows = math.gcd(128, *widths) if outputs // 64 > multiprocessors else 64
+    clusters, step = outputs // rows, math.gcd(depth, 256 // itemsize)
+    # Clusters of more than 2 are slower to start and merge than half the chip is to read.
+    most = {8: multiprocessors // 2, 4: multiprocessors // 2, 2: multiprocessors}
+    wanted = next((s for s, blocks in most.items() if clusters * s <= blocks), 1)
+    if rounds:
+        wanted = max(wanted, 1 << ((depth - 1) // MAX_ROUNDED_COLUMNS).bit_length())
+    splits = math.gcd(depth // step, 8, wanted)
+    columns = depth // splits
+    # More blocks, or larger clusters, find room at once only if two fit a multiprocessor.
+    is_alone = clusters * splits <= multiprocessors and splits <= 2
+    if rows == 128 and not is_alone:
+        step = math.gcd(step, 128 // itemsize)
+    elif rows == 64 and rounds:
+        step = math.gcd(columns, 512)
+    room = (224 if is_alone else 110) * 1024 - 4 * rows * height
+    if rounds:  # the rows stay whole, and more in flight would only delay the first stage
+        fitting = min(room - height * MAX_ROUNDED_COLUMNS, 2**17) // (rows * step)
+    else:
+        fitting = room // ((rows + height) * step * itemsize)
+    return Tiles(rows, height, splits, step, min(columns // step, fitting, 6))

@@ -18,12 +18,7 @@ def add_rms_norm(
     implementation: Implementation = "auto",
 ) -> tuple[jax.Array, jax.Array]:
     """Return `stream + scale * branch`, and its RMS norm times `weight`."""
-    check_shapes(
-        "add_rms_norm",
-        stream=(stream, "tokens width"),
-        branch=(branch, "tokens width"),
-        weight=(weight, "width"),
-    )
+    check_norm(stream, branch, weight)
     return select(
         "add_rms_norm",
         implementation,
@@ -32,3 +27,12 @@ def add_rms_norm(
         lacks=needs_multiple(64, width=stream.shape[1])
         or ("the kernel does not take float64" if stream.dtype == "float64" else None),
     )(stream, branch, weight)
+
+
+def check_norm(stream: jax.Array, branch: jax.Array, weight: jax.Array) -> None:
+    check_shapes(
+        "add_rms_norm",
+        stream=(stream, "tokens width"),
+        branch=(branch, "tokens width"),
+        weight=(weight, "width"),
+    )

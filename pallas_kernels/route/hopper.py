@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from ..linear.hopper import Share, Total, choose_tiles, project
+from ..linear.hopper import Share, Total, project
+from ..linear.hopper_tiles import choose_tiles
 from ..mosaic import Ref, iota, launch, load, pad_rows, put, round_up, store, warp_layout
 
 MAX_EXPERTS = 256  # the most rows of one bulk copy
@@ -46,8 +47,20 @@ def _choose(logits: jax.Array, weights_out: Ref, ids_out: Ref, normalize: bool) 
     store(ids_out, ids)
 
 
-def _outputs(tokens: int, k: int) -> list[jax.ShapeDtypeStruct]:
-    return [jax.ShapeDtypeStruct((tokens, k), dtype) for dtype in (jnp.float32, jnp.int32)]
+def choose_for_token(
+    products: jax.Array, bias: jax.Array | None, token: jax.Array, outs: Ref, normalize: bool
+) -> None:
+    """Write one token's row of each of the `output_types`."""
+    weights, ids, logits_out = (out.at[token] for out in outs)
+    logits = products if bias is None else products + bias
+    store(logits_out, logits)
+    _choose(logits, weights, ids, normalize)
+
+
+def output_types(tokens: int, k: int, experts: int) -> list[jax.ShapeDtypeStruct]:
+    """Of the weights, the ids and the logits."""
+    kinds = (k, jnp.float32), (k, jnp.int32), (experts, jnp.float32)
+    return [jax.ShapeDtypeStruct((tokens, width), dtype) for width, dtype in kinds]
 
 
 def _route_few(
@@ -57,24 +70,17 @@ def _route_few(
     tiles = choose_tiles(8, x.shape[1], rows=round_up(experts, 64), slice_size=64 * 128)
 
     def epilogue(share: Share, *refs: Ref) -> Callable[[Total], None]:
-        weights, ids, logits_out = refs[-3:]
         offsets = None if bias is None else load(refs[0], warp_layout(experts))
 
         def finish(total: Total) -> None:
             @pl.loop(0, share.tokens)
             def _(i: jax.Array) -> None:
-                token, logits = (
-                    share.first_token + i,
-                    total((i, pl.ds(0, experts)), warp_layout(experts)),
-                )
-                if offsets is not None:
-                    logits += offsets
-                store(logits_out.at[token], logits)
-                _choose(logits, weights.at[token], ids.at[token], normalize)
+                products = total((i, pl.ds(0, experts)), warp_layout(experts))
+                choose_for_token(products, offsets, share.first_token + i, refs[-3:], normalize)
 
         return finish
 
-    out_type = [*_outputs(len(x), k), jax.ShapeDtypeStruct((len(x), experts), jnp.float32)]
+    out_type = output_types(len(x), k, experts)
     operands = [] if bias is None else [bias]
     return project("route", x, [w], tiles, epilogue, operands, out_type, interpret)
 
@@ -91,7 +97,7 @@ def _choose_each(logits: jax.Array, k: int, normalize: bool, interpret: bool) ->
         body,
         "choose_experts",
         interpret=interpret,
-        out_type=_outputs(tokens, k),
+        out_type=output_types(tokens, k, experts)[:2],
         grid=(tokens,),
         grid_names=("token",),
     )(logits)

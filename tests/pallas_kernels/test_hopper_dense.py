@@ -1,10 +1,16 @@
 """The Mosaic projection and norm against float32 references."""
 
+import itertools
+import math
+
 import jax
 import jax.numpy as jnp
+import pytest
 
+from pallas_kernels.grouped_matmul.hopper_tiles import SHARED_MEMORY
 from pallas_kernels.linear import linear
 from pallas_kernels.linear import reference as linear_reference
+from pallas_kernels.linear.hopper_tiles import even_tiles
 from pallas_kernels.norm import add_rms_norm
 from pallas_kernels.norm import reference as norm_reference
 
@@ -13,7 +19,7 @@ from .hopper import assert_rows_close, cases, in_float32, normal
 
 @cases(
     "tokens,depth,widths",
-    interpret=[(3, 1024, (128, 64)), (3, 1280, (64,)), (24, 192, (64,))],
+    interpret=[(3, 1024, (128, 64)), (3, 1280, (64,)), (24, 192, (64,)), (40, 512, (64,))],
     gpu=[
         (8, 2048, (4096, 512, 512)),
         (32, 4096, (2048,)),
@@ -22,6 +28,8 @@ from .hopper import assert_rows_close, cases, in_float32, normal
         (24, 768, (256,)),
         (8, 11008, (4096,)),
         (64, 2048, (4096, 512, 512)),
+        (128, 4096, (2048,)),
+        (250, 2048, (4096, 512, 512)),
         (200, 576, (576, 192)),
     ],
 )
@@ -42,3 +50,15 @@ def test_add_rms_norm(implementation, tokens, width, dtype):
     got = add_rms_norm(*arrays, eps=0.1, scale=0.22, implementation=implementation)
     want = in_float32(norm_reference.add_rms_norm, *arrays, eps=0.1, scale=0.22)
     jax.tree.map(assert_rows_close, got, want)
+
+
+@pytest.mark.parametrize(("tokens", "itemsize"), [(8, 1), (24, 1), (32, 1), (64, 2), (512, 1)])
+def test_even_tiles_cover_any_shape_and_fit_shared_memory(tokens, itemsize):
+    depths = [*range(64, 4097, 64), 7168, 11008, 14336, 28672]
+    for depth, width in itertools.product(depths, (64, 192, 1024, 2048, 5120, 8448, 28672)):
+        t = even_tiles(tokens, depth, [width], 132, itemsize)
+        assert depth % (t.splits * t.depth) == width % t.rows == t.tokens % t.splits == 0
+        assert t.depth % math.gcd(depth, 128 // itemsize) == 0  # whole blocks of FP8 scales
+        assert 1 <= t.stages <= depth // t.splits // t.depth
+        stages = t.stages * (t.rows + t.tokens) * t.depth * itemsize
+        assert stages + 4 * t.rows * t.tokens < SHARED_MEMORY - 2048

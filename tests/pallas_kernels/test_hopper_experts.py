@@ -11,6 +11,8 @@ from pallas_kernels import fused_moe, grouped_matmul, route
 from pallas_kernels.grouped_matmul import reference as grouped_reference
 from pallas_kernels.moe import hopper_permute, moe_add_rms_norm
 from pallas_kernels.moe import reference as moe_reference
+from pallas_kernels.norm import reference as norm_reference
+from pallas_kernels.route import norm_and_route
 from pallas_kernels.route import reference as route_reference
 
 from .hopper import assert_rows_close, cases, in_float32, normal
@@ -129,6 +131,36 @@ def test_route(implementation, tokens, experts, k, hidden, normalize):
     np.testing.assert_array_equal(ids, want[1])
     np.testing.assert_allclose(weights, want[0], rtol=1e-5)
     assert ids[0].tolist() == ids[1].tolist() == list(range(k))
+
+
+@cases(
+    "tokens,experts,k,hidden,dtype",
+    interpret=[(11, 8, 2, 256, jnp.bfloat16), (3, 72, 4, 192, jnp.float16)],
+    gpu=[
+        (8, 128, 8, 2048, jnp.bfloat16),
+        (125, 128, 8, 4096, jnp.bfloat16),
+        (5, 8, 2, 4096, jnp.float16),
+        (32, 32, 8, 640, jnp.bfloat16),
+    ],
+)
+def test_norm_and_route(implementation, tokens, experts, k, hidden, dtype):
+    draw = functools.partial(normal, dtype=dtype)
+    # Rows of very different sizes show a sum of squares that went to the wrong token.
+    stream = (draw(tokens, hidden) * (1 + np.arange(tokens)[:, None] % 7)).astype(dtype)
+    arrays = stream.at[1].set(jnp.nan), draw(tokens, hidden), draw(hidden)
+    w, bias = draw(experts, hidden, std=hidden**-0.5), normal(experts, dtype=jnp.float32)
+    options = {"eps": 0.1, "scale": 0.22}
+    *normed, weights, ids, logits = norm_and_route(
+        *arrays, w, k, bias=bias, implementation=implementation, **options
+    )
+    live = np.arange(tokens) != 1
+    for got, want in zip(normed, in_float32(norm_reference.add_rms_norm, *arrays, **options)):
+        assert_rows_close(got[live], want[live])
+    products = np.asarray(normed[1], np.float64) @ np.asarray(w, np.float64).T
+    np.testing.assert_allclose(logits, products + np.asarray(bias), atol=1e-4)
+    want = route_reference.choose(logits, k, True)
+    np.testing.assert_allclose(weights, want[0], rtol=1e-5)
+    np.testing.assert_array_equal(ids, want[1])
 
 
 @cases("sizes,tokens", interpret=[((4, 2, 128, 64), 2)], gpu=[(GRANITE, 8), (GRANITE, 40)])

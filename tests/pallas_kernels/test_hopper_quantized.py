@@ -59,7 +59,9 @@ def check_linear(implementation, format, tokens, depth, widths):
     ],
     gpu=[
         *((f, n, 2048, (4096, 512, 512)) for f in FP8_FORMATS for n in (8, 32, 200, 8192)),
+        ("fp8_block", 128, 2048, (4096, 512, 512)),
         ("fp8", 32, 4096, (4096,)),
+        ("fp8", 8, 4096, (2048,)),
         ("fp8", 2001, 2880, (576,)),
         ("fp8", 24, 576, (192,)),
         ("fp8_block", 2, 14336, (576,)),
@@ -234,7 +236,8 @@ def test_experts_lower_at_published_shapes(format, sizes, tokens, launches):
 
 @pytest.mark.lowering
 @pytest.mark.parametrize(
-    ("format", "tokens", "launches"), [("fp8", 32, 1), ("fp8_block", 128, 2), ("fp8", 8192, 2)]
+    ("format", "tokens", "launches"),
+    [("fp8", 8, 1), ("fp8", 32, 2), ("fp8_block", 128, 2), ("fp8", 8192, 2)],
 )
 def test_linear_lowers_at_published_shapes(format, tokens, launches):
     assert lowered(linear, half(tokens, 4096), [stored(format, 2048, 4096)]) == launches

@@ -15,6 +15,7 @@ from pallas_kernels.linear import linear
 from pallas_kernels.moe import hopper_permute
 from pallas_kernels.mosaic import launch, operand
 from pallas_kernels.norm import add_rms_norm
+from pallas_kernels.route import norm_and_route
 from pallas_kernels.streaming import copy_in
 
 from .test_hopper_attention import GPT_OSS, OLMOE, QWEN, SHARDS
@@ -88,12 +89,20 @@ def biased_route(x, w, bias, **how):
     return kernels.route(x, w, 4, bias=bias, **how)
 
 
+def routed_after_norm(tokens, experts, width):
+    rows, weight = half(tokens, width), half(experts, width)
+    return partial(norm_and_route, k=2, eps=1e-6), rows, rows, half(width), weight
+
+
 CASES = {
     "moe of a handful": moe(3, 3, 5),
     "moe, one choice": moe(13, 1, 130),
     "moe, counted by blocks": moe(64, 4, 60),
     "route, one choice": (partial(kernels.route, k=1), half(5, 192), half(24, 192)),
     "route, odd experts": (partial(kernels.route, k=3), half(5, 192), half(7, 192)),
+    "norm and route, an odd width": routed_after_norm(5, 24, 192),
+    "norm and route, the largest slice": routed_after_norm(125, 128, 4096),
+    "norm and route, the most experts": routed_after_norm(8, 256, 2048),
     "grouped matmul": (kernels.grouped_matmul, half(301, 192), half(5, 192, 320), ints(5)),
     "linear": (linear, half(3, 576), [half(192, 576)]),
     "linear, the most stages of 64 tokens": (linear, half(64, 2048), [half(5120, 2048)]),

@@ -1,0 +1,132 @@
+"""`add_rms_norm` and `route` in one launch on Hopper: the norm is made while the weights arrive.
+
+A cluster takes 8 tokens, and each of its blocks a slice of their width. The blocks exchange their
+sums of squares, then their parts of the logits.
+"""
+
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from ..mosaic import (
+    Exchange,
+    Ref,
+    launch,
+    load,
+    operand,
+    pad_rows,
+    round_up,
+    rows_layout,
+    spread,
+    store,
+    store_transposed,
+    warp_layout,
+)
+from ..streaming import copy_in
+from .hopper import choose_for_token, output_types
+
+TOKENS = 8  # of a cluster
+MAX_TOKENS = 128  # for more, two launches are faster
+MAX_SLICE = 2**16  # weights, which a block holds all at once
+
+
+def _splits(width: int) -> int:
+    return math.gcd(width // 64, TOKENS)
+
+
+def takes(tokens: int, experts: int, width: int) -> bool:
+    """Whether the kernel takes these sizes, given that `route`'s does."""
+    weights = round_up(experts, 64) * width // _splits(width)
+    return tokens <= MAX_TOKENS and experts % 8 == 0 and weights <= MAX_SLICE
+
+
+@functools.partial(jax.jit, static_argnames=("k", "normalize", "eps", "scale", "interpret"))
+def norm_and_route(
+    stream: jax.Array,
+    branch: jax.Array,
+    gain: jax.Array,
+    w: jax.Array,
+    bias: jax.Array | None,
+    *,
+    k: int,
+    normalize: bool,
+    eps: float,
+    scale: float,
+    interpret: bool,
+) -> tuple[jax.Array, ...]:
+    (experts, width), tokens = w.shape, round_up(len(stream), TOKENS)
+    rows, splits, clusters = round_up(experts, 64), _splits(width), tokens // TOKENS
+    columns, own_tokens = width // splits, TOKENS // splits
+    span = math.gcd(columns, 128)
+    layout = rows_layout(TOKENS, span, width=span // 16)
+
+    def body(stream: Ref, branch: Ref, gain: Ref, w: Ref, bias: Ref | None, *refs: Ref) -> None:
+        total_out, normed_out, *routed, buffer, barrier, w_smem, x_smem, ready = refs
+        cluster, split = lax.axis_index("cluster"), lax.axis_index("split")
+        partials = Exchange.open(buffer, barrier, cluster, splits, interpret)
+        own = pl.ds(cluster * TOKENS, TOKENS), pl.ds(split * columns, columns)
+
+        def summed(index: tuple, layout: Ref) -> jax.Array:
+            parts = [load(partials.of(i).at[index], layout) for i in range(splits)]
+            return functools.reduce(jnp.add, parts)
+
+        once = clusters == 1 and not interpret
+        copy_in(w.at[:, own[1]], w_smem.at[pl.ds(0, experts)], ready, once=once)
+        loaded = [load(ref.at[own], layout) for ref in (stream, branch)]
+        loaded.append(load(gain.at[own[1]], layout.reduce(0)))
+        offsets = None if bias is None else load(bias, warp_layout(experts))
+        before, added, gains = (x.astype(jnp.float32) for x in loaded)
+        total = (before + scale * added).astype(total_out.dtype)
+        wide, squares = total.astype(jnp.float32), (TOKENS, pl.ds(0, TOKENS))
+        store(partials.mine.at[squares], (wide * wide).sum(axis=1))
+        partials.sync()
+        factor = lax.rsqrt(summed(squares, layout.reduce(1)) * (1 / width) + eps)
+        normed = wide * spread(factor, wide, 0, layout) * spread(gains, wide, 1, layout)
+        normed = normed.astype(normed_out.dtype)
+        store(x_smem, normed)
+        plgpu.commit_smem()
+        plgpu.barrier_wait(ready)
+
+        def multiply(acc: Ref) -> jax.Array:
+            plgpu.wgmma(acc, w_smem, x_smem.transpose((1, 0)))
+            store(total_out.at[own], total)
+            store(normed_out.at[own], normed)
+            return acc[...]
+
+        products = pl.run_scoped(multiply, plgpu.ACC((rows, TOKENS), jnp.float32))
+        store_transposed(partials.mine.at[pl.ds(0, TOKENS)], products)
+        partials.sync()
+
+        @pl.loop(0, own_tokens)
+        def _(i: jax.Array) -> None:
+            row = split * own_tokens + i
+            logits = summed((row, pl.ds(0, experts)), warp_layout(experts))
+            choose_for_token(logits, offsets, cluster * TOKENS + row, routed, normalize)
+
+        partials.sync()
+
+    like = jax.ShapeDtypeStruct((tokens, width), stream.dtype)
+    out_type = [like, like, *output_types(tokens, k, experts)]
+    extra, exchange = Exchange.types((TOKENS + 1, rows), clusters, splits, interpret)
+    outs = launch(
+        body,
+        "norm_and_route",
+        interpret=interpret,
+        out_type=[*out_type, *extra],
+        scratch_types=[
+            *exchange,
+            operand((rows, columns), w.dtype),
+            operand((TOKENS, columns), w.dtype),
+            plgpu.Barrier(),
+        ],
+        grid=(clusters,),
+        grid_names=("cluster",),
+        cluster=(splits,),
+        cluster_names=("split",),
+    )(pad_rows(stream, TOKENS), pad_rows(branch, TOKENS), gain, w, bias)
+    return tuple(out[: len(stream)] for out in outs[: len(out_type)])
