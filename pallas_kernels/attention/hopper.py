@@ -62,5 +62,6 @@ def paged_attention(
         q, cache, page_table, jnp.where(single, 0, kv_lengths), offsets,
         sinks=sinks, scale=scale, window=window, interpret=interpret,
     )  # fmt: skip
-    tokens = jnp.minimum(offsets[:-1], len(q) - 1)
-    return attend_singly(q, cache, page_table, jnp.where(single, kv_lengths, 0), (out, tokens))
+    lengths, tokens = jnp.where(single, kv_lengths, 0), jnp.minimum(offsets[:-1], len(q) - 1)
+    order = jnp.argsort(-lengths)  # a long sequence that started last would finish alone
+    return attend_singly(q, cache, page_table[order], lengths[order], (out, tokens[order]))

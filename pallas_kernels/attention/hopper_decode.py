@@ -35,6 +35,9 @@ from ..mosaic import (
 )
 from .hopper_pages import NO_SCORE, Sequence, copies_per_block, sink_score, widen
 
+# This many clusters of 8, on at least this many keys each, saturate the memory with one stage.
+FULL_CLUSTERS, LONG_SEQUENCE = 32, 4096
+
 
 class Tiles(NamedTuple):
     keys: int  # a step
@@ -75,7 +78,17 @@ def decode(
     width = 8 if 8 % group == 0 else round_up(group + (7 if group % 8 else 0), 8)
     q_rows = pad_rows(q.reshape(-1, dim), width)
 
-    def attend(sequence: Sequence, first_row: jax.Array, q: Ref, mine: Ref, *scratch: Ref) -> None:
+    def steps_ahead(lengths: Ref) -> Any:
+        """Clusters of 8 lie unevenly on a full chip. Short queues keep them at one pace."""
+        queries = lengths.shape[0]
+        if t.splits < 8 or queries * kv_heads < FULL_CLUSTERS or fp8 or window is not None:
+            return t.stages
+        shortest = functools.reduce(jnp.minimum, [lengths[i] for i in range(queries)])
+        return jnp.where(shortest >= LONG_SEQUENCE, 1, t.stages)
+
+    def attend(
+        sequence: Sequence, first_row: jax.Array, ahead: Any, q: Ref, mine: Ref, *scratch: Ref
+    ) -> None:
         """Write the unnormalized output of this block's keys, then their top score and sum."""
         q_smem, p_smem, k_smem, v_smem, has_q, ready, *widened = scratch
         length = sequence.length
@@ -94,7 +107,7 @@ def decode(
             sequence.fetch(first_key(step), parts, ready.at[stage], once=not interpret)
 
         plgpu.copy_gmem_to_smem(q.at[pl.ds(first_row, width)], q_smem, has_q)
-        pl.loop(0, jnp.minimum(steps, t.stages))(fetch)
+        pl.loop(0, jnp.minimum(steps, ahead))(fetch)
         plgpu.barrier_wait(has_q)
 
         def step(i: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
@@ -125,7 +138,7 @@ def decode(
             pl.when(start + t.keys > length)(lambda: sequence.clear(values, start))
             plgpu.commit_smem()
             result = pl.run_state(weigh)(plgpu.ACC.init(result * spread(fade, result, 1)))
-            pl.when(i + t.stages < steps)(lambda: fetch(i + t.stages))
+            pl.when(i + ahead < steps)(lambda: fetch(i + ahead))
             return result, new_top, total * spread(fade, total, 1) + p
 
         empty = (
@@ -160,7 +173,7 @@ def decode(
         query, kv_head = lax.axis_index("query"), lax.axis_index("kv_head")
         partials = Exchange.open(buffer, barrier, query * kv_heads + kv_head, t.splits, interpret)
         length, token = lengths[query], query if token_of is None else token_of[query]
-        own_row = token * heads + kv_head * group
+        own_row, ahead = token * heads + kv_head * group, steps_ahead(lengths)
         first_row = pl.multiple_of(jnp.minimum(own_row & -8, len(q_rows) - width), 8)
 
         def for_own_heads(value: Any) -> None:
@@ -176,7 +189,7 @@ def decode(
         def _() -> None:
             first = jnp.int32(0) if window is None else jnp.maximum(length - window, 0)
             sequence = Sequence(cache, page_table.at[query], kv_head, first, length)
-            attend(sequence, first_row, q, partials.mine, *scratch)
+            attend(sequence, first_row, ahead, q, partials.mine, *scratch)
             partials.sync()
             for_own_heads(finish)
             partials.sync()

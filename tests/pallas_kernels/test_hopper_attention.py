@@ -81,6 +81,7 @@ RAGGED = [1, 33, 0, 64, 65, 1000, 4099, 511]
         ((9, 3, 64), 256, None, [700]),
         ((64, 4, 128), 64, None, [20_000, 3]),
         (QWEN, 32, None, RAGGED * 3),  # clusters of 2
+        (QWEN, 32, None, [4096 + length for length in RAGGED]),  # one fetch ahead
         (OLMOE, 32, None, RAGGED),
         *[(heads, 32, None, RAGGED) for heads in SHARDS],
     ],
