@@ -195,7 +195,8 @@ class MoE(Sharded):
         take the place of the router's choices.
         """
         count, router = context.num_tokens, self.router
-        if count is not None and type(own_norm) is AddNorm and type(router) is Router:
+        is_plain = type(own_norm) is AddNorm and type(router) is Router
+        if count is not None and is_plain and own_norm.implementation == router.implementation:
             stream, x, *chosen = norm_and_route(
                 stream, branch, own_norm.weight[...], router.weight[...],
                 eps=own_norm.eps, scale=own_norm.scale, **router._options(),

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Literal
@@ -29,7 +29,7 @@ from .memory import Budget
 from .metadata import CONFIG, read_config, read_family, read_scheme, stated_dtype
 from .outline import Parameter, formats_of, outline, parameters_of, stored_shapes, total_bytes
 from .readers import dequantizing, from_files, quantizing
-from .shards import Reader, place, read_shard
+from .shards import Reader, close_gap, place, read_shard
 from .tensors import find_tensors
 
 DTYPES = ("bfloat16", "float16", "float32")
@@ -75,7 +75,7 @@ def load(
     model = budget.admit(name, functools.partial(read_outline, folder, **options))
     shapes = stored_shapes(model)
     if load_format == "dummy":
-        _fill(model, _drawn(model), progress)
+        _fill(model, _drawn(model), progress, {})
     else:
         download_weights(name_or_folder, folder, download_progress)
         scheme, family = read_scheme(folder), read_family(folder)
@@ -83,7 +83,7 @@ def load(
         formats = {p: x.format for p, x in found.items() if x.format and can_take(p, x.format)}
         if scheme and (not formats or formats != formats_of(model)):  # the tensors know better
             model = budget.admit(name, functools.partial(_as_stored, folder, formats, **options))
-        _fill(model, _read(model, found), progress)
+        _fill(model, _read(model, found), progress, formats)
     model.source = str(folder)
     return model
 
@@ -137,17 +137,22 @@ def _converted(read: Reader, format: Format | None, parameter: Parameter) -> Rea
     return dequantizing(read, parameter.dtype) if format else read
 
 
-def _fill(model: Decoder, readers: Iterator[tuple[str, Reader]], progress: Progress | None) -> None:
+def _fill(
+    model: Decoder,
+    readers: Iterator[tuple[str, Reader]],
+    progress: Progress | None,
+    stored: Mapping[str, Format],
+) -> None:
     parameters, shapes = parameters_of(model), stored_shapes(model)
+    # Of the quantized weights, only those that are stored in FP8 reach the device as they are.
+    converted = {path for path in formats_of(model) if stored.get(path) in (None, "mxfp4")}
     done, total = 0, total_bytes(model)
     for path, read in readers:
         parameter = parameters[path]
         parameter.set_value(place(read, parameter.get_value(), shapes[path]))
         del read  # and with it, what the weight was converted from
-        if isinstance(parameter, QuantizedWeight) and not on_host(parameter):
-            # That leaves a gap in a GPU's pool, which the cache might not fit. A copy closes it.
-            copy = jax.device_put(parameter.get_value(), may_alias=False)
-            parameter.set_value(jax.block_until_ready(copy))
+        if path in converted and not on_host(parameter):
+            parameter.set_value(jax.tree.map(close_gap, parameter.get_value()))
         done += total_bytes(parameter)
         if progress:
             progress(done, total)

@@ -51,6 +51,12 @@ def place(read: Reader, target: Any, stored: Shape) -> Any:
     return jax.tree.unflatten(tree, joined)
 
 
+def close_gap(x: jax.Array) -> jax.Array:
+    """A copy, which fills the gap that `x`'s source left in a GPU's pool. A cache might not."""
+    where = x.sharding if x.committed else None
+    return jax.device_put(x, where, may_alias=False).block_until_ready()
+
+
 def _put(values: Any, target: Any, device: Any) -> jax.Array:
     if on_host(target):
         values = np.asarray(values)

@@ -51,8 +51,8 @@ def head_tiles(tokens: int, depth: int, head_dim: int, fp8: bool) -> Tiles:
     """A head a tile. Its blocks finish their tokens one by one, which favours larger clusters."""
     if not fp8:
         return choose_tiles(tokens, depth, head_dim, 128 * 512)
-    step = math.gcd(depth, 256)
-    splits = math.gcd(depth // step, 4 if depth <= 4 * MAX_ROUNDED_COLUMNS else 8)
+    splits = math.gcd(depth // math.gcd(depth, 128), 4 if depth <= 4 * MAX_ROUNDED_COLUMNS else 8)
+    step = math.gcd(depth // splits, 256)
     return Tiles(head_dim, tokens, splits, step, min(depth // splits // step, 768 // step))
 
 

@@ -54,7 +54,7 @@ def test_an_fp8_cache_holds_twice_the_tokens_and_offload_needs_room(monkeypatch)
     model, offloaded = (read_outline(MIXTRAL, cpu_offload_gb=gb) for gb in (0, 30))
     limits = Limits(num_pages=0, max_model_len=32768)
     extra = memory.working_bytes(offloaded, limits) - memory.working_bytes(model, limits)
-    assert extra == 2 * (8 * 3 * 14336 * 4096 * 2)
+    assert extra == 3 * (8 * 3 * 14336 * 4096 * 2)
 
     def tokens(kv_cache_dtype):
         wanted = Limits(num_pages=0, max_model_len=32768, kv_cache_dtype=kv_cache_dtype)

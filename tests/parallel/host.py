@@ -7,7 +7,7 @@ import threading
 
 import jax
 
-from mojax import LLM, SamplingParams
+from mojax import LLM, SamplingParams, load
 from mojax.engine import options
 from mojax.models.checkpoint import loading
 from tests import fixtures
@@ -58,6 +58,7 @@ def main(port, rank, file):
         except ValueError as error:
             say(str(error))
     say(answers(llm))
+    say(load(fixtures.checkpoint("mixtral"), mesh=llm.model.mesh, quantization="fp8").quantization)
 
     if rank == int(os.environ["LOST_RANK"]):
         threading.Timer(1, os._exit, [9]).start()

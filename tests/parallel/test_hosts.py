@@ -45,7 +45,7 @@ def test_two_hosts_answer_as_one_and_a_lost_one_ends_the_other(lost, monkeypatch
     experts = sum(leaf.size for leaf in jax.tree.leaves(alone.model) if leaf.ndim > 2)
     for file in files:
         events = list(map(json.loads, file.read_text().splitlines()))
-        assert [*events[:2], events[6]] == [[[0, 0], [1, 1]], experts // 2, wanted]
+        assert [*events[:2], *events[6:]] == [[[0, 0], [1, 1]], experts // 2, wanted, "fp8"]
         assert all("every host must give the same prompts" in event for event in events[2:4])
         assert "need 4 devices, but there are only 2" in events[4]
         assert "every host must give the same weights" in events[5]
