@@ -75,8 +75,8 @@ def test_a_fully_sharded_model_is_gathered_a_layer_at_a_time():
     assert step.memory.temp_size_in_bytes < 2 * total_bytes(model.layers[0])
 
 
-def offloaded(tensor=1, layers=6):
-    config = published_config("mixtral-8x7b", num_layers=layers)
+def offloaded(tensor=1):
+    config = published_config("mixtral-8x7b", num_layers=9)
     model = abstract_model(config, cpu_offload_gb=1000, mesh=make_mesh(1, tensor))
     # So that fetching every layer at once would show.
     assert working_bytes(model, limits_of(model)) < offloaded_bytes(model) / 2
@@ -85,17 +85,17 @@ def offloaded(tensor=1, layers=6):
 
 @pytest.mark.parametrize(("tensor", "bucket"), [(1, SMALLEST), (2, SMALLEST), (2, LARGEST)])
 def test_offloaded_experts_stay_on_the_host_until_they_are_needed(tensor, bucket):
-    model = offloaded(tensor, layers=8)
+    model = offloaded(tensor)
     assert fitting_step(model, bucket).memory.host_argument_size_in_bytes == offloaded_bytes(model)
 
 
 def test_a_prefill_fetches_the_next_layers_experts_while_it_computes():
     order = fitting_step(offloaded(), LARGEST).order("copy")
-    assert order == "(())" + 5 * "((x))" + "x"  # a layer has two matrices
+    assert order == "(())" + 8 * "((x))" + "x"  # a layer has two matrices
 
 
 def test_the_buffers_of_many_prefetched_layers_fit():
-    model = abstract_model(published_config("mixtral-8x7b"), cpu_offload_gb=30)
+    model = abstract_model(published_config("mixtral-8x7b"), cpu_offload_gb=30, mesh=make_mesh())
     step = fitting_step(model, limits_of(model).buckets.index(2048))
     assert step.order("copy").endswith(10 * "((xxx))" + "x")
 
