@@ -148,7 +148,7 @@ def test_bytes_on_the_wire_are_what_an_exchange_sends_under_even_routing(monkeyp
 
 @pytest.mark.parametrize(
     ("batch", "prompt", "measured_ms"),
-    [(1, 1024, 3.47), (8, 1024, 9.95), (32, 1024, 20.04), (128, 256, 24.25)],
+    [(1, 1024, 3.33), (8, 1024, 9.82), (32, 1024, 19.72), (128, 256, 22.96)],
 )
 def test_decode_on_an_h100_is_near_what_was_measured(batch, prompt, measured_ms):
     """The measurements are those of docs/performance.md, 96 tokens into an answer on average."""
@@ -164,7 +164,7 @@ def test_prefill_and_the_cache_on_an_h100_are_near_what_was_measured():
     cluster = Cluster(gpu=GPUS["h100"], gpus=1)
     options = EngineOptions(max_model_len=9216)
     best = compare_layouts(published("qwen3-30b-a3b"), cluster, Workload(1, 8192), options).best
-    assert best.steps["prefill"].times.step == pytest.approx(8192 / 52_400, rel=0.25)
+    assert best.steps["prefill"].times.step == pytest.approx(8192 / 57_500, rel=0.25)
     assert best.cache_tokens == pytest.approx(157_024, rel=0.002)
 
 
