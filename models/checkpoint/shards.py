@@ -52,7 +52,7 @@ def place(read: Reader, target: Any, stored: Shape) -> Any:
 
 
 def close_gap(x: jax.Array) -> jax.Array:
-    """A copy, which fills the gap that `x`'s source left in a GPU's pool. A cache might not."""
+    """A copy of `x`. It lands where `x`'s source was, so a GPU's pool stays in one piece."""
     where = x.sharding if x.committed else None
     return jax.device_put(x, where, may_alias=False).block_until_ready()
 

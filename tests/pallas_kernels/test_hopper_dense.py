@@ -10,7 +10,7 @@ import pytest
 from pallas_kernels.grouped_matmul.hopper_tiles import SHARED_MEMORY
 from pallas_kernels.linear import linear
 from pallas_kernels.linear import reference as linear_reference
-from pallas_kernels.linear.hopper_tiles import even_tiles
+from pallas_kernels.linear.hopper_tiles import MAX_ROUNDED_COLUMNS, even_tiles, head_tiles
 from pallas_kernels.norm import add_rms_norm
 from pallas_kernels.norm import reference as norm_reference
 
@@ -62,3 +62,10 @@ def test_even_tiles_cover_any_shape_and_fit_shared_memory(tokens, itemsize):
         assert 1 <= t.stages <= depth // t.splits // t.depth
         stages = t.stages * (t.rows + t.tokens) * t.depth * itemsize
         assert stages + 4 * t.rows * t.tokens < SHARED_MEMORY - 2048
+
+
+@pytest.mark.parametrize("depth", [1024, 2304, 4096, 7168, 16384])
+def test_a_heads_blocks_round_few_enough_columns(depth):
+    t = head_tiles(8, depth, 128, fp8=True)
+    assert depth % (t.splits * t.depth) == t.depth % 128 == 0
+    assert depth // t.splits <= MAX_ROUNDED_COLUMNS

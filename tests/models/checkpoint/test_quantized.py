@@ -10,7 +10,7 @@ from flax import nnx
 from safetensors.numpy import save_file
 
 import mojax
-from mojax.models.checkpoint import load, read_outline
+from mojax.models.checkpoint import load, loading, read_outline
 from mojax.models.checkpoint.outline import formats_of, parameters_of
 from mojax.models.checkpoint.tensors import find_tensors
 from mojax.models.mesh import make_mesh
@@ -68,6 +68,21 @@ def test_published_fp8_loads_as_it_is(tmp_path, scheme):
     assert list(formats_of(model).values()) == ["fp8_block" if "block" in scheme else "fp8"] * 12
     if scheme in ("blocks", "tensor"):  # 3 bits of each activation give about 0.03 a product
         assert_near(call(model, TOKENS), call(plain, TOKENS), 0.1)
+
+
+def test_only_converted_weights_are_moved_to_close_a_gap(tmp_path, monkeypatch):
+    moves, close_gap = [], loading.close_gap
+    monkeypatch.setattr(
+        loading, "close_gap", lambda x: moves.append((x, close_gap(x))) or moves[-1][1]
+    )
+    load_both(tmp_path, "channel")
+    assert not moves
+    model = load(tmp_path / "plain", quantization="fp8")
+    assert len(moves) == 2 * len(formats_of(model))  # values and scales
+    for source, copy in moves:
+        assert copy.unsafe_buffer_pointer() != source.unsafe_buffer_pointer()
+        assert np.asarray(copy).tobytes() == np.asarray(source).tobytes()
+        assert not copy.committed
 
 
 def test_the_tensors_say_what_is_quantized_and_the_head_and_routers_stay_plain(tmp_path):
