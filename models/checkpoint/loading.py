@@ -119,6 +119,7 @@ def _drawn(model: Decoder) -> Iterator[tuple[str, Reader]]:
         like = parameters[path]
         return path, _converted(lambda index, device: weight[index].astype(like.dtype), None, like)
 
+    # A generator would keep each weight alive while `_fill` closes its gap.
     return itertools.starmap(reader, draw_weights(stored_shapes(model), model.dtype))
 
 
