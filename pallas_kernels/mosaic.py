@@ -30,8 +30,9 @@ def launch(body: Callable[..., None], name: str, *, interpret: bool, **options: 
 
     def dependent_body(*refs: Ref) -> None:
         # Where the runtime allows it, the next kernel sets itself up while this one runs.
-        plgpu.griddepcontrol_launch_dependents()
+        # In the other order, later kernels would crowd in too.
         plgpu.griddepcontrol_wait()
+        plgpu.griddepcontrol_launch_dependents()
         body(*refs)
 
     kernel = plgpu.kernel(
@@ -153,6 +154,12 @@ def rows_layout(rows: int, columns: int, width: int = 4) -> Any:
     return _tiled(tiles, [(-5, warps)], [(-3, warp_rows), (-2, row_lanes)])
 
 
+def tile_layout(columns: int) -> Any:
+    """For a multiple of 8 rows. Half a warp holds a row, so reducing it needs no barrier."""
+    span = math.gcd(columns, 128)
+    return rows_layout(8, span, width=span // 16)
+
+
 def block_layout(size: int) -> Any:
     """A long vector, of a multiple of 64 entries, dealt out to all threads."""
     if size % WARPGROUP:  # two pairs of warps hold a copy each
@@ -225,6 +232,11 @@ class Exchange:
         if self.blocks == 1:
             return self.buffer
         return plgpu.cluster_ref(self.buffer, {"split": jnp.int32(block)})
+
+    def total(self, index: Any, layout: Any, rows: Any = ...) -> jax.Array:
+        """The sum of all blocks' results at `index` of their `rows`."""
+        parts = [load(self.of(block).at[rows].at[index], layout) for block in range(self.blocks)]
+        return sum(parts[1:], parts[0])
 
     def sync(self) -> None:
         if self.blocks > 1:

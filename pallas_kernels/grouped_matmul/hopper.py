@@ -5,6 +5,7 @@ of 8, so small groups waste little. One warpgroup fetches, and the others multip
 """
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -207,23 +208,27 @@ def multiply_groups(
             )
             adjust = _scales_and_bias(x, w, bias, tile, work.row, t.slabs, row_scales)
             results = adjust(product.multiply(w, smem, tile))
-            own = staging.at[warpgroup, pl.ds(0, height)]
+            owns = [staging.at[warpgroup, i, pl.ds(0, height)] for i in range(t.stored)]
             if epilogue:
                 firsts = [column(slab) for slab in range(t.slabs)]
-                epilogue.finish(results, work.row, firsts, own, *arrays[len(group_refs) :])
+                epilogue.finish(results, work.row, firsts, owns[0], *arrays[len(group_refs) :])
                 return
             if gated:
                 results = [activation(*results)]
-            for slab, result in enumerate(results):
-                columns = pl.ds(column(slab), 64)
+            for slabs in itertools.batched(range(len(results)), t.stored):
                 plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-                store_transposed(own, result.astype(out.dtype), swizzled=spaced)
+                for own, slab in zip(owns, slabs):
+                    store_transposed(own, results[slab].astype(out.dtype), swizzled=spaced)
                 plgpu.commit_smem()
-                if spaced:
-                    plgpu.copy_smem_to_gmem(own, out.at[pl.ds(work.row, height), columns])
-                else:
-                    start, size = table[work.group], table[groups.number + work.group]
-                    _store_rows(own, out.at[:, columns], work.row, start, start + size)
+                for own, slab in zip(owns, slabs):
+                    copy_out(own, work, pl.ds(column(slab), 64))
+
+        def copy_out(own: Ref, work: Work, columns: Any) -> None:
+            if spaced:
+                plgpu.copy_smem_to_gmem(own, out.at[pl.ds(work.row, own.shape[0]), columns])
+            else:
+                start, size = table[work.group], table[groups.number + work.group]
+                _store_rows(own, out.at[:, columns], work.row, start, start + size)
 
         @pl.when(warpgroup == t.consumers)
         def _produce() -> None:
@@ -252,7 +257,7 @@ def multiply_groups(
         out_type=epilogue.out_types if epilogue else out,
         scratch_types=[
             product.scratch(x_dtype),
-            (operand if spaced else plgpu.SMEM)((t.consumers, t.rows, 64), out.dtype),
+            (operand if spaced else plgpu.SMEM)((t.consumers, t.stored, t.rows, 64), out.dtype),
             plgpu.SMEM((t.consumers, SCALE_WINDOW), jnp.float32) if rounded else None,
             *[plgpu.SMEM((2 * groups.number,), jnp.int32)] * 2,
             plgpu.Barrier(),

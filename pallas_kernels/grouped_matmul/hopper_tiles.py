@@ -19,20 +19,25 @@ class Tiles(NamedTuple):
     def rows(self) -> int:
         return self.heights[-1]
 
+    @property
+    def stored(self) -> int:
+        """Slabs of the result that leave at once. Large tiles have no room for that."""
+        return self.slabs if self.rows <= FEW_ROWS and self.consumers == 1 else 1
+
 
 # Tile heights, by the most rows that a group is likely to have. Each height is a branch of the
 # kernel: more of them waste fewer rows, and take longer to compile.
 HEIGHTS = {
     8: (8,),
     16: (8, 16),
-    32: (8, 16, 32),
+    32: (8, 16, 24, 32),
     64: (32, 48, 64),
     128: (64, 96, 128),
     math.inf: (128, 160, 176, 192),
 }
 
 
-# Up to this height, reading the weights is the limit, and the kernel rounds rows to FP8 itself.
+# Up to this height, reading the weights is the limit, and the kernel can round rows to FP8 itself.
 FEW_ROWS = 32
 
 
@@ -62,7 +67,9 @@ def choose_tiles(
         if not gated and depth > width:
             slabs = 1
         step = math.gcd(depth, 512 if gated or slabs == 1 else 256)
-        return _streamed(staged(heights, 1, slabs, step, 1, 2), 1)
+        t = _streamed(staged(heights, 1, slabs, step, 1, 2), 1)
+        # Tiles of few steps are fastest with half as much in flight.
+        return t._replace(stages=2) if (slabs, step) == (2, 256) and not gated else t
     if format == "fp8_block" and heights[-1] > 128:  # a step's own sums need registers too
         heights = HEIGHTS[128]
     return staged(heights, consumers, slabs, math.gcd(depth, 128), 1, 1)
@@ -112,11 +119,12 @@ def _staged(
     row_bytes: int,
 ) -> Tiles:
     """With as many stages as fit, up to 6."""
-    rows = heights[-1]
+    t = Tiles(heights, consumers, slabs, step, 0)
+    rows = t.rows
     stage = int(consumers * slabs * 64 * weight_bytes + rows * row_bytes) * step
-    staging = consumers * rows * 64 * 2
+    staging = consumers * t.stored * rows * 64 * 2
     rounded = rows * step if (weight_bytes, row_bytes) == (1, 2) else 0
     scales = 0 if weight_bytes == 2 else consumers * 1024
     tables = 4096 if groups <= 256 else 16 * groups + 5120  # with the barriers, and padding
     room = SHARED_MEMORY - staging - rounded - scales - tables
-    return Tiles(heights, consumers, slabs, step, min(6, room // stage))
+    return t._replace(stages=min(6, room // stage))

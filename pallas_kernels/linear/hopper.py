@@ -27,7 +27,6 @@ from ..mosaic import (
     block_layout,
     iota,
     launch,
-    load,
     multiprocessors,
     operand,
     pad_rows,
@@ -145,10 +144,6 @@ def project(
         first = lax.axis_index("split") * own_tokens
         share = Share(matrix, within, token_tile * t.tokens + first, own_tokens)
 
-        def total(index: Any, layout: Any) -> jax.Array:
-            parts = [partials.of(i).at[pl.ds(first, own_tokens)].at[index] for i in range(t.splits)]
-            return functools.reduce(jnp.add, [load(part, layout) for part in parts])
-
         finish = epilogue(share, *others)
         tokens, scratch = pl.ds(token_tile * t.tokens, t.tokens), (w_smem, x_smem, ready)
         store_transposed(
@@ -158,7 +153,7 @@ def project(
             else _multiply(ws, x.at[tokens], share, t, *scratch, once=once),
         )
         partials.sync()
-        finish(total)
+        finish(functools.partial(partials.total, rows=pl.ds(first, own_tokens)))
         partials.sync()
 
     clusters = bounds[-1] * token_tiles

@@ -37,6 +37,8 @@ from .activation import ClampedSwiglu
 from .hopper_permute import scatter
 
 HANDFUL = 8
+# From here on the first experts are nearly always chosen, and the scatter has time to fetch them.
+PREFETCHING_CHOICES = 1024
 
 
 def _chosen_groups(ids: jax.Array, num_tokens: jax.Array, experts: int) -> Groups:
@@ -58,11 +60,6 @@ def _clamped(activation: ClampedSwiglu, gate: jax.Array, up: jax.Array) -> jax.A
     limit, alpha = activation
     gate, up = jnp.minimum(gate, limit), jnp.maximum(jnp.minimum(up, limit), -limit)
     return swiglu(alpha * gate, (up + 1) * (1 / alpha))
-
-
-def _rounded_before(w: Weight, tiles: Tiles) -> bool:
-    """Whether the rows must be FP8 already. The matmul rounds a few itself, to save a launch."""
-    return takes_fp8(w) and tiles.rows > FEW_ROWS
 
 
 @functools.partial(
@@ -98,8 +95,12 @@ def fused_moe(
         rows, index = pad_rows(x, HANDFUL), expert_ids
         groups = _chosen_groups(expert_ids, num_tokens, experts)
     else:
-        gap, to_fp8 = max(up_tiles.rows, down_tiles.rows), _rounded_before(gate_up, up_tiles)
-        rows, index, table = scatter(x, expert_ids, num_tokens, experts, gap, interpret, to_fp8)
+        gap, values = max(up_tiles.rows, down_tiles.rows), jax.tree.leaves(gate_up)[0]
+        prefetches = fill * expert_ids.size >= PREFETCHING_CHOICES
+        rows, index, table = scatter(
+            x, expert_ids, num_tokens, experts, gap, interpret, takes_fp8(gate_up),
+            upcoming=values if prefetches else None,
+        )  # fmt: skip
         groups = Groups.listed(table)
 
     multiply: Callable[..., Any] = functools.partial(
@@ -113,7 +114,7 @@ def fused_moe(
         rows, gate_up, groups, up_tiles, name="experts_gate_up", gated=True, shared_rows=unsorted,
         bias=bias, activation=functools.partial(_clamped, activation) if activation else swiglu,
     )  # fmt: skip
-    if _rounded_before(down, down_tiles):
+    if takes_fp8(down) and down_tiles.rows > FEW_ROWS:  # the matmul rounds fewer itself
         rows = round_rows(rows, interpret)
     rows = multiply(rows, down, groups, down_tiles, name="experts_down", bias=biases[1])
     return combine(

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from ..mosaic import (
     WARPGROUP,
@@ -30,6 +31,9 @@ from ..quantized.hopper_fp8 import Rounded, round_row
 # Up to here each block counts through all choices itself; that work grows with their square.
 MAX_COUNTED_CHOICES = 4096
 RANK_CHUNK = 128
+# The memory is idle while the blocks count. Fetching more than this meanwhile gains no more.
+PREFETCHED_BYTES = 11 * 10**6
+BOX = 256  # the most rows, and columns, of one copy
 
 
 def _first_row(expert: jax.Array, lower: jax.Array, gap: int) -> jax.Array:
@@ -52,6 +56,13 @@ def _copy_row(row: jax.Array, rows: Ref, places: list[jax.Array]) -> None:
         pl.when(place >= 0)(functools.partial(copy, place))
 
 
+def _prefetch(upcoming: Ref, block: jax.Array, blocks: int) -> None:
+    """Start to bring this block's share of the first rows into L2."""
+    wanted = min(upcoming.shape[0], PREFETCHED_BYTES // (BOX * upcoming.dtype.itemsize))
+    if share := min(BOX, wanted // blocks):
+        plgpu.async_prefetch(upcoming.at[pl.ds(block * share, share)])
+
+
 def _count_and_scatter(
     x: jax.Array,
     ids: jax.Array,
@@ -60,6 +71,7 @@ def _count_and_scatter(
     experts: int,
     gap: int,
     interpret: bool,
+    upcoming: jax.Array | None,
 ) -> list[jax.Array]:
     """A block for each token, which finds its places, and one for each entry of the table."""
     (tokens, k), groups = ids.shape, round_up(experts, WARPGROUP)
@@ -68,8 +80,10 @@ def _count_and_scatter(
     flat = pad_rows(ids.reshape(-1), 32 if is_short else WARPGROUP, -1)
     layout = (warp_layout if is_short else block_layout)(len(flat))
 
-    def body(x: Ref, ids: Ref, num_tokens: Ref, rows: Ref, places_out: Ref, table: Ref) -> None:
-        block = lax.axis_index("block")
+    def body(x: Ref, ids: Ref, num_tokens: Ref, upcoming: Ref | None, *outs: Ref) -> None:
+        (rows, places_out, table), block = outs, lax.axis_index("block")
+        if upcoming is not None:
+            _prefetch(upcoming, block, tokens + groups)
         token, live = jnp.minimum(block, tokens - 1), num_tokens[0]
         row = load(x.at[token], block_layout(x.shape[1]))
         own = [ids[token * k + j] for j in range(k)]
@@ -109,7 +123,7 @@ def _count_and_scatter(
         out_type=[rows, *indices],
         grid=(tokens + groups,),
         grid_names=("block",),
-    )(x, flat, num_tokens)
+    )(x, flat, num_tokens, None if upcoming is None else upcoming.reshape(-1, BOX))
 
 
 def _plan(ids: jax.Array, num_tokens: jax.Array, experts: int, gap: int) -> list[jax.Array]:
@@ -136,15 +150,16 @@ def scatter(
     gap: int,
     interpret: bool,
     to_fp8: bool = False,
+    upcoming: jax.Array | None = None,
 ) -> list[Any]:
     """Return the experts' rows, each choice's row [T, k] or -1, and the table of groups.
 
-    With `to_fp8` the rows are `Rounded`.
+    With `to_fp8` the rows are `Rounded`. The start of `upcoming` may be brought into L2.
     """
     size = round_up(ids.size, 8) + experts * (gap + 8)
     if ids.size <= MAX_COUNTED_CHOICES:
         rows = _rows_type(x, size, to_fp8)
-        return _count_and_scatter(x, ids, num_tokens, rows, experts, gap, interpret)
+        return _count_and_scatter(x, ids, num_tokens, rows, experts, gap, interpret, upcoming)
     places, table = _plan(ids, num_tokens, experts, gap)
     return [copy_to_rows(x, places, size, interpret, to_fp8), places, table]
 

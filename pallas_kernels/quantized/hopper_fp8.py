@@ -1,6 +1,5 @@
 """FP8 on Hopper: rounding activations, and products that each have their own scale."""
 
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -10,7 +9,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from ..mosaic import Ref, block_layout, launch, load, rows_layout, spread, store
+from ..mosaic import Ref, block_layout, launch, load, spread, store, tile_layout
 from .activations import scale_for
 from .weight import FP8, Quantized, format_of
 
@@ -48,9 +47,8 @@ def round_row(row: jax.Array) -> Rounded:
 
 
 def round_tile(rows: Ref, out: Rounded) -> None:
-    """Round a multiple of 8 `rows`. Half a warp holds a row, so its maximum needs no barrier."""
-    span = math.gcd(rows.shape[1], 128)
-    layout = rows_layout(8, span, width=span // 16)
+    """Round a multiple of 8 `rows`."""
+    layout = tile_layout(rows.shape[1])
     wide = load(rows, layout).astype(jnp.float32)
     scale, inverse = scale_for(jnp.abs(wide).max(axis=1))
     store(out.values, (wide * spread(inverse, wide, 0, layout)).astype(FP8))

@@ -21,10 +21,10 @@ from ..mosaic import (
     operand,
     pad_rows,
     round_up,
-    rows_layout,
     spread,
     store,
     store_transposed,
+    tile_layout,
     warp_layout,
 )
 from ..streaming import copy_in
@@ -62,18 +62,13 @@ def norm_and_route(
     (experts, width), tokens = w.shape, round_up(len(stream), TOKENS)
     rows, splits, clusters = round_up(experts, 64), _splits(width), tokens // TOKENS
     columns, own_tokens = width // splits, TOKENS // splits
-    span = math.gcd(columns, 128)
-    layout = rows_layout(TOKENS, span, width=span // 16)
+    layout = tile_layout(columns)
 
     def body(stream: Ref, branch: Ref, gain: Ref, w: Ref, bias: Ref | None, *refs: Ref) -> None:
         total_out, normed_out, *routed, buffer, barrier, w_smem, x_smem, ready = refs
         cluster, split = lax.axis_index("cluster"), lax.axis_index("split")
         partials = Exchange.open(buffer, barrier, cluster, splits, interpret)
         own = pl.ds(cluster * TOKENS, TOKENS), pl.ds(split * columns, columns)
-
-        def summed(index: tuple, layout: Ref) -> jax.Array:
-            parts = [load(partials.of(i).at[index], layout) for i in range(splits)]
-            return functools.reduce(jnp.add, parts)
 
         once = clusters == 1 and not interpret
         copy_in(w.at[:, own[1]], w_smem.at[pl.ds(0, experts)], ready, once=once)
@@ -85,7 +80,7 @@ def norm_and_route(
         wide, squares = total.astype(jnp.float32), (TOKENS, pl.ds(0, TOKENS))
         store(partials.mine.at[squares], (wide * wide).sum(axis=1))
         partials.sync()
-        factor = lax.rsqrt(summed(squares, layout.reduce(1)) * (1 / width) + eps)
+        factor = lax.rsqrt(partials.total(squares, layout.reduce(1)) * (1 / width) + eps)
         normed = wide * spread(factor, wide, 0, layout) * spread(gains, wide, 1, layout)
         normed = normed.astype(normed_out.dtype)
         store(x_smem, normed)
@@ -105,7 +100,7 @@ def norm_and_route(
         @pl.loop(0, own_tokens)
         def _(i: jax.Array) -> None:
             row = split * own_tokens + i
-            logits = summed((row, pl.ds(0, experts)), warp_layout(experts))
+            logits = partials.total((row, pl.ds(0, experts)), warp_layout(experts))
             choose_for_token(logits, offsets, cluster * TOKENS + row, routed, normalize)
 
         partials.sync()

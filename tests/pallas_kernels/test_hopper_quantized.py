@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import ClampedSwiglu, Quantized, dequantize, fused_moe, quantize
 from pallas_kernels.kv_cache import project_and_write_kv
@@ -136,7 +137,7 @@ def check_moe(implementation, format, sizes, tokens, gpt_oss=False):
     "format,sizes,tokens",
     interpret=[("fp8", (2, 2, 128, 192), 5)],
     gpu=[
-        *((f, QWEN, n) for f in FP8_FORMATS for n in (8, 256, 512, 8192)),
+        *((f, QWEN, n) for f in FP8_FORMATS for n in (8, 32, 256, 512, 8192)),
         *(("fp8", MIXTRAL, n) for n in (8, 32, 700)),
         ("fp8", (8, 2, 576, 192), 9),
     ],
@@ -215,6 +216,8 @@ def lowered(operation, *arrays, **options):
         ("fp8", MIXTRAL, 8, 3),
         ("fp8_block", QWEN, 8, 3),
         pytest.param("fp8", QWEN, 32, 4, marks=pytest.mark.slow),
+        pytest.param("fp8", MIXTRAL, 32, 4, marks=pytest.mark.slow),
+        pytest.param("fp8_block", QWEN, 256, 4, marks=pytest.mark.slow),
         ("mxfp4", GPT_OSS, 8, 3),
         # The table of this many experts takes the room of a stage.
         pytest.param("fp8_block", (384, 8, 7168, 2048), 8, 3, marks=pytest.mark.slow),
@@ -232,6 +235,27 @@ def test_experts_lower_at_published_shapes(format, sizes, tokens, launches):
         biases = jnp.zeros((experts, 2, width)), jnp.zeros((experts, hidden))
         options |= {"biases": biases, "activation": ClampedSwiglu()}
     assert lowered(moe_add_rms_norm, x, *matrices, *routing, x, half(hidden), **options) == launches
+
+
+@pytest.mark.lowering
+@pytest.mark.parametrize(
+    ("format", "tokens", "fill", "rows"),
+    [
+        ("fp8", 128, 1.0, [51]),  # all that there are, among 128 + 256 blocks
+        ("mxfp4", 128, 1.0, [6]),
+        ("fp8", 120, 1.0, []),
+        ("fp8", 128, 0.5, []),
+    ],
+)
+def test_the_scatter_prefetches_weights_for_many_choices(format, tokens, fill, rows, monkeypatch):
+    shares, prefetch = [], plgpu.async_prefetch
+    monkeypatch.setattr(
+        plgpu, "async_prefetch", lambda ref: (shares.append(ref.shape[0]), prefetch(ref))
+    )
+    matrices = stored(format, 204, 2, 64, 192), stored(format, 204, 192, 64)
+    routing = half(tokens, 8), jax.ShapeDtypeStruct((tokens, 8), jnp.int32)
+    lowered(fused_moe, half(tokens, 192), *matrices, *routing, fill=fill)
+    assert shares == rows
 
 
 @pytest.mark.lowering

@@ -19,8 +19,12 @@ from pallas_kernels import Implementation
 from pallas_kernels.dispatch import record_choices
 
 PEERS = {"xla": "XLA", "cudnn": "cuDNN", "torch": "torch"}
-# XLA would merge the matmuls of calls that share an operand.
-GPU_OPTIONS = GRAPH_OPTIONS | {"xla_gpu_dot_merger_threshold_mb": 0}
+GPU_OPTIONS = GRAPH_OPTIONS | {
+    # XLA would merge the matmuls of calls that share an operand.
+    "xla_gpu_dot_merger_threshold_mb": 0,
+    # It counts the timed loop as one launch, which it would find too few for a CUDA graph.
+    "xla_gpu_graph_min_graph_size": 1,
+}
 
 type Timer = Callable[[], float]
 
