@@ -32,7 +32,7 @@ from ..quantized.hopper_fp8 import Rounded, round_row
 MAX_COUNTED_CHOICES = 4096
 RANK_CHUNK = 128
 # The memory is idle while the blocks count. Fetching more than this meanwhile gains no more.
-PREFETCHED_BYTES = 11 * 10**6
+PREFETCHED_BYTES = 8 * 10**6
 BOX = 256  # the most rows, and columns, of one copy
 
 
