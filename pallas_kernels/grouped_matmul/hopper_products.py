@@ -179,6 +179,7 @@ class Unpacked(Product):
                     plgpu.wgmma(acc, weights, rows.transpose((1, 0)))
                     plgpu.wgmma_wait(1)  # frees the registers of the operand before
             plgpu.wgmma_wait(0)
+            plgpu.commit_smem()  # orders the loads before the next copy
             tile.release(step)
 
         return [acc[...] * hopper_mxfp4.REMAINDER for acc in accumulators]

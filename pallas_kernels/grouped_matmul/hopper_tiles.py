@@ -67,7 +67,8 @@ def choose_tiles(
         if not gated and depth > width:
             slabs = 1
         step = math.gcd(depth, 512 if gated or slabs == 1 else 256)
-        t = _streamed(staged(heights, 1, slabs, step, 1, 2), 1)
+        row_bytes = 1 if gated and rows_per_group else 2  # the scatter rounds what it moves
+        t = _streamed(staged(heights, 1, slabs, step, 1, row_bytes), 1)
         # Tiles of few steps are fastest with half as much in flight.
         return t._replace(stages=2) if (slabs, step) == (2, 256) and not gated else t
     if format == "fp8_block" and heights[-1] > 128:  # a step's own sums need registers too

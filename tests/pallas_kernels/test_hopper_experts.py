@@ -89,12 +89,13 @@ def test_expert_offsets_beyond_two_to_the_31(experts, k, width, tokens):
 
 @cases(
     "rows,groups,depth,width,transposed",
-    interpret=[(21, 5, 128, 128, True), (300, 3, 64, 256, False)],
+    interpret=[(21, 5, 128, 128, True), (90, 6, 64, 128, True), (300, 3, 64, 256, False)],
     gpu=[
         (2, 8, 4096, 1024, True),
         (1024, 128, 2048, 1536, False),
         (9001, 16, 768, 2048, True),
         (300, 5, 192, 320, False),
+        (200, 16, 128, 256, True),
     ],
 )
 def test_grouped_matmul(implementation, rows, groups, depth, width, transposed):

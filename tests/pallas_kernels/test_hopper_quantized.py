@@ -1,5 +1,6 @@
 """The Mosaic kernels for FP8, MXFP4 and gpt-oss's experts, against dequantized references."""
 
+import itertools
 from functools import partial
 
 import jax
@@ -9,6 +10,7 @@ import pytest
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import ClampedSwiglu, Quantized, dequantize, fused_moe, quantize
+from pallas_kernels.grouped_matmul.hopper_tiles import choose_tiles
 from pallas_kernels.kv_cache import project_and_write_kv
 from pallas_kernels.linear import hopper as linear_hopper
 from pallas_kernels.linear import linear
@@ -99,7 +101,7 @@ def mean_row_error(got, want):
     return (error[norm != 0] / norm[norm != 0]).mean()
 
 
-def check_moe(implementation, format, sizes, tokens, gpt_oss=False):
+def check_moe(implementation, format, sizes, tokens, gpt_oss=False, routed=None):
     experts, k, hidden, width = sizes
     x, weights = activations(tokens, hidden), jnp.abs(normal(tokens, k, dtype=jnp.float32))
     matrices = weight(format, experts, 2, width, hidden), weight(format, experts, hidden, width)
@@ -108,7 +110,9 @@ def check_moe(implementation, format, sizes, tokens, gpt_oss=False):
     run = jax.jit(partial(fused_moe, activation=activation), static_argnames="implementation")
     plain = [jax.jit(dequantize, static_argnums=1)(w, jnp.bfloat16) for w in matrices]
     live = tokens - 1  # the last row is padding, full of NaN
-    for ids in routings(tokens, experts, k)[2 if implementation == "interpret" else 1 : 3]:
+    for ids in (
+        routed or routings(tokens, experts, k)[2 if implementation == "interpret" else 1 : 3]
+    ):
         arrays = x.at[live].set(jnp.nan), *matrices, weights, ids
         got = run(*arrays, num_tokens=live, biases=biases, implementation=implementation)
         ids[live] = -1
@@ -161,6 +165,27 @@ def test_fp8_experts(implementation, format, sizes, tokens):
 def test_sorted_experts(implementation, format, sizes, tokens, monkeypatch):
     monkeypatch.setattr(hopper_permute, "MAX_COUNTED_CHOICES", 100)
     check_moe(implementation, format, sizes, tokens, gpt_oss=format not in FP8_FORMATS)
+
+
+@pytest.mark.slow
+@cases("format", interpret=[None, *FP8_FORMATS], gpu=[None, *FP8_FORMATS, "mxfp4"])
+def test_experts_with_tiles_of_each_small_height(implementation, format):
+    ids = np.random.default_rng(0).permutation(np.repeat(range(4), [21, 31, 6, 14])).reshape(36, 2)
+    check_moe(implementation, format, (4, 2, 256, 256), 36, gpt_oss=True, routed=[ids])
+
+
+@pytest.mark.slow
+@cases("experts", interpret=[16], gpu=[])
+def test_mxfp4_is_read_before_its_stage_is_filled_again(implementation, experts):
+    ids = np.arange(20).reshape(5, 4) % experts
+    check_moe(implementation, "mxfp4", (experts, 4, 256, 64), 5, routed=[ids])
+
+
+@pytest.mark.parametrize("format", [None, *FP8_FORMATS, "mxfp4"])
+def test_the_experts_always_have_room_to_fetch_while_they_multiply(format):
+    widths, loads = (64, 192, 768, 2048, 2880, 7168), (0, 1, 4, 12, 30, 80, 500)
+    for *sizes, gated in itertools.product((8, 256, 512), loads, widths, widths, (False, True)):
+        assert choose_tiles(*sizes, gated=gated, format=format).stages >= 2, (sizes, gated)
 
 
 @cases(
@@ -221,6 +246,7 @@ def lowered(operation, *arrays, **options):
         ("mxfp4", GPT_OSS, 8, 3),
         # The table of this many experts takes the room of a stage.
         pytest.param("fp8_block", (384, 8, 7168, 2048), 8, 3, marks=pytest.mark.slow),
+        pytest.param("fp8_block", (384, 8, 7168, 2048), 512, 4, marks=pytest.mark.slow),
         pytest.param("fp8", QWEN, 8192, 5, marks=pytest.mark.slow),
         pytest.param("fp8_block", MIXTRAL, 8192, 5, marks=pytest.mark.slow),
         pytest.param("mxfp4", GPT_OSS, 8192, 4, marks=pytest.mark.slow),
