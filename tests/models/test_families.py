@@ -2,12 +2,16 @@
 
 import json
 import math
+import re
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
+import mojax
 from mojax.models import Config, Rope
 from mojax.models.checkpoint import eos_token_ids, read_config
+from mojax.models.families import FAMILIES
 from tests import fixtures
 from tests.models.helpers import ABSENT, write_config
 
@@ -186,3 +190,17 @@ def test_end_tokens_come_from_both_files(tmp_path):
     assert eos_token_ids(write_config(tmp_path, "llama", eos_token_id=0)) == (0,)
     (tmp_path / "generation_config.json").write_text(json.dumps({"eos_token_id": [7, 0, 2]}))
     assert eos_token_ids(tmp_path) == (0, 7, 2)
+
+
+def test_the_documented_family_loads_and_saves(tmp_path):
+    text = (Path(__file__).parents[2] / "docs" / "models.md").read_text()
+    [example] = re.findall(r"```python\n(# models/families/qwen2\.py\n.*?)```", text, re.DOTALL)
+    changes = {"attention_bias": ABSENT, "mlp_bias": ABSENT, "max_window_layers": 1}
+    folder = write_config(tmp_path, "llama", model_type="qwen2", use_sliding_window=True, **changes)
+    with mock.patch.dict(FAMILIES):
+        exec(example, {})
+        model = mojax.load(folder, load_format="dummy")
+        mojax.save(model, tmp_path / "saved")
+        assert mojax.load(tmp_path / "saved").config == model.config
+    assert model.layers[0].attention.qkv.q_bias.shape == (32,)
+    assert [model.config.window(layer) for layer in range(2)] == [None, 4096]
