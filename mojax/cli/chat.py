@@ -4,7 +4,7 @@ import contextlib
 import sys
 
 from mojax.cli.options import EngineOptions, Model, SamplingOptions, System
-from mojax.cli.terminal import Progress, note, print_answer, print_error
+from mojax.cli.terminal import Progress, note, print_answer, print_error, read_interruptibly
 
 
 def chat(
@@ -47,8 +47,10 @@ def _read_line() -> str | None:
         with contextlib.suppress(ImportError):
             import readline  # noqa: F401 (importing it gives input() editing and history)
     try:
-        return input("> " if interactive else "").removeprefix("\ufeff").strip()
+        # Line editing stays on this thread, where it restores the terminal after Ctrl-C.
+        line = input("> ") if interactive else read_interruptibly(input)
     except EOFError:
         if interactive:
             print()
         return None
+    return line.removeprefix("\ufeff").strip()

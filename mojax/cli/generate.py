@@ -8,7 +8,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from mojax.cli.options import EngineOptions, Model, SamplingOptions, System
-from mojax.cli.terminal import Progress, print_answer
+from mojax.cli.terminal import Progress, print_answer, read_interruptibly
 
 
 def generate(
@@ -37,7 +37,8 @@ def generate(
         raise ValueError("--system needs the chat template, which --raw turns off")
     params = sampling.params(n=n, logprobs=logprobs, prompt_logprobs=prompt_logprobs)
     if prompt == "-":
-        prompt = sys.stdin.read().removeprefix("\ufeff").replace("\r\n", "\n").removesuffix("\n")
+        text = read_interruptibly(sys.stdin.read)
+        prompt = text.removeprefix("\ufeff").replace("\r\n", "\n").removesuffix("\n")
     if not prompt:
         raise ValueError("the prompt is empty")
 

@@ -1,8 +1,11 @@
-"""What commands show: answers on stdout, and progress, speed and errors on stderr."""
+"""The commands' streams: input, answers on stdout, and progress, speed and errors on stderr."""
 
+import _thread
 import contextlib
+import queue
 import sys
 import time
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Self
 
 import rich.progress
@@ -12,6 +15,31 @@ if TYPE_CHECKING:
     from mojax import LLM, SamplingParams
 
 _STAGES = {"download": "Downloading", "load": "Loading", "compile": "Compiling"}
+_SIGNAL_CHECK_SECONDS = 0.1
+
+
+def read_interruptibly(read: Callable[[], str]) -> str:
+    """Call `read`, which waits for standard input, so that one Ctrl-C always ends the wait.
+
+    Python acts on a signal that comes just before a blocking read only when the read returns, which
+    may be never. So another thread reads. It goes on after Ctrl-C: the command must then exit.
+    """
+    outcomes: queue.SimpleQueue[str | Exception] = queue.SimpleQueue()
+
+    def work() -> None:
+        try:
+            outcomes.put(read())
+        except Exception as error:
+            outcomes.put(error)
+
+    # Not `threading` or a pool: Ctrl-C inside one of their conditions can turn into a RuntimeError.
+    _thread.start_new_thread(work, ())
+    while True:
+        with contextlib.suppress(queue.Empty):
+            outcome = outcomes.get(timeout=_SIGNAL_CHECK_SECONDS)
+            if isinstance(outcome, Exception):
+                raise outcome
+            return outcome
 
 
 def note(text: str) -> None:

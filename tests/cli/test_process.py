@@ -42,14 +42,25 @@ def test_closed_pipe_ends_quietly_after_the_progress_lines(tmp_path):
     assert "Traceback" not in err and "pipe" not in err.lower()
 
 
-def test_ctrl_c_ends_quietly(tmp_path):
-    model = [write_model(tmp_path), *ENGINE]
-    # A child inherits an ignored SIGINT, which is what a shell gives its background jobs.
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    process = start("-m", "mojax", "chat", *model, stdin=subprocess.PIPE)
-    signal.signal(signal.SIGINT, previous)
-    with process:
-        next(line for line in process.stderr if "/exit" in line)
+# The command, in a process whose signals go to an idle thread. A read then goes on waiting, as it
+# does when a signal comes a moment before it starts.
+WITH_SIGNALS_ASIDE = """
+import signal, threading
+from mojax.cli import entry_point
+
+signal.signal(signal.SIGINT, signal.default_int_handler)  # background jobs inherit it as ignored
+threading.Thread(target=threading.Event().wait, daemon=True).start()
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+entry_point()
+"""
+
+
+@pytest.mark.parametrize("command", [["chat"], ["generate", "-"]], ids=" ".join)
+def test_ctrl_c_ends_a_wait_for_input_quietly(tmp_path, command):
+    arguments = [command[0], write_model(tmp_path), *command[1:], *ENGINE]
+    with start("-c", WITH_SIGNALS_ASIDE, *arguments, stdin=subprocess.PIPE) as process:
+        process.stdin.write("x" * 2**21)  # more than a pipe holds: it returns once reading began
+        process.stdin.flush()
         process.send_signal(signal.SIGINT)
         assert process.wait(timeout=120) == 130
         assert "Traceback" not in process.stderr.read()
