@@ -98,7 +98,8 @@ class Decoder(nnx.Module):
 
         def vocabulary() -> Vocabulary:
             size, parts = (config.vocab_size, config.hidden_size), layout.size(layout.tensor)
-            return layout.apply(Vocabulary(*size, multiple=parts, dtype=dtype, rngs=rngs))
+            options: dict[str, Any] = {"dtype": dtype, "implementation": implementation}
+            return layout.apply(Vocabulary(*size, multiple=parts, rngs=rngs, **options))
 
         self.embedding = vocabulary()
         layer = partial(

@@ -9,7 +9,11 @@ from flax import nnx
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from pallas_kernels.linear.xla import einsum, linear
+from pallas_kernels import Implementation
+from pallas_kernels.linear import lacks, linear
+from pallas_kernels.linear.hopper_tiles import FEW_TOKENS
+from pallas_kernels.linear.xla import einsum
+from pallas_kernels.linear.xla import linear as xla_linear
 
 from .layers import normal
 from .sharding import Roles, Sharded, all_gather, index, psum
@@ -22,9 +26,17 @@ class Vocabulary(Sharded):
     """A vector for each token id. Rows of zeros pad the weight to a `multiple` of devices."""
 
     def __init__(
-        self, size: int, hidden_size: int, *, multiple: int, dtype: DTypeLike, rngs: nnx.Rngs
+        self,
+        size: int,
+        hidden_size: int,
+        *,
+        multiple: int,
+        dtype: DTypeLike,
+        implementation: Implementation = "auto",
+        rngs: nnx.Rngs,
     ) -> None:
         self.size = size
+        self.implementation = implementation
         self.weight = normal((size, hidden_size), dtype, rngs)
         if padding := -size % multiple:
             self.weight.set_value(jnp.pad(self.weight[...], ((0, padding), (0, 0))))
@@ -40,7 +52,12 @@ class Vocabulary(Sharded):
 
     def logits(self, hidden: Array) -> Array:
         """Map `hidden` [T, H] to float32 [T, size]."""
-        own = linear(hidden, self.weight[...], jnp.dtype("float32"))
+        weight = self.weight[...]
+        # Even where kernels are asked for, a vocabulary may have any size.
+        if len(hidden) <= FEW_TOKENS and not lacks(hidden, [weight]):
+            [own] = linear(hidden, [weight], dtype=jnp.float32, implementation=self.implementation)
+        else:
+            own = xla_linear(hidden, weight, jnp.dtype("float32"))
         return all_gather(own, self.layout.tensor, 1)[:, : self.size]
 
     def logprobs(self, hidden: Array, tokens: Array, scale: float) -> Array:

@@ -1,9 +1,11 @@
 """Dense projections."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import jax
+from jax.typing import DTypeLike
 
 from ..dispatch import (
     MAX_GRID,
@@ -22,11 +24,15 @@ from .hopper_tiles import beats_cublas
 
 
 def linear(
-    x: jax.Array, weights: Sequence[Weight], *, implementation: Implementation = "auto"
+    x: jax.Array,
+    weights: Sequence[Weight],
+    *,
+    dtype: DTypeLike | None = None,
+    implementation: Implementation = "auto",
 ) -> tuple[jax.Array, ...]:
     """`x @ w.T` for each `w` [out, in] of `weights`, in one launch for few tokens.
 
-    FP8 weights multiply `x` rounded to FP8.
+    The results have `dtype`, or else that of `x`. FP8 weights multiply `x` rounded to FP8.
     """
     check_weights("linear", x, weights)
     widths = [len(w) for w in weights]
@@ -34,8 +40,8 @@ def linear(
     return select(
         "linear",
         implementation,
-        kernel=hopper.linear,
-        portable=portable_linear,
+        kernel=functools.partial(hopper.linear, dtype=dtype),
+        portable=functools.partial(portable_linear, dtype=dtype),
         lacks=lacks(x, weights),
         slower=None if is_faster else "cuBLAS is faster for many tokens",
     )(x, tuple(weights))
@@ -62,6 +68,8 @@ def lacks(x: jax.Array, weights: Sequence[Weight]) -> str | None:
     )
 
 
-@jax.jit
-def portable_linear(x: jax.Array, weights: tuple[Weight, ...]) -> tuple[jax.Array, ...]:
-    return tuple(xla.linear(round_for(w, x), w, x.dtype) for w in weights)
+@functools.partial(jax.jit, static_argnames="dtype")
+def portable_linear(
+    x: jax.Array, weights: tuple[Weight, ...], dtype: DTypeLike | None = None
+) -> tuple[jax.Array, ...]:
+    return tuple(xla.linear(round_for(w, x), w, dtype or x.dtype) for w in weights)

@@ -17,6 +17,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
 
 from ..grouped_matmul.hopper import Groups, multiply_groups
 from ..grouped_matmul.hopper_tiles import dense_tiles
@@ -186,10 +187,16 @@ def _as_one_group(x: Rounded, w: Any, dtype: Any, tiles: Any, interpret: bool) -
     )  # fmt: skip
 
 
-@functools.partial(jax.jit, static_argnames=("interpret", "tiles"))
+@functools.partial(jax.jit, static_argnames=("dtype", "interpret", "tiles"))
 def linear(
-    x: jax.Array, weights: tuple[Weight, ...], *, interpret: bool, tiles: Any = None
+    x: jax.Array,
+    weights: tuple[Weight, ...],
+    *,
+    dtype: DTypeLike | None = None,
+    interpret: bool,
+    tiles: Any = None,
 ) -> tuple[jax.Array, ...]:
+    dtype = dtype or x.dtype
     fp8, depth, widths = takes_fp8(weights[0]), x.shape[1], [len(w) for w in weights]
     rows: Any = pad_rows(x, 64 if len(x) > FEW_TOKENS else 8)
     tokens = len(rows)
@@ -201,12 +208,12 @@ def linear(
     if fp8 and (tokens > MAX_ROUNDED_TOKENS or depth // t.splits > MAX_ROUNDED_COLUMNS):
         rows = round_rows(rows, interpret)
         if tokens > MAX_SPLIT_FP8_TOKENS:
-            outs = [_as_one_group(rows, w, x.dtype, tiles, interpret) for w in weights]
+            outs = [_as_one_group(rows, w, dtype, tiles, interpret) for w in weights]
             return tuple(out[: len(x)] for out in outs)
 
     def epilogue(share: Share, *outs: Ref) -> Callable[[Total], None]:
         def finish(total: Total) -> None:
-            result = total(..., rows_layout(share.tokens, t.rows)).astype(x.dtype)
+            result = total(..., rows_layout(share.tokens, t.rows)).astype(dtype)
 
             index = pl.ds(share.first_token, share.tokens), pl.ds(share.tile * t.rows, t.rows)
             for out, own in zip(outs, share.matrix, strict=True):
@@ -214,6 +221,6 @@ def linear(
 
         return finish
 
-    out_type = [jax.ShapeDtypeStruct((tokens, width), x.dtype) for width in widths]
+    out_type = [jax.ShapeDtypeStruct((tokens, width), dtype) for width in widths]
     outs = project("linear", rows, weights, t, epilogue, (), out_type, interpret)
     return tuple(out[: len(x)] for out in outs)

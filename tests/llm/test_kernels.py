@@ -84,6 +84,20 @@ def test_an_interpreted_quantized_layer_agrees_with_xla(name, format, cache):
     comparison.assert_close(logits, wanted, comparison.bound(format, cache))
 
 
+@pytest.mark.lowering
+@pytest.mark.parametrize(
+    ("size", "tokens", "kernels"), [(151936, 8, 1), (151936, 128, 0), (49155, 8, 0)]
+)
+def test_the_output_layer_is_a_kernel_for_few_tokens_and_takes_any_size(size, tokens, kernels):
+    config = published_config("qwen3-30b-a3b", num_layers=1, vocab_size=size)
+    model = comparison.abstract_model(config, "mosaic")
+    hidden = jax.ShapeDtypeStruct((tokens, config.hidden_size), model.dtype)
+    traced = jax.jit(lambda model, hidden: model.logits(hidden)).trace(model, hidden)
+    assert (traced.out_info.shape, traced.out_info.dtype) == ((tokens, size), np.float32)
+    text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    assert text.count("custom_call @mosaic_gpu") == kernels
+
+
 @pytest.mark.slow
 def test_each_choice_is_logged_once(model, caplog):
     jax.clear_caches()

@@ -41,6 +41,19 @@ def test_linear(implementation, tokens, depth, widths):
 
 
 @cases(
+    "tokens,depth,width",
+    interpret=[(3, 256, 128)],
+    gpu=[(8, 2048, 151936), (32, 2880, 201088), (1, 4096, 32000)],
+)
+def test_a_float32_result_is_not_rounded_to_16_bits(implementation, tokens, depth, width):
+    x, w = normal(tokens, depth), normal(width, depth)
+    [y] = linear(x, [w], dtype=jnp.float32, implementation=implementation)
+    want = in_float32(linear_reference.linear, x, w)
+    assert y.dtype == jnp.float32
+    assert jnp.abs(y - want).max() < 2**-14 * jnp.abs(want).max()
+
+
+@cases(
     "tokens,width,dtype",
     interpret=[(3, 256, jnp.bfloat16)],
     gpu=[(8, 2048, jnp.bfloat16), (1000, 4096, jnp.float16), (3, 384, jnp.float32)],
