@@ -114,7 +114,7 @@ def profile(
     if phase == "decode":
         most = room - steps - 3
         # The first requests gain a token in each step that reads `chunk` tokens of later prompts.
-        chunk = max(1, llm._engine.runner.limits.step_tokens(decodes=True) - batch + 1)
+        chunk = max(1, limits["max_num_batched_tokens"] - batch + 1)
         usual = min(decode_prompt(batch), most * chunk // (chunk + batch - 1))
     else:
         most = min(room - 1, limits["max_num_batched_tokens"] // batch)

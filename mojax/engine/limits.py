@@ -8,9 +8,6 @@ CPU_LADDER = (1, 8, 64, 256, 1024)
 # Launching a step can take the host twice as long as a GPU needs to decode one token. So a launch
 # of few sequences takes several steps, up to these counts of steps and of tokens.
 GPU_STEPS, _LAUNCH_TOKENS = 8, 16
-# A step that decodes reads the experts anyway, with the tensor cores nearly idle. Small chunks of
-# the prompts therefore cost less there than large ones, and they pause the answers for less.
-GPU_DECODING_TOKENS = 2048
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,7 +19,6 @@ class Limits:
     page_size: int = 32
     max_num_seqs: int = 256
     max_num_batched_tokens: int = 8192
-    max_decoding_tokens: int | None = None  # a lower limit for steps in which a request decodes
     ladder: tuple[int, ...] = GPU_LADDER
     max_steps: int = 1  # in one launch; more than 1 needs a single device
     replicas: int = 1
@@ -43,10 +39,6 @@ class Limits:
     def pages_for(self, tokens: int) -> int:
         """How many pages hold this many tokens."""
         return -(-tokens // self.page_size)
-
-    def step_tokens(self, decodes: bool) -> int:
-        """The most tokens in a step, by whether a request decodes in it."""
-        return (decodes and self.max_decoding_tokens) or self.max_num_batched_tokens
 
     def bucket_for(self, tokens: int) -> int:
         """The smallest bucket that holds this many tokens."""

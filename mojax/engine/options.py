@@ -8,7 +8,7 @@ import jax
 from jax.typing import DTypeLike
 
 from mojax.engine import backend, hosts, memory
-from mojax.engine.limits import CPU_LADDER, GPU_DECODING_TOKENS, GPU_STEPS, Limits
+from mojax.engine.limits import CPU_LADDER, GPU_STEPS, Limits
 from mojax.engine.loop import Engine
 from mojax.engine.runner import Progress, Runner
 from mojax.models import Config, Decoder
@@ -71,19 +71,12 @@ class EngineOptions:
         usual = _CPU_BATCHED_TOKENS if on_cpu else gpu_batched_tokens(model.layout)
         tokens = self.max_num_batched_tokens or max(usual, self.max_num_seqs or 1)
         sequences = self.max_num_seqs or (_CPU_NUM_SEQS if on_cpu else Limits.max_num_seqs)
-        # The smaller steps need room for prompts too, and a limit that was given holds for all.
-        has_smaller_steps = (
-            not (on_cpu or self.max_num_batched_tokens)
-            and 2 * sequences <= GPU_DECODING_TOKENS
-            and _is_on_one_card(model)
-        )
         wanted = Limits(
             num_pages=0,
             max_model_len=int(self.max_model_len or model.config.max_length),
             page_size=int(self.block_size or Limits.page_size),
             max_num_seqs=int(min(sequences, tokens)),
             max_num_batched_tokens=int(tokens),
-            max_decoding_tokens=GPU_DECODING_TOKENS if has_smaller_steps else None,
             ladder=CPU_LADDER if on_cpu else Limits.ladder,
             max_steps=1 if on_cpu else gpu_steps(model),
             replicas=model.layout.size(model.layout.data),
@@ -145,11 +138,7 @@ class EngineOptions:
 
 def gpu_steps(model: Decoder) -> int:
     """The most steps in a launch. Collectives and fetches from the host stay out of the loop."""
-    return GPU_STEPS if _is_on_one_card(model) else 1
-
-
-def _is_on_one_card(model: Decoder) -> bool:
-    return not (model.layout.data or model.layout.tensor or on_host(model))
+    return 1 if model.layout.data or model.layout.tensor or on_host(model) else GPU_STEPS
 
 
 def gpu_batched_tokens(layout: Layout) -> int:

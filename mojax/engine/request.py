@@ -33,12 +33,6 @@ class Request:
         self.page_keys: list[bytes] = []
 
     @property
-    def is_decoding(self) -> bool:
-        """Whether its next chunk is just the answer's latest token."""
-        length = len(self.token_ids) + self.num_pending
-        return self.prompt_length <= self.num_computed == length - 1 < self.max_length - 1
-
-    @property
     def first_unscored(self) -> int | None:
         """The first position whose logits are still needed for prompt log-probs, if any."""
         position = len(self.answer.prompt_logprobs) - 1

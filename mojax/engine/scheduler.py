@@ -90,8 +90,7 @@ class Scheduler:
 
     def _advance_running(self, batch: Batch) -> int:
         """Returns how many more tokens the step has room for."""
-        budget = self.limits.step_tokens(any(request.is_decoding for request in self.running))
-        page_size = self.limits.page_size
+        budget, page_size = self.limits.max_num_batched_tokens, self.limits.page_size
         # Preemption shortens the list from its end, which the iteration has yet to reach.
         for request in self.running:
             length = len(request.token_ids) + request.num_pending

@@ -11,7 +11,6 @@ from mojax.bench import definitions, profile, profiler, traces
 from mojax.bench.profiler import Cost, Profile
 from mojax.bench.traces import Launch
 from mojax.cli import main
-from mojax.engine.limits import Limits
 from mojax.engine.options import EngineOptions
 from tests.cli.tiny import LIMIT_OPTIONS, LIMITS, write_model
 
@@ -130,7 +129,7 @@ def test_decode_prompts_are_the_benchmarks_if_they_fit(batch, length, monkeypatc
         "running": 0, "waiting": 0, "total_pages": 4907, "block_size": 32, "max_model_len": 9216,
         "max_num_seqs": 1024, "max_num_batched_tokens": 8192,
     }  # fmt: skip
-    llm._engine.runner.limits = Limits(num_pages=4907, max_model_len=9216)
+    llm._engine.runner.limits.most_steps.return_value = 1
     monkeypatch.setattr(profiler, "_decode", lambda llm, lengths, *_: lengths)
     assert profile(llm, batch=batch).launches == [length] * batch
 

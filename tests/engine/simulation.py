@@ -115,16 +115,13 @@ class SimulatedRunner:
         return values
 
 
-def make_engine(
-    *, pages=16, seqs=4, tokens=16, decoding_tokens=None, prefix_caching=True, replicas=1, steps=1
-):
+def make_engine(*, pages=16, seqs=4, tokens=16, prefix_caching=True, replicas=1, steps=1):
     limits = Limits(
         num_pages=pages,
         max_model_len=pages * PAGE,
         page_size=PAGE,
         max_num_seqs=seqs,
         max_num_batched_tokens=tokens,
-        max_decoding_tokens=decoding_tokens,
         ladder=(1, 8) if steps == 1 else (8,),
         max_steps=steps,
         replicas=replicas,

@@ -39,7 +39,6 @@ def random_traffic(seed):
     seqs = min(tokens, rng.randint(1, 8))
     options = {"prefix_caching": seed % 4 > 0, "replicas": 1 if seed % 5 else 3}
     options["steps"] = 8 if options["replicas"] == 1 and seed % 3 == 0 else 1
-    options["decoding_tokens"] = min(tokens, 2 * seqs) if seed % 2 else None
     engine = make_engine(pages=pages, seqs=seqs, tokens=tokens, **options)
     engine.runner.uncompiled = set(engine.runner.limits.buckets)
     stems = [rng.choices(range(VOCAB), k=pages * PAGE) for _ in range(2)]
@@ -168,16 +167,6 @@ def test_a_long_prefill_shares_its_steps_with_decoding():
         engine.step()
     assert engine.runner.computed == [1, 8, 8, 7]
     assert len(decoding.answer.token_ids) == 3
-
-
-def test_steps_are_smaller_just_while_a_request_decodes():
-    engine = make_engine(pages=32, tokens=16, decoding_tokens=8)
-    requests = [add(engine, range(20), 4), add(engine, range(1, 61), 1)]
-    drain(engine)
-    # The first answer's first token comes with the prompt's end, and three steps decode the rest.
-    assert engine.runner.computed == [16, 16, 8, 8, 8, 16, 11]
-    for request in requests:
-        check_answer(request)
 
 
 def test_answers_to_one_prompt_compute_it_once_and_hold_nobody_up():

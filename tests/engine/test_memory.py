@@ -9,7 +9,6 @@ import pytest
 from flax import nnx
 
 from mojax.engine import backend, options
-from mojax.engine.limits import GPU_DECODING_TOKENS
 from mojax.engine.options import EngineOptions
 from mojax.models import Decoder, checkpoint
 
@@ -42,22 +41,6 @@ def test_qwen3_30b_gets_150_000_tokens_on_an_h100(qwen, h100):
     assert 150_000 <= cache_tokens(limits) < 165_000
     assert limits.buckets == (8, 32, 128, 256, 512, 2048, 8192)
     assert (limits.max_num_seqs, limits.max_model_len) == (256, qwen.config.max_length)
-
-
-@pytest.mark.parametrize(
-    ("given", "tokens"),
-    [
-        ({}, GPU_DECODING_TOKENS),
-        ({"max_num_batched_tokens": 8192}, 8192),
-        ({"max_num_batched_tokens": 512}, 512),
-        ({"max_num_seqs": 2000}, 8192),
-    ],
-)
-def test_only_the_default_steps_shrink_while_requests_decode(qwen, h100, given, tokens):
-    limits = EngineOptions(**given).limits(qwen, h100())
-    assert limits.step_tokens(decodes=True) == tokens
-    assert tokens in limits.buckets
-    assert limits.step_tokens(decodes=False) == given.get("max_num_batched_tokens", 8192)
 
 
 def test_the_smaller_of_the_share_and_the_pool_decides(qwen, h100):
