@@ -196,16 +196,19 @@ class MoE(Sharded):
         """
         count, router = context.num_tokens, self.router
         is_plain = type(own_norm) is AddNorm and type(router) is Router
+        is_whole = not (self.layout.tensor or self.layout.experts)
         if count is not None and is_plain and own_norm.implementation == router.implementation:
+            gate_up = self.gate_up[...]
             stream, x, *chosen = norm_and_route(
                 stream, branch, own_norm.weight[...], router.weight[...],
+                gate_up=gate_up if is_whole and not offload.on_host(gate_up) else None,
                 eps=own_norm.eps, scale=own_norm.scale, **router._options(),
             )  # fmt: skip
         else:
             stream, x = own_norm(stream, branch)
             chosen = list(router(x))
         weights, routed = self._settle(chosen, context.is_live, replay)
-        if type(norm) is AddNorm and not (self.layout.tensor or self.layout.experts):
+        if type(norm) is AddNorm and is_whole:
             stream, x = moe_add_rms_norm(
                 x, *self._matrices(routed.ids, count), weights, routed.ids,
                 self._add_shared(stream, x, norm.scale), norm.weight[...],

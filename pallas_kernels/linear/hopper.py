@@ -35,6 +35,7 @@ from ..mosaic import (
     store,
     store_transposed,
 )
+from ..prefetch import BY_ROUTER, prefetch
 from ..quantized import Weight
 from ..quantized.activations import takes_fp8
 from ..quantized.hopper_fp8 import Rounded, flat_scales, round_rows
@@ -121,18 +122,20 @@ def project(
     operands: Sequence[Any],
     out_type: Sequence[jax.ShapeDtypeStruct],
     interpret: bool,
+    upcoming: jax.Array | None = None,
 ) -> list[jax.Array]:
     """Multiply `x` by each of `weights` [out, in], and hand the products to an epilogue.
 
     `epilogue(share, *operands, *outputs)` runs first, so that what it loads arrives while the
     weights do. The function that it returns is called with the products. FP8 weights, which
-    must share a format, take `Rounded` rows or round 16-bit ones.
+    must share a format, take `Rounded` rows or round 16-bit ones. The router passes what is
+    `upcoming`, to be prefetched once its own weights have arrived.
     """
     bounds = [0, *itertools.accumulate(-(-len(w) // t.rows) for w in weights)]
     token_tiles, own_tokens = x.shape[0] // t.tokens, t.tokens // t.splits
     fp8, once = takes_fp8(weights[0]), token_tiles == 1 and not interpret
 
-    def body(x: Ref, *refs: Ref) -> None:
+    def body(upcoming: Ref | None, x: Ref, *refs: Ref) -> None:
         ws, (*others, buffer, barrier, w_smem, x_smem, ready) = (
             refs[: len(weights)],
             refs[len(weights) :],
@@ -153,6 +156,8 @@ def project(
             if fp8
             else _multiply(ws, x.at[tokens], share, t, *scratch, once=once),
         )
+        block = cluster * t.splits + lax.axis_index("split")
+        prefetch(upcoming, BY_ROUTER, block, clusters * t.splits)
         partials.sync()
         finish(functools.partial(partials.total, rows=pl.ds(first, own_tokens)))
         partials.sync()
@@ -169,7 +174,7 @@ def project(
         grid_names=("tile", "token_tile"),
         cluster=(t.splits,),
         cluster_names=("split",),
-    )(x, *map(flat_scales, weights), *operands)[: len(out_type)]
+    )(upcoming, x, *map(flat_scales, weights), *operands)[: len(out_type)]
 
 
 def _as_one_group(x: Rounded, w: Any, dtype: Any, tiles: Any, interpret: bool) -> jax.Array:

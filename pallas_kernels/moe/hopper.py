@@ -29,6 +29,7 @@ from ..mosaic import (
     store,
 )
 from ..norm.hopper import add_and_norm
+from ..prefetch import worth_prefetching
 from ..quantized import Weight
 from ..quantized.activations import takes_fp8
 from ..quantized.hopper_fp8 import round_rows
@@ -37,8 +38,6 @@ from .activation import ClampedSwiglu
 from .hopper_permute import scatter
 
 HANDFUL = 8
-# From here on the first experts are nearly always chosen, and the scatter has time to fetch them.
-PREFETCHING_CHOICES = 1024
 
 
 def _chosen_groups(ids: jax.Array, num_tokens: jax.Array, experts: int) -> Groups:
@@ -95,11 +94,10 @@ def fused_moe(
         rows, index = pad_rows(x, HANDFUL), expert_ids
         groups = _chosen_groups(expert_ids, num_tokens, experts)
     else:
-        gap, values = max(up_tiles.rows, down_tiles.rows), jax.tree.leaves(gate_up)[0]
-        prefetches = fill * expert_ids.size >= PREFETCHING_CHOICES
+        gap = max(up_tiles.rows, down_tiles.rows)
         rows, index, table = scatter(
             x, expert_ids, num_tokens, experts, gap, interpret, takes_fp8(gate_up),
-            upcoming=values if prefetches else None,
+            upcoming=worth_prefetching(gate_up, fill * expert_ids.size),
         )  # fmt: skip
         groups = Groups.listed(table)
 

@@ -11,7 +11,6 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from ..mosaic import (
     WARPGROUP,
@@ -26,14 +25,12 @@ from ..mosaic import (
     store,
     warp_layout,
 )
+from ..prefetch import BY_SCATTER, prefetch
 from ..quantized.hopper_fp8 import Rounded, round_row
 
 # Up to here each block counts through all choices itself; that work grows with their square.
 MAX_COUNTED_CHOICES = 4096
 RANK_CHUNK = 128
-# The memory is idle while the blocks count. Fetching more than this meanwhile gains no more.
-PREFETCHED_BYTES = 8 * 10**6
-BOX = 256  # the most rows, and columns, of one copy
 
 
 def _first_row(expert: jax.Array, lower: jax.Array, gap: int) -> jax.Array:
@@ -56,13 +53,6 @@ def _copy_row(row: jax.Array, rows: Ref, places: list[jax.Array]) -> None:
         pl.when(place >= 0)(functools.partial(copy, place))
 
 
-def _prefetch(upcoming: Ref, block: jax.Array, blocks: int) -> None:
-    """Start to bring this block's share of the first rows into L2."""
-    wanted = min(upcoming.shape[0], PREFETCHED_BYTES // (BOX * upcoming.dtype.itemsize))
-    if share := min(BOX, wanted // blocks):
-        plgpu.async_prefetch(upcoming.at[pl.ds(block * share, share)])
-
-
 def _count_and_scatter(
     x: jax.Array,
     ids: jax.Array,
@@ -82,8 +72,7 @@ def _count_and_scatter(
 
     def body(x: Ref, ids: Ref, num_tokens: Ref, upcoming: Ref | None, *outs: Ref) -> None:
         (rows, places_out, table), block = outs, lax.axis_index("block")
-        if upcoming is not None:
-            _prefetch(upcoming, block, tokens + groups)
+        prefetch(upcoming, BY_SCATTER, block, tokens + groups)
         token, live = jnp.minimum(block, tokens - 1), num_tokens[0]
         row = load(x.at[token], block_layout(x.shape[1]))
         own = [ids[token * k + j] for j in range(k)]
@@ -123,7 +112,7 @@ def _count_and_scatter(
         out_type=[rows, *indices],
         grid=(tokens + groups,),
         grid_names=("block",),
-    )(x, flat, num_tokens, None if upcoming is None else upcoming.reshape(-1, BOX))
+    )(x, flat, num_tokens, upcoming)
 
 
 def _plan(ids: jax.Array, num_tokens: jax.Array, experts: int, gap: int) -> list[jax.Array]:
@@ -154,7 +143,7 @@ def scatter(
 ) -> list[Any]:
     """Return the experts' rows, each choice's row [T, k] or -1, and the table of groups.
 
-    With `to_fp8` the rows are `Rounded`. The start of `upcoming` may be brought into L2.
+    With `to_fp8` the rows are `Rounded`. `upcoming` is for `prefetch`.
     """
     size = round_up(ids.size, 8) + experts * (gap + 8)
     if ids.size <= MAX_COUNTED_CHOICES:

@@ -17,6 +17,8 @@ from ..dispatch import (
 from ..linear.xla import linear
 from ..norm import add_rms_norm, check_norm
 from ..norm import reference as norm_reference
+from ..prefetch import worth_prefetching
+from ..quantized import Weight
 from . import backward, hopper, hopper_norm, reference
 
 
@@ -37,10 +39,22 @@ def route(
     in float32.
     """
     _check(x, router_weight, k, bias)
+    return _route(x, router_weight, k, normalize, bias, implementation)
+
+
+def _route(
+    x: jax.Array,
+    router_weight: jax.Array,
+    k: int,
+    normalize: bool,
+    bias: jax.Array | None,
+    implementation: Implementation,
+    upcoming: jax.Array | None = None,
+) -> tuple[jax.Array, jax.Array, jax.Array]:
     return select(
         "route",
         implementation,
-        kernel=functools.partial(hopper.route, k=k, normalize=normalize),
+        kernel=functools.partial(hopper.route, upcoming=upcoming, k=k, normalize=normalize),
         portable=functools.partial(_portable, k=k, normalize=normalize),
         lacks=_lacks(router_weight, x),
         gradient=backward.gradient(k=k, normalize=normalize),
@@ -58,11 +72,12 @@ def norm_and_route(
     scale: float = 1.0,
     normalize: bool = True,
     bias: jax.Array | None = None,
+    gate_up: Weight | None = None,
     implementation: Implementation = "auto",
 ) -> tuple[jax.Array, ...]:
     """The results of `add_rms_norm`, then those of `route` for the normed rows. For inference.
 
-    For few tokens it is one kernel.
+    For few tokens it is one kernel. If the experts' `gate_up` is read next, some may be prefetched.
     """
     check_norm(stream, branch, norm_weight)
     _check(stream, router_weight, k, bias)
@@ -75,13 +90,17 @@ def norm_and_route(
 
     bias = None if bias is None else bias.astype(jnp.float32)
     arrays = stream, branch, norm_weight, router_weight, bias
+    upcoming = jax.lax.stop_gradient(worth_prefetching(gate_up, len(stream) * k))
     if _lacks(router_weight, stream) or not hopper_norm.takes(len(stream), *router_weight.shape):
-        steps = (functools.partial(f, implementation=implementation) for f in (add_rms_norm, route))
-        return in_two_steps(*steps, *arrays)
+        norm = functools.partial(add_rms_norm, implementation=implementation)
+        choose = functools.partial(_route, implementation=implementation, upcoming=upcoming)
+        return in_two_steps(norm, choose, *arrays)
     return select(
         "route",
         implementation,
-        kernel=functools.partial(hopper_norm.norm_and_route, **norming, **routing),
+        kernel=functools.partial(
+            hopper_norm.norm_and_route, upcoming=upcoming, **norming, **routing
+        ),
         portable=functools.partial(in_two_steps, norm_reference.add_rms_norm, _portable),
         lacks=None,
     )(*arrays)

@@ -64,7 +64,13 @@ def output_types(tokens: int, k: int, experts: int) -> list[jax.ShapeDtypeStruct
 
 
 def _route_few(
-    x: jax.Array, w: jax.Array, bias: jax.Array | None, k: int, normalize: bool, interpret: bool
+    x: jax.Array,
+    w: jax.Array,
+    bias: jax.Array | None,
+    upcoming: jax.Array | None,
+    k: int,
+    normalize: bool,
+    interpret: bool,
 ) -> list[jax.Array]:
     experts = len(w)
     tiles = choose_tiles(8, x.shape[1], rows=round_up(experts, 64), slice_size=64 * 128)
@@ -82,7 +88,7 @@ def _route_few(
 
     out_type = output_types(len(x), k, experts)
     operands = [] if bias is None else [bias]
-    return project("route", x, [w], tiles, epilogue, operands, out_type, interpret)
+    return project("route", x, [w], tiles, epilogue, operands, out_type, interpret, upcoming)
 
 
 def _choose_each(logits: jax.Array, k: int, normalize: bool, interpret: bool) -> list[jax.Array]:
@@ -105,12 +111,18 @@ def _choose_each(logits: jax.Array, k: int, normalize: bool, interpret: bool) ->
 
 @functools.partial(jax.jit, static_argnames=("k", "normalize", "interpret"))
 def route(
-    x: jax.Array, w: jax.Array, bias: jax.Array | None, *, k: int, normalize: bool, interpret: bool
+    x: jax.Array,
+    w: jax.Array,
+    bias: jax.Array | None,
+    *,
+    upcoming: jax.Array | None = None,
+    k: int,
+    normalize: bool,
+    interpret: bool,
 ) -> tuple[jax.Array, ...]:
     if len(x) <= FUSED_TOKENS and len(w) % 8 == 0:
-        return tuple(
-            out[: len(x)] for out in _route_few(pad_rows(x, 8), w, bias, k, normalize, interpret)
-        )
+        outs = _route_few(pad_rows(x, 8), w, bias, upcoming, k, normalize, interpret)
+        return tuple(out[: len(x)] for out in outs)
     logits = jnp.einsum("th,eh->te", x, w, preferred_element_type=jnp.float32)
     if bias is not None:
         logits += bias

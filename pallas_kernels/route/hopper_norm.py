@@ -27,6 +27,7 @@ from ..mosaic import (
     tile_layout,
     warp_layout,
 )
+from ..prefetch import BY_ROUTER, prefetch
 from ..streaming import copy_in
 from .hopper import choose_for_token, output_types
 
@@ -53,6 +54,7 @@ def norm_and_route(
     w: jax.Array,
     bias: jax.Array | None,
     *,
+    upcoming: jax.Array | None,
     k: int,
     normalize: bool,
     eps: float,
@@ -64,7 +66,15 @@ def norm_and_route(
     columns, own_tokens = width // splits, TOKENS // splits
     layout = tile_layout(columns)
 
-    def body(stream: Ref, branch: Ref, gain: Ref, w: Ref, bias: Ref | None, *refs: Ref) -> None:
+    def body(
+        upcoming: Ref | None,
+        stream: Ref,
+        branch: Ref,
+        gain: Ref,
+        w: Ref,
+        bias: Ref | None,
+        *refs: Ref,
+    ) -> None:
         total_out, normed_out, *routed, buffer, barrier, w_smem, x_smem, ready = refs
         cluster, split = lax.axis_index("cluster"), lax.axis_index("split")
         partials = Exchange.open(buffer, barrier, cluster, splits, interpret)
@@ -86,6 +96,7 @@ def norm_and_route(
         store(x_smem, normed)
         plgpu.commit_smem()
         plgpu.barrier_wait(ready)
+        prefetch(upcoming, BY_ROUTER, cluster * splits + split, clusters * splits)
 
         def multiply(acc: Ref) -> jax.Array:
             plgpu.wgmma(acc, w_smem, x_smem.transpose((1, 0)))
@@ -123,5 +134,5 @@ def norm_and_route(
         grid_names=("cluster",),
         cluster=(splits,),
         cluster_names=("split",),
-    )(pad_rows(stream, TOKENS), pad_rows(branch, TOKENS), gain, w, bias)
+    )(upcoming, pad_rows(stream, TOKENS), pad_rows(branch, TOKENS), gain, w, bias)
     return tuple(out[: len(stream)] for out in outs[: len(out_type)])

@@ -140,6 +140,8 @@ def test_route(implementation, tokens, experts, k, hidden, normalize):
     gpu=[
         (8, 128, 8, 2048, jnp.bfloat16),
         (125, 128, 8, 4096, jnp.bfloat16),
+        (128, 128, 8, 2048, jnp.bfloat16),
+        (250, 128, 8, 2048, jnp.bfloat16),
         (5, 8, 2, 4096, jnp.float16),
         (32, 32, 8, 640, jnp.bfloat16),
     ],
@@ -151,8 +153,9 @@ def test_norm_and_route(implementation, tokens, experts, k, hidden, dtype):
     arrays = stream.at[1].set(jnp.nan), draw(tokens, hidden), draw(hidden)
     w, bias = draw(experts, hidden, std=hidden**-0.5), normal(experts, dtype=jnp.float32)
     options = {"eps": 0.1, "scale": 0.22}
+    gate_up = draw(experts, 2, 8, hidden)  # Qwen's ends within the part that is prefetched
     *normed, weights, ids, logits = norm_and_route(
-        *arrays, w, k, bias=bias, implementation=implementation, **options
+        *arrays, w, k, bias=bias, gate_up=gate_up, implementation=implementation, **options
     )
     live = np.arange(tokens) != 1
     for got, want in zip(normed, in_float32(norm_reference.add_rms_norm, *arrays, **options)):

@@ -18,6 +18,7 @@ from pallas_kernels.linear import reference as linear_reference
 from pallas_kernels.moe import hopper_permute, moe_add_rms_norm
 from pallas_kernels.moe import reference as moe_reference
 from pallas_kernels.quantized.activations import round_for
+from pallas_kernels.route import norm_and_route
 
 from .hopper import assert_rows_close, cases, in_float32, normal
 from .test_hopper_experts import MIXTRAL, QWEN, routings
@@ -263,6 +264,16 @@ def test_experts_lower_at_published_shapes(format, sizes, tokens, launches):
     assert lowered(moe_add_rms_norm, x, *matrices, *routing, x, half(hidden), **options) == launches
 
 
+@pytest.fixture
+def shares(monkeypatch):
+    """The rows of each prefetch that is traced."""
+    rows, prefetch = [], plgpu.async_prefetch
+    monkeypatch.setattr(
+        plgpu, "async_prefetch", lambda ref: (rows.append(ref.shape[0]), prefetch(ref))
+    )
+    return rows
+
+
 @pytest.mark.lowering
 @pytest.mark.parametrize(
     ("format", "tokens", "fill", "rows"),
@@ -273,14 +284,32 @@ def test_experts_lower_at_published_shapes(format, sizes, tokens, launches):
         ("fp8", 128, 0.5, []),
     ],
 )
-def test_the_scatter_prefetches_weights_for_many_choices(format, tokens, fill, rows, monkeypatch):
-    shares, prefetch = [], plgpu.async_prefetch
-    monkeypatch.setattr(
-        plgpu, "async_prefetch", lambda ref: (shares.append(ref.shape[0]), prefetch(ref))
-    )
+def test_the_scatter_prefetches_weights_for_many_choices(format, tokens, fill, rows, shares):
     matrices = stored(format, 204, 2, 64, 192), stored(format, 204, 192, 64)
     routing = half(tokens, 8), jax.ShapeDtypeStruct((tokens, 8), jnp.int32)
     lowered(fused_moe, half(tokens, 192), *matrices, *routing, fill=fill)
+    assert shares == rows
+
+
+@pytest.mark.lowering
+@pytest.mark.parametrize(
+    ("tokens", "width", "rows"),
+    [
+        (128, 768, [244]),  # 8 MB among 128 blocks of one kernel with the norm
+        (256, 768, [122]),
+        (256, 24, [50]),  # what the scatter's 8 MB leave of 11.3
+        (256, 8, []),
+        (120, 768, []),
+    ],
+)
+def test_the_router_prefetches_the_weights_after_the_scatters(tokens, width, rows, shares):
+    x, gate_up = half(tokens, 2048), jax.ShapeDtypeStruct((115, 2, width, 2048), jnp.uint8)
+
+    def call(x, gain, router, gate_up, implementation):
+        options = {"eps": 0.1, "gate_up": gate_up, "implementation": implementation}
+        return norm_and_route(x, x, gain, router, 8, **options)
+
+    lowered(call, x, half(2048), half(128, 2048), gate_up)
     assert shares == rows
 
 
