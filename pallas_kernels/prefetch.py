@@ -1,6 +1,6 @@
 """Bringing the first experts' weights into L2 while routing leaves the memory idle.
 
-A kernel does not end before its prefetches do, so each takes only as much as its own work hides.
+Each of two kernels takes a part: one gains only from as much as its own work hides.
 """
 
 import jax

@@ -39,26 +39,27 @@ def route(
     in float32.
     """
     _check(x, router_weight, k, bias)
-    return _route(x, router_weight, k, normalize, bias, implementation)
+    bias = None if bias is None else bias.astype(jnp.float32)
+    return _route(x, router_weight, bias, None, k, normalize, implementation)
 
 
 def _route(
     x: jax.Array,
     router_weight: jax.Array,
+    bias: jax.Array | None,
+    upcoming: jax.Array | None,
     k: int,
     normalize: bool,
-    bias: jax.Array | None,
     implementation: Implementation,
-    upcoming: jax.Array | None = None,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     return select(
         "route",
         implementation,
-        kernel=functools.partial(hopper.route, upcoming=upcoming, k=k, normalize=normalize),
+        kernel=functools.partial(hopper.route, k=k, normalize=normalize),
         portable=functools.partial(_portable, k=k, normalize=normalize),
         lacks=_lacks(router_weight, x),
         gradient=backward.gradient(k=k, normalize=normalize),
-    )(x, router_weight, None if bias is None else bias.astype(jnp.float32))
+    )(x, router_weight, bias, upcoming)
 
 
 def norm_and_route(
@@ -86,21 +87,20 @@ def norm_and_route(
 
     def in_two_steps(norm: Any, choose: Any, *arrays: Any) -> tuple[jax.Array, ...]:
         total, x = norm(*arrays[:3], **norming)
-        return total, x, *choose(x, arrays[3], bias=arrays[4], **routing)
+        return total, x, *choose(x, *arrays[3:], **routing)
 
     bias = None if bias is None else bias.astype(jnp.float32)
-    arrays = stream, branch, norm_weight, router_weight, bias
-    upcoming = jax.lax.stop_gradient(worth_prefetching(gate_up, len(stream) * k))
+    upcoming = worth_prefetching(gate_up, len(stream) * k)
+    arrays = stream, branch, norm_weight, router_weight, bias, upcoming
     if _lacks(router_weight, stream) or not hopper_norm.takes(len(stream), *router_weight.shape):
-        norm = functools.partial(add_rms_norm, implementation=implementation)
-        choose = functools.partial(_route, implementation=implementation, upcoming=upcoming)
-        return in_two_steps(norm, choose, *arrays)
+        steps = (
+            functools.partial(f, implementation=implementation) for f in (add_rms_norm, _route)
+        )
+        return in_two_steps(*steps, *arrays)
     return select(
         "route",
         implementation,
-        kernel=functools.partial(
-            hopper_norm.norm_and_route, upcoming=upcoming, **norming, **routing
-        ),
+        kernel=functools.partial(hopper_norm.norm_and_route, **norming, **routing),
         portable=functools.partial(in_two_steps, norm_reference.add_rms_norm, _portable),
         lacks=None,
     )(*arrays)
@@ -129,7 +129,13 @@ def _lacks(router_weight: jax.Array, x: jax.Array) -> str | None:
 
 @functools.partial(jax.jit, static_argnames=("k", "normalize"))
 def _portable(
-    x: jax.Array, router_weight: jax.Array, bias: jax.Array | None, *, k: int, normalize: bool
+    x: jax.Array,
+    router_weight: jax.Array,
+    bias: jax.Array | None,
+    _: Any,
+    *,
+    k: int,
+    normalize: bool,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     logits = linear(x, router_weight, jnp.dtype("float32"))
     return reference.choose(logits if bias is None else logits + bias, k, normalize)

@@ -24,7 +24,7 @@ def gradient(*, k: int, normalize: bool) -> Gradient:
 
 @functools.partial(jax.jit, static_argnums=2)
 def _backward(saved: Any, cotangents: Any, normalize: bool) -> tuple[Any, ...]:
-    (x, router_weight, bias), (weights, ids, logits) = saved
+    (x, router_weight, bias, _), (weights, ids, logits) = saved
     d_weights, _, d_logits = cotangents
     d_chosen = weights * d_weights
     total = d_chosen.sum(axis=1, keepdims=True)
@@ -39,4 +39,5 @@ def _backward(saved: Any, cotangents: Any, normalize: bool) -> tuple[Any, ...]:
         einsum("te,eh->th", rounded, router_weight, x.dtype),
         einsum("te,th->eh", rounded, x).astype(x.dtype),
         None if bias is None else d_logits.sum(axis=0),
+        None,  # what was prefetched
     )

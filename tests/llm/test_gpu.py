@@ -2,6 +2,7 @@
 
 import math
 import re
+from dataclasses import replace
 
 import jax
 import pytest
@@ -78,7 +79,15 @@ def test_offload_changes_no_bit(name, format, monkeypatch):
 
 @every_variant
 def test_a_decode_step_is_one_command_buffer_and_copies_nothing(name, format, cache, tmp_path):
-    model = comparison.abstract_model(two_layers(name), format=format)
+    check_decode_step(comparison.abstract_model(two_layers(name), format=format), cache, tmp_path)
+
+
+def test_a_tied_embedding_is_not_copied_for_the_logits(tmp_path):
+    config = replace(two_layers("qwen3-30b-a3b"), tie_embeddings=True)
+    check_decode_step(comparison.abstract_model(config), "auto", tmp_path)
+
+
+def check_decode_step(model, cache, tmp_path):
     # No other test has these limits: a program from the compilation cache would dump nothing.
     limits = Limits(num_pages=4001, max_model_len=4096, max_steps=GPU_STEPS, kv_cache_dtype=cache)
     programs = Programs(model, limits, jax.devices()[0])

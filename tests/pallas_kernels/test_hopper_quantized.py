@@ -314,6 +314,19 @@ def test_the_router_prefetches_the_weights_after_the_scatters(tokens, width, row
 
 
 @pytest.mark.lowering
+@pytest.mark.parametrize("tokens", [128, 256])
+def test_prefetched_weights_do_not_hinder_a_gradient(tokens):
+    @jax.jit
+    def total(x, gain, router, gate_up):
+        options = {"eps": 0.1, "gate_up": gate_up, "implementation": "mosaic"}
+        return norm_and_route(x, x, gain, router, 8, **options)[2].sum()
+
+    arrays = half(tokens, 512), half(512), half(64, 512), half(64, 2, 256, 512)
+    gradients = jax.eval_shape(jax.grad(total, range(4)), *arrays)
+    assert [each.shape for each in gradients] == [each.shape for each in arrays]
+
+
+@pytest.mark.lowering
 @pytest.mark.parametrize(
     ("format", "tokens", "launches"),
     [("fp8", 8, 1), ("fp8", 32, 2), ("fp8_block", 128, 2), ("fp8", 8192, 2)],
