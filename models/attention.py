@@ -17,6 +17,7 @@ from pallas_kernels.quantized import Weight
 
 from .config import Rope
 from .layers import Linear, normal, ones, zeros
+from .quantized import Frozen
 from .rope import rotation
 from .sharding import Axes, Roles, Sharded, psum
 
@@ -144,6 +145,8 @@ class Attention(Sharded):
         self.q_norm = ones((q_normed,), dtype) if qk_norm else None
         self.k_norm = ones((k_normed,), dtype) if qk_norm else None
         self.sinks = zeros((num_heads,), jnp.float32) if sinks else None
+        # What a checkpoint has keys and values divided by in an FP8 cache: float32 [2].
+        self.cache_scales: Frozen | None = nnx.data(None)
 
     @property
     def roles(self) -> Mapping[str, Roles]:

@@ -1,6 +1,6 @@
 """A sparse layer: a router and its experts."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -10,7 +10,7 @@ from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
-from pallas_kernels import ClampedSwiglu, Implementation, fused_moe, route
+from pallas_kernels import ClampedSwiglu, Implementation, fused_moe
 from pallas_kernels.moe import moe_add_rms_norm
 from pallas_kernels.quantized import Weight
 from pallas_kernels.route import norm_and_route
@@ -19,57 +19,10 @@ from . import offload, sharding
 from .attention import Context
 from .expert_parallel import send_to_experts
 from .layers import MLP, AddNorm, normal, zeros
+from .router import Router, settle
 from .routing import Routed
 from .sharding import Layout, Roles, Sharded
 from .state import apply_changes, with_changes
-
-
-class Router(nnx.Module):
-    """Maps `x` [T, hidden_size] to weights [T, k], expert ids [T, k] and logits [T, experts].
-
-    Any module with that call can take its place. To replay `routed_experts`, it needs `weigh` too.
-    """
-
-    def __init__(
-        self,
-        hidden_size: int,
-        num_experts: int,
-        experts_per_token: int,
-        *,
-        normalize: bool = True,
-        bias: bool = False,
-        dtype: DTypeLike = jnp.float32,
-        implementation: Implementation = "auto",
-        rngs: nnx.Rngs,
-    ) -> None:
-        if not 1 <= experts_per_token <= num_experts:
-            raise ValueError(
-                f"experts_per_token must be between 1 and num_experts={num_experts}; "
-                f"got {experts_per_token}"
-            )
-        self.experts_per_token = experts_per_token
-        self.normalize = normalize
-        self.implementation = implementation
-        self.weight = normal((num_experts, hidden_size), dtype, rngs)
-        # In bfloat16, biases that are close would merge, and tokens would go to other experts.
-        self.bias = zeros((num_experts,), jnp.float32) if bias else None
-
-    def __call__(self, x: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-        return route(x, self.weight[...], **self._options())
-
-    def _options(self) -> dict[str, Any]:
-        return {
-            "k": self.experts_per_token,
-            "normalize": self.normalize,
-            "bias": None if self.bias is None else self.bias[...],
-            "implementation": self.implementation,
-        }
-
-    def weigh(self, logits: jax.Array, expert_ids: jax.Array) -> jax.Array:
-        """The weights [T, k] that these experts would have got, had they been chosen."""
-        if self.normalize:
-            return jax.nn.softmax(jnp.take_along_axis(logits, expert_ids, axis=1))
-        return jnp.take_along_axis(jax.nn.softmax(logits), expert_ids, axis=1)
 
 
 class SharedExpert(MLP):
@@ -177,7 +130,7 @@ class MoE(Sharded):
     def _on_device(self, x: jax.Array, is_live: jax.Array) -> jax.Array:
         whole = sharding.gather_weights(self, self.layout)
         x = jnp.where(is_live[:, None], x, 0).astype(self.down.dtype)
-        weights, routed = whole._settle(whole.router(x), is_live, None)
+        weights, routed = settle(whole.router, whole.router(x), is_live, None)
         return whole._experts(x, weights, routed.ids, None)
 
     def forward(
@@ -202,12 +155,12 @@ class MoE(Sharded):
             stream, x, *chosen = norm_and_route(
                 stream, branch, own_norm.weight[...], router.weight[...],
                 gate_up=gate_up if is_whole and not offload.on_host(gate_up) else None,
-                eps=own_norm.eps, scale=own_norm.scale, **router._options(),
+                eps=own_norm.eps, scale=own_norm.scale, **router.options(),
             )  # fmt: skip
         else:
             stream, x = own_norm(stream, branch)
             chosen = list(router(x))
-        weights, routed = self._settle(chosen, context.is_live, replay)
+        weights, routed = settle(router, chosen, context.is_live, replay)
         if type(norm) is AddNorm and is_whole:
             stream, x = moe_add_rms_norm(
                 x, *self._matrices(routed.ids, count), weights, routed.ids,
@@ -217,28 +170,6 @@ class MoE(Sharded):
         else:
             stream, x = norm(stream, self._experts(x, weights, routed.ids, count))
         return stream, x, routed._replace(ids=_without_padding(routed.ids, count))
-
-    def _settle(
-        self, chosen: Sequence[jax.Array], is_live: jax.Array | None, replay: jax.Array | None
-    ) -> tuple[jax.Array, Routed]:
-        """Overrule the router where tokens are padding or replayed."""
-        weights, ids, logits = chosen
-        if replay is not None:
-            if not hasattr(self.router, "weigh"):
-                raise ValueError(
-                    f"to replay routed_experts, {type(self.router).__name__} needs a method "
-                    "weigh(logits, expert_ids) that returns their weights"
-                )
-            if replay.shape[1] < ids.shape[1]:
-                raise ValueError(
-                    f"routed_experts has {replay.shape[1]} experts a token, "
-                    f"but the router chooses {ids.shape[1]}"
-                )
-            ids = jnp.where(replay[:, :1] >= 0, replay[:, : ids.shape[1]], ids)
-            weights = self.router.weigh(logits, ids)
-        if is_live is not None:
-            ids = jnp.where(is_live[:, None], ids, -1)
-        return weights, Routed(ids, logits)
 
     def _experts(
         self, x: jax.Array, weights: jax.Array, ids: jax.Array, count: jax.Array | None

@@ -4,11 +4,11 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from mojax.engine.outputs import CompletionOutput, Logprob, RequestOutput
-    from mojax.engine.params import SamplingParams
     from mojax.llm import LLM
     from mojax.loading import load
     from mojax.models.checkpoint import save
+    from mojax.outputs import CompletionOutput, Logprob, RequestOutput
+    from mojax.params import SamplingParams
 
 __version__ = "0.1.0"
 __all__ = ["LLM", "CompletionOutput", "Logprob", "RequestOutput", "SamplingParams", "load", "save"]
@@ -16,10 +16,10 @@ __all__ = ["LLM", "CompletionOutput", "Logprob", "RequestOutput", "SamplingParam
 _PACKAGES = ("models", "training")
 _MODULES = {
     "LLM": "mojax.llm",
-    "CompletionOutput": "mojax.engine.outputs",
-    "Logprob": "mojax.engine.outputs",
-    "RequestOutput": "mojax.engine.outputs",
-    "SamplingParams": "mojax.engine.params",
+    "CompletionOutput": "mojax.outputs",
+    "Logprob": "mojax.outputs",
+    "RequestOutput": "mojax.outputs",
+    "SamplingParams": "mojax.params",
     "load": "mojax.loading",
     "save": "mojax.models.checkpoint",
 }

@@ -10,9 +10,8 @@ from typing import Any, Literal
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from mojax.engine import backend, hosts
-from mojax.engine.options import EngineOptions, check_flag, check_integer
-from mojax.models import Config, Decoder, checkpoint
+from mojax.engine import backend, sizing
+from mojax.models import Config, Decoder, checkpoint, hosts
 from mojax.models.checkpoint.memory import (
     Budget,
     Foreseen,
@@ -21,10 +20,12 @@ from mojax.models.checkpoint.memory import (
     offloaded_bytes,
     size_text,
 )
-from mojax.models.checkpoint.metadata import read_scheme
+from mojax.models.checkpoint.metadata import GENERATION_CONFIG, read_scheme, sampling_defaults
 from mojax.models.checkpoint.outline import expert_matrices, offloaded_layers, share_bytes
 from mojax.models.mesh import TENSOR, check_layout, make_mesh
 from mojax.models.offload import on_host
+from mojax.options import DEFAULT_MEMORY_SHARE, EngineOptions
+from mojax.params import SamplingParams
 from mojax.text import Tokenizer
 from pallas_kernels import Implementation
 
@@ -34,7 +35,7 @@ _SHORTEST_ADVICE = 1024  # tokens of a request or a cache
 _SMALL_STEP = 2048  # tokens
 
 
-@backend.without_users_mesh()
+@hosts.without_users_mesh()
 def load(
     name_or_folder: Folder,
     *,
@@ -73,44 +74,49 @@ def load(
     )
 
 
-@dataclass(frozen=True)
-class Parallelism:
-    """`LLM`'s arguments of the same names. None is a loaded model's own, or else one device."""
+def inspect_model(model: object, options: EngineOptions) -> tuple[Folder | None, Config]:
+    """A model's folder and config. It refuses options that do not fit, and reads no weights."""
+    folder: Folder | None
+    if isinstance(model, Decoder):
+        backend.check_can_run(model.implementation)
+        _check_agrees(model, **options.for_loading())
+        _check_layout_agrees(options, model)
+        folder, config, dtype = model.source, model.config, model.dtype
+    elif isinstance(model, str | os.PathLike):
+        backend.check_can_run(options.implementation)
+        folder = checkpoint.resolve(model, revision=options.revision, weights=False)
+        config = checkpoint.read_config(folder)
+        dtype = checkpoint.choose_dtype(options.dtype, folder)
+    else:
+        raise ValueError(f"model must be a Hub name, a folder or a Decoder, not {type(model)}")
+    sizing.check_model(options, config, dtype)
+    return folder, config
 
-    tensor_parallel_size: int | None
-    data_parallel_size: int | None
-    enable_expert_parallel: bool | None
 
-    def __post_init__(self) -> None:
-        for name in ("tensor_parallel_size", "data_parallel_size"):
-            if (size := getattr(self, name)) is not None:
-                check_integer(name, size, 1)
-        if self.enable_expert_parallel is not None:
-            check_flag("enable_expert_parallel", self.enable_expert_parallel)
+def layout_options(options: EngineOptions, config: Config, folder: Folder) -> dict[str, Any]:
+    """What to pass to `load`. A layout that does not divide the model is refused."""
+    data, tensor = int(options.data_parallel_size or 1), int(options.tensor_parallel_size or 1)
+    spread, scheme = bool(options.enable_expert_parallel), read_scheme(Path(folder))
+    check_layout(config, data, tensor, spread, scheme.format if scheme else None)
+    mesh = make_mesh(data, tensor) if data * tensor > 1 else None
+    return {"mesh": mesh, "enable_expert_parallel": spread}
 
-    def load_options(self, config: Config, folder: Folder) -> dict[str, Any]:
-        """What to pass to `load`. A layout that does not divide the model is refused."""
-        data, tensor = int(self.data_parallel_size or 1), int(self.tensor_parallel_size or 1)
-        spread, scheme = bool(self.enable_expert_parallel), read_scheme(Path(folder))
-        check_layout(config, data, tensor, spread, scheme.format if scheme else None)
-        mesh = make_mesh(data, tensor) if data * tensor > 1 else None
-        return {"mesh": mesh, "enable_expert_parallel": spread}
 
-    def check_agrees(self, model: Decoder) -> None:
-        """Refuse a layout other than that of a model already in memory."""
-        layout = model.layout
-        own = {
-            "tensor_parallel_size": layout.size(layout.tensor),
-            "data_parallel_size": layout.size(layout.data),
-        }
-        if layout.data or layout.tensor:  # a single device owns whole experts either way
-            own["enable_expert_parallel"] = bool(layout.experts)
-        for name, value in own.items():
-            if (given := getattr(self, name)) not in (None, value):
-                raise ValueError(
-                    f"{name}={given} cannot be applied to a loaded model (this one has {value}): "
-                    "pass mesh= and enable_expert_parallel= to mojax.load"
-                )
+def _check_layout_agrees(options: EngineOptions, model: Decoder) -> None:
+    """Refuse a layout other than that of a model already in memory."""
+    layout = model.layout
+    own = {
+        "tensor_parallel_size": layout.size(layout.tensor),
+        "data_parallel_size": layout.size(layout.data),
+    }
+    if layout.data or layout.tensor:  # a single device owns whole experts either way
+        own["enable_expert_parallel"] = bool(layout.experts)
+    for name, value in own.items():
+        if (given := getattr(options, name)) not in (None, value):
+            raise ValueError(
+                f"{name}={given} cannot be applied to a loaded model (this one has {value}): "
+                "pass mesh= and enable_expert_parallel= to mojax.load"
+            )
 
 
 @dataclass(frozen=True)
@@ -123,19 +129,21 @@ class EngineBudget(Budget):
     def check(self, name: str, model: Decoder, device: Any) -> None:
         """Size the engine as it will size itself, on the device as the weights will leave it."""
         super().check(name, model, device)
-        if hosts.are_several(model.layout):  # they size it together, and no host may stop alone
+        if hosts.are_several(
+            model.layout.mesh
+        ):  # they size it together, and no host may stop alone
             return
         resident = share_bytes(model) - offloaded_bytes(model)
         loaded: Any = Foreseen(device, resident)
         try:
-            self.options.limits(model, loaded)
+            sizing.fit_limits(self.options, model, loaded)
         except NoRoomError as error:
             message = f"once {size_text(resident)} of the weights of {name} are loaded, {error}"
             raise NoRoomError(message, error.missing) from None
 
     def remedies(self, model: Decoder, device: Any, outline_with: Outliner) -> Iterator[str]:
         """First the changes to the engine, which leave the weights as they are."""
-        options, share = self.options, backend.DEFAULT_MEMORY_SHARE
+        options, share = self.options, DEFAULT_MEMORY_SHARE
 
         def advice(changes: dict[str, Any], device: Any = device) -> str | None:
             try:
@@ -171,7 +179,7 @@ class EngineBudget(Budget):
             yield {name: tokens for name in names if given[name] > tokens}
 
 
-def check_agrees(
+def _check_agrees(
     model: Decoder,
     *,
     dtype: Any,
@@ -219,3 +227,18 @@ def find_eos_ids(tokenizer: Tokenizer | None, folder: Folder | None, vocab_size:
     if tokenizer and tokenizer.eos_token_id is not None:
         ids.add(tokenizer.eos_token_id)
     return {token for token in ids if 0 <= token < vocab_size}
+
+
+def find_sampling_defaults(source: Folder, folder: Folder | None) -> dict[str, Any]:
+    """The `SamplingParams` arguments that `generation_config` gives a model from this folder."""
+    if source == "vllm" or (source == "auto" and folder is None):
+        return {}
+    path = Path(str(folder) if source == "auto" else source, GENERATION_CONFIG)
+    if source == "auto" and not path.exists():
+        return {}
+    defaults = sampling_defaults(path.parent)
+    try:
+        SamplingParams(**defaults)
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}; generation_config='vllm' ignores that file") from None
+    return defaults

@@ -15,6 +15,10 @@ CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+_SAMPLING = (
+    *("temperature", "top_k", "top_p", "min_p", "max_tokens", "skip_special_tokens"),
+    *("repetition_penalty", "presence_penalty", "frequency_penalty"),
+)
 
 
 def read_config(folder: str | os.PathLike[str]) -> Config:
@@ -56,6 +60,13 @@ def eos_token_ids(folder: str | os.PathLike[str]) -> tuple[int, ...]:
             with _reading(path) as settings:
                 ids += settings.indices("eos_token_id")
     return tuple(dict.fromkeys(ids))
+
+
+def sampling_defaults(folder: Path) -> dict[str, Any]:
+    """What generation_config.json says about sampling, under `SamplingParams`' names."""
+    with _reading(folder / GENERATION_CONFIG) as settings:
+        given = {**settings.values, "max_tokens": settings.values.get("max_new_tokens")}
+    return {name: given[name] for name in _SAMPLING if given.get(name) is not None}
 
 
 def weight_files(folder: Path) -> list[str]:

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Literal
 
-import jax
 from rich import box
 from rich.table import Table
 from rich.text import Text
@@ -16,10 +15,9 @@ from mojax import LLM, SamplingParams
 from mojax.bench import traces
 from mojax.bench.definitions import PREFILL_PROMPT, Prompts, check_names, decode_prompt
 from mojax.bench.traces import Launch
-from mojax.engine.loop import Engine
-from mojax.engine.options import check_integer
 from mojax.engine.runner import Runner
-from mojax.prompts import read_prompt
+from mojax.options import check_integer
+from mojax.text.prompts import read_prompt
 
 PHASES = ("decode", "prefill")
 
@@ -139,24 +137,24 @@ def profile(
 
 @contextlib.contextmanager
 def _without_loop(llm: LLM, tokens: int) -> Iterator[None]:
-    """Lend the cache's memory to an engine that launches one step at a time, if this one does not.
+    """Lend the cache's memory to a runner that launches one step at a time, if this one does not.
 
     CUPTI misses most kernels inside a CUDA graph's loop.
     """
-    engine, model = llm._engine, llm.model
+    engine, model = llm.engine, llm.model
     limits = engine.runner.limits
     if limits.most_steps(limits.bucket_for(tokens)) == 1:
         yield
         return
-    [device] = jax.tree.leaves(model)[0].devices()
+    runner = engine.runner
     with contextlib.ExitStack() as undo:
         undo.callback(engine.wake_up)
         undo.callback(engine.update_weights, model)
-        undo.callback(setattr, llm, "_open", engine)
+        undo.callback(setattr, engine, "runner", runner)
+        undo.callback(engine.sleep)
         engine.sleep()
-        single = Engine(Runner(model, replace(limits, max_steps=1), device), prefix_caching=False)
-        undo.callback(single.close)
-        llm._open = single
+        engine.runner = Runner(model, replace(limits, max_steps=1), runner.device)
+        engine.update_weights(model)
         yield
 
 
@@ -166,7 +164,7 @@ def _prompts(llm: LLM, lengths: list[int]) -> list[list[int]]:
 
 
 def _program(llm: LLM, tokens: int) -> str:
-    runner = llm._engine.runner
+    runner = llm.engine.runner
     return runner.executable(runner.limits.bucket_for(tokens)).as_text() or ""
 
 
@@ -185,14 +183,12 @@ def _decode(llm: LLM, lengths: list[int], steps: int, max_tokens: int) -> list[L
 
     With more `max_tokens` than its share of the cache, a request could keep later ones waiting.
     """
-    engine, program = llm._engine, _program(llm, len(lengths))
+    engine, program = llm.engine, _program(llm, len(lengths))
     params = SamplingParams(temperature=0, max_tokens=max_tokens, ignore_eos=True, detokenize=False)
     prompts = [read_prompt(token_ids, None) for token_ids in _prompts(llm, lengths)]
-    requests = [request for prompt in prompts for request in llm._requests(prompt, params)]
+    requests = [request for prompt in prompts for request in engine.submit(prompt, params)]
     try:
-        for request in requests:
-            engine.add(request)
-        while not all(r.answer.token_ids or engine.is_finished(r) for r in requests):
+        while not all(r.answer.token_ids or r.has_left for r in requests):
             engine.step()
         before = llm.stats()["generated_tokens"]
         launches = traces.record(lambda: [engine.step() for _ in range(steps)], [program])

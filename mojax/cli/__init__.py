@@ -13,9 +13,9 @@ import typer
 
 from mojax.cli.bench import bench
 from mojax.cli.chat import chat
+from mojax.cli.flags import with_option_groups
 from mojax.cli.generate import generate
 from mojax.cli.info import info
-from mojax.cli.options import with_option_groups
 from mojax.cli.plan import plan
 from mojax.cli.profile import profile
 from mojax.cli.serve import serve

@@ -14,8 +14,8 @@ from typer import Argument, Option
 
 from mojax.bench import definitions
 from mojax.bench.definitions import MAX_MODEL_LEN, Record, check_names
+from mojax.cli.flags import EngineFlags, OptionGroup
 from mojax.cli.info import versions
-from mojax.cli.options import EngineOptions, OptionGroup
 from mojax.cli.serve import allow_many_connections
 from mojax.cli.terminal import Progress
 
@@ -93,7 +93,7 @@ def bench(
         list[str] | None, Option(help="With --kernels: some of xla,cudnn,torch; or none.")
     ] = None,
     load: LoadOptions,
-    engine: EngineOptions,
+    engine: EngineFlags,
 ) -> None:
     """Measure a model or the kernels against the hardware's floor, or a server under load.
 
@@ -127,7 +127,7 @@ def bench(
         _bench_model(model, names, repeats or 3, sizes, lengths, engine, _Results(out))
 
 
-def start_engine(model: str, engine: EngineOptions, progress: Progress) -> "LLM":
+def start_engine(model: str, engine: EngineFlags, progress: Progress) -> "LLM":
     """An engine with the benchmark's settings, except where the options give others."""
     from mojax import LLM
     from mojax.models import checkpoint
@@ -160,7 +160,7 @@ def _bench_model(
     repeats: int,
     batches: list[int],
     decode_lengths: list[int],
-    engine: EngineOptions,
+    engine: EngineFlags,
     results: _Results,
 ) -> None:
     start = time.perf_counter()
@@ -197,7 +197,7 @@ def _bench_model(
 
 
 def _bench_kernels(
-    operations: list[str], peers: list[str], engine: EngineOptions, results: _Results
+    operations: list[str], peers: list[str], engine: EngineFlags, results: _Results
 ) -> None:
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # torch shares the card
     import jax

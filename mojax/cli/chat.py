@@ -3,15 +3,15 @@
 import contextlib
 import sys
 
-from mojax.cli.options import EngineOptions, Model, SamplingOptions, System
+from mojax.cli.flags import EngineFlags, Model, SamplingFlags, System
 from mojax.cli.terminal import Progress, note, print_answer, print_error, read_interruptibly
 
 
 def chat(
-    model: Model, *, system: System = None, sampling: SamplingOptions, engine: EngineOptions
+    model: Model, *, system: System = None, sampling: SamplingFlags, engine: EngineFlags
 ) -> None:
     """Hold a conversation, a line a turn."""
-    params = sampling.params()
+    sampling.params({})  # a bad flag does not wait for the model
 
     from mojax import LLM
 
@@ -19,6 +19,7 @@ def chat(
         llm = LLM(model, progress=progress, **engine.given())
     if not llm.get_tokenizer().has_chat_template:
         raise ValueError(f"{model} has no chat template: use `mojax generate`")
+    params = sampling.params(llm.sampling_defaults)
 
     note("/clear starts over, Ctrl-C drops an answer, and /exit or Ctrl-D leaves.")
     opening = [] if system is None else [{"role": "system", "content": system}]

@@ -7,7 +7,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from mojax.cli.options import EngineOptions, Model, SamplingOptions, System
+from mojax.cli.flags import EngineFlags, Model, SamplingFlags, System
 from mojax.cli.terminal import Progress, print_answer, read_interruptibly
 
 
@@ -27,15 +27,16 @@ def generate(
     prompt_logprobs: Annotated[
         int | None, Option(help="With --json: the same for the prompt.")
     ] = None,
-    sampling: SamplingOptions,
-    engine: EngineOptions,
+    sampling: SamplingFlags,
+    engine: EngineFlags,
 ) -> None:
     """Stream the answer to one prompt."""
     if not as_json and (n, logprobs, prompt_logprobs) != (1, None, None):
         raise ValueError("--n, --logprobs and --prompt-logprobs need --json")
     if raw and system is not None:
         raise ValueError("--system needs the chat template, which --raw turns off")
-    params = sampling.params(n=n, logprobs=logprobs, prompt_logprobs=prompt_logprobs)
+    more = {"n": n, "logprobs": logprobs, "prompt_logprobs": prompt_logprobs}
+    sampling.params({}, **more)  # a bad flag does not wait for the model
     if prompt == "-":
         text = read_interruptibly(sys.stdin.read)
         prompt = text.removeprefix("\ufeff").replace("\r\n", "\n").removesuffix("\n")
@@ -46,6 +47,7 @@ def generate(
 
     with Progress() as progress:
         llm = LLM(model, progress=progress, **engine.given())
+        params = sampling.params(llm.sampling_defaults, **more)
         messages = [] if system is None else [{"role": "system", "content": system}]
         messages.append({"role": "user", "content": prompt})
         as_chat = not raw and (system is not None or llm.get_tokenizer().has_chat_template)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 from rich.console import Console
 from typer import Option
 
-from mojax.cli.options import Model, OptionGroup
+from mojax.cli.flags import Model, OptionGroup
 
 if TYPE_CHECKING:
     from mojax.bench.plan import Cluster
@@ -94,8 +94,8 @@ def plan(
     It needs no GPU and no weights. The exit status is 1 if no layout fits.
     """
     from mojax.bench.plan import Blueprint, Workload, compare_layouts, report
-    from mojax.engine.options import EngineOptions
     from mojax.models import checkpoint
+    from mojax.options import EngineOptions
 
     cluster, given = hardware.cluster(), memory.given()
     loading = {name: given[name] for name in given.keys() & {"dtype", "quantization"}}

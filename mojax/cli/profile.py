@@ -8,7 +8,7 @@ from rich.console import Console
 from typer import Argument, Option
 
 from mojax.cli.bench import check_writable, start_engine
-from mojax.cli.options import EngineOptions
+from mojax.cli.flags import EngineFlags
 from mojax.cli.terminal import Progress, note
 
 KEEP_GRAPHS = "--xla_enable_command_buffers_during_profiling"
@@ -30,7 +30,7 @@ def profile(
     out: Annotated[Path, Option(dir_okay=False, help="The Perfetto trace to write.")] = Path(
         "mojax-trace.json"
     ),
-    engine: EngineOptions,
+    engine: EngineFlags,
 ) -> None:
     """Show each kernel's time, launches and idle gaps, in a decode step and a prefill step.
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from mojax.cli.options import EngineOptions, Model, OptionGroup
+from mojax.cli.flags import EngineFlags, Model, OptionGroup
 from mojax.cli.terminal import Progress
 
 if TYPE_CHECKING:
@@ -48,7 +48,7 @@ def serve(
         bool, Option("--skip-tokenizer-init", help="Take and give only token ids.")
     ] = False,
     server: ServerOptions,
-    engine: EngineOptions,
+    engine: EngineFlags,
 ) -> None:
     """Serve a model over HTTP, with OpenAI's API."""
     if missing := [name for name in _EXTRA if not find_spec(name)]:

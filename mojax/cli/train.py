@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
 
-from mojax.cli.options import OptionGroup
+from mojax.cli.flags import OptionGroup
 from mojax.cli.terminal import Progress, note
 from mojax.training.settings import Decay, Settings
 

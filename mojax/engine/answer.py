@@ -4,9 +4,9 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from mojax.engine.outputs import CompletionOutput, FinishReason, Logprob, TokenLogprobs
-from mojax.engine.params import SamplingParams
-from mojax.engine.plan import Scores
+from mojax.engine.batch import Scores
+from mojax.outputs import CompletionOutput, FinishReason, Logprob, TokenLogprobs
+from mojax.params import SamplingParams
 from mojax.text import TextStream, Tokenizer
 
 

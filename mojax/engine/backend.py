@@ -1,9 +1,7 @@
 """Process-wide JAX settings that an engine needs. Whatever the user has set is left alone."""
 
-import contextlib
 import logging
 import os
-from collections.abc import Iterator
 from pathlib import Path
 
 import jax
@@ -12,11 +10,11 @@ from jax._src import xla_bridge
 from jax.experimental.compilation_cache import compilation_cache
 
 from mojax.models.checkpoint.memory import JAX_PINNED_LIMIT_GIB, PINNED_VARIABLE
+from mojax.options import DEFAULT_MEMORY_SHARE
 from pallas_kernels.dispatch import is_hopper
 
 logger = logging.getLogger("mojax")
 
-DEFAULT_MEMORY_SHARE = 0.92
 POOL_VARIABLE = "XLA_PYTHON_CLIENT_MEM_FRACTION"
 _POOL_VARIABLES = ("XLA_CLIENT_MEM_FRACTION", POOL_VARIABLE)
 _JAX_POOL_SHARE = 0.75
@@ -42,14 +40,6 @@ def check_can_run(implementation: str) -> None:
             "implementation 'mosaic' needs a Hopper GPU, such as an H100, but the device is "
             f"{device.device_kind}; use 'auto'"
         )
-
-
-@contextlib.contextmanager
-def without_users_mesh() -> Iterator[None]:
-    """Suspend `jax.set_mesh`, under which JAX refuses programs for any other mesh."""
-    is_set = not jax.sharding.get_abstract_mesh().empty
-    with jax.set_mesh(None) if is_set else contextlib.nullcontext():
-        yield
 
 
 def pool_share() -> float:

@@ -10,10 +10,10 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from mojax.engine import backend, hosts, sampling
+from mojax.engine import backend, sampling
+from mojax.engine.batch import SCORED_ROWS
 from mojax.engine.limits import Limits
-from mojax.engine.plan import SCORED_ROWS
-from mojax.models import Decoder
+from mojax.models import Decoder, hosts
 from mojax.models.checkpoint.memory import NoRoomError, transit_bytes
 from mojax.models.checkpoint.outline import shard_shape, share_bytes, total_bytes
 
@@ -100,7 +100,9 @@ def fit_cache(
     page_bytes = share_bytes(shares)
     indexable = MAX_ELEMENTS // max(math.prod(shard_shape(array)) for array in shares)
     room, budget = _room(model, limits, device, memory_share)
-    fitting = hosts.least(min(max(room, 0) // page_bytes, indexable), model.layout)
+    fitting = hosts.least(
+        min(max(room, 0) // page_bytes, indexable), hosts.are_several(model.layout.mesh)
+    )
     least = limits.pages_for(min_tokens or 2)
 
     if kv_cache_tokens is not None:

@@ -6,11 +6,13 @@ from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 
 
-def extend_keys(keys: list[bytes], token_ids: Sequence[int], page_size: int) -> None:
-    """Give each full page of `token_ids` a key that stands for all the tokens up to its end."""
+def extend_keys(keys: list[bytes], token_ids: Sequence[int], page_size: int, salt: str) -> None:
+    """Give each full page of `token_ids` a key for the salt and all the tokens up to its end."""
     for start in range(len(keys) * page_size, len(token_ids) - page_size + 1, page_size):
         tokens = array("i", token_ids[start : start + page_size]).tobytes()
-        keys.append(hashlib.sha256((keys[-1] if keys else b"") + tokens).digest())
+        # Another hash than the pages', so that no salt can spell the key of a page.
+        before = keys[-1] if keys else hashlib.blake2s(ascii(salt).encode()).digest()
+        keys.append(hashlib.sha256(before + tokens).digest())
 
 
 class PagePool:

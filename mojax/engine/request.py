@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, NamedTuple
 
-from mojax.engine.params import pack_options
+from mojax.params import pack_options
 
 if TYPE_CHECKING:
     from mojax.engine.answer import Answer
@@ -13,8 +13,10 @@ if TYPE_CHECKING:
 class Request:
     """An answer in the making, and the scheduler's view of it."""
 
-    def __init__(self, answer: Answer, *, seed: int) -> None:
+    def __init__(self, answer: Answer, *, seed: int, cache_salt: str = "") -> None:
         self.answer = answer
+        self.cache_salt = cache_salt
+        self.has_left = False  # the engine, with its answer complete
         self.prompt_length = len(answer.prompt_ids)
         self.max_length = self.prompt_length + answer.max_tokens
         self.options = pack_options(answer.params, seed=seed, prompt_length=self.prompt_length)

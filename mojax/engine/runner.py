@@ -12,20 +12,22 @@ from typing import Any
 import jax
 import numpy as np
 
-from mojax.engine import kernels, lowering, memory, sampling
-from mojax.engine.backend import without_users_mesh
+from mojax.engine import interrupts, kernels, lowering, memory, sampling
+from mojax.engine.batch import SCORED_ROWS, Plan
 from mojax.engine.compiler import compiler_options
 from mojax.engine.experts import Experts
 from mojax.engine.limits import Limits
-from mojax.engine.params import SamplingParams
-from mojax.engine.plan import SCORED_ROWS, Plan
 from mojax.engine.step import Programs
 from mojax.engine.store import Store
 from mojax.engine.weights import DELETED, are_deleted
-from mojax.models import Decoder
+from mojax.models import Decoder, hosts
+from mojax.models.hosts import without_users_mesh
+from mojax.params import SamplingParams
 from pallas_kernels import dispatch
 
 logger = logging.getLogger("mojax")
+
+CLOSED = "this LLM has been closed"
 
 Progress = Callable[[str, int, int], None]
 _Key = tuple[str, *tuple[int, ...]]  # a method of `Programs`, and its arguments
@@ -45,7 +47,8 @@ class Runner:
         self, model: Decoder, limits: Limits, device: jax.Device, progress: Progress | None = None
     ) -> None:
         self.limits = limits
-        self._device = device
+        self.vocab_size = model.config.vocab_size
+        self.device = device
         self._progress = progress or (lambda stage, done, total: None)
         self._programs = Programs(model, limits, device)
         layout = model.layout
@@ -59,15 +62,22 @@ class Runner:
         )
         self._inputs = self._programs.structure.sharding(layout.batch)
         self._weights: list | None = self._programs.structure.weights_of(model)
-        self._is_asleep = False
+        self._is_shared = hosts.are_several(layout.mesh)
+        self._is_asleep = self._is_closed = False
         self._working_bytes = memory.working_bytes(model, limits)
         self._compiled: dict[_Key, jax.stages.Compiled] = {}
-        self._allocate()
+        with hosts.agreeing("cache sizes", self._is_shared):
+            self._allocate()
 
     @property
     def compilations(self) -> int:
         """How many programs have been compiled, or read from the compilation cache."""
         return len(self._compiled)
+
+    @property
+    def is_ready(self) -> bool:
+        """Whether a step could run."""
+        return not (self._is_asleep or self._weights is None or are_deleted(self._weights))
 
     def is_compiled(self, bucket: int) -> bool:
         """Whether a step of this bucket can start at once."""
@@ -97,25 +107,35 @@ class Runner:
         self._is_asleep, self._weights = True, None
         self.free()
 
+    def close(self) -> None:
+        """Sleep for good."""
+        self._is_closed = True
+        self.sleep()
+
     def wake_up(self) -> None:
         """Allocate the state, unless it is there."""
-        if self._is_asleep:
-            try:
+        if not self._is_asleep:
+            return
+        try:
+            with hosts.agreeing("cache sizes", self._is_shared):
                 self._allocate()
-            except (jax.errors.JaxRuntimeError, ValueError) as error:
-                if not memory.is_exhausted(error):
-                    raise
-                raise ValueError(
-                    f"there is no room for the cache: {memory.describe_pool(self._device)}. "
-                    "Free the gradients or other arrays first"
-                ) from None
-            self._is_asleep = False
+        except (jax.errors.JaxRuntimeError, ValueError) as error:
+            self.free()
+            if not memory.is_exhausted(error):
+                raise
+            raise ValueError(
+                f"there is no room for the cache: {memory.describe_pool(self.device)}. "
+                "Free the gradients or other arrays first"
+            ) from None
+        self._is_asleep = False
 
     def check_ready(self) -> None:
         """Say what to do if a step could not run."""
+        if self._is_closed:
+            raise ValueError(CLOSED)
         if self._is_asleep:
             raise ValueError("the engine is asleep: call wake_up() first")
-        if self._weights is None or are_deleted(self._weights):
+        if not self.is_ready:
             raise ValueError(DELETED)
 
     @without_users_mesh()
@@ -182,7 +202,7 @@ class Runner:
     def _allocate(self) -> None:
         programs, layout = self._programs, self._programs.structure.layout
         rows = layout.sharding(layout.data)
-        with jax.default_device(self._device), contextlib.ExitStack() as stack:
+        with jax.default_device(self.device), contextlib.ExitStack() as stack:
             for device in self._devices:
                 stack.enter_context(memory.set_aside(self._working_bytes, device))
             self._gaps = [memory.leave_gap(device) for device in self._devices]
@@ -195,6 +215,7 @@ class Runner:
             self._compile([key])
         return self._compiled[key]
 
+    @interrupts.allowed()
     @without_users_mesh()
     def _compile(self, keys: list[_Key]) -> None:
         """Lower in turn, since that is Python; load and compile in threads, since they are not."""
@@ -216,7 +237,7 @@ class Runner:
                         (lowered, choices), path = self._lower(key), paths[key]
                         # Without a path, JAX's cache may have the program, kernels and all.
                         for kernel in kernels.find(lowered) if path else ():
-                            kernel_pool.submit(kernels.precompile, kernel, self._device)
+                            kernel_pool.submit(kernels.precompile, kernel, self.device)
                         futures[key] = pool.submit(self._store.compile, lowered, choices, path)
                         unsaved[key] = futures[key]
             key_of = {future: key for key, future in futures.items()}
@@ -238,5 +259,5 @@ class Runner:
 
     def _lower(self, key: _Key) -> tuple[jax.stages.Lowered, list[dispatch.Choice]]:
         # Kernels are chosen for the default device.
-        with jax.default_device(self._device), dispatch.record_choices() as choices:
+        with jax.default_device(self.device), dispatch.record_choices() as choices:
             return lowering.lower(partial(getattr(self._programs, key[0]), *key[1:])), choices

@@ -108,7 +108,9 @@ class Scheduler:
             request.token_ids.append(token)
         written = chunk.stop // self.limits.page_size
         if self._prefix_caching and written > request.num_published and request.pages:
-            extend_keys(request.page_keys, request.token_ids, self.limits.page_size)
+            extend_keys(
+                request.page_keys, request.token_ids, self.limits.page_size, request.cache_salt
+            )
             for index in range(request.num_published, written):
                 self.pool.publish(request.pages[index], request.page_keys[index])
                 self._awaited.discard(request.page_keys[index])
@@ -179,7 +181,7 @@ class Scheduler:
         """The keys of the pages before the first position whose logits are needed."""
         if not self._prefix_caching:
             return []
-        extend_keys(request.page_keys, request.token_ids, self.limits.page_size)
+        extend_keys(request.page_keys, request.token_ids, self.limits.page_size, request.cache_salt)
         position = request.first_unscored
         if position is None:
             position = len(request.token_ids) - 1

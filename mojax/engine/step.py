@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec, Sharding
 
 from mojax.engine import sampling
+from mojax.engine.batch import SCORED_ROWS, Scores, input_size, unpack_inputs
 from mojax.engine.limits import Limits
-from mojax.engine.plan import SCORED_ROWS, Scores, input_size, unpack_inputs
 from mojax.engine.weights import Structure
 from mojax.models import Decoder
 from mojax.models.attention import Paged

@@ -25,8 +25,8 @@ from jax.experimental import serialize_executable
 
 import pallas_kernels
 from mojax import models
-from mojax.engine import hosts
 from mojax.engine.limits import Limits
+from mojax.models import hosts
 from mojax.models.offload import on_host
 from mojax.models.quantized import Frozen
 from pallas_kernels.dispatch import Choice
@@ -61,7 +61,7 @@ class Store:
         self._options = options
         self._engine: tuple | None = None
         # CPU hosts hang in a collective if they start from a step in JAX's cache.
-        self._may_cache = device.platform != "cpu" or not hosts.are_several(model.layout)
+        self._may_cache = device.platform != "cpu" or not hosts.are_several(model.layout.mesh)
         if device.platform not in PLATFORMS or model.layout.data or model.layout.tensor:
             return
         try:

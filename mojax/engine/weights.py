@@ -3,10 +3,11 @@
 from typing import Any
 
 import jax
+import numpy as np
 from flax import nnx
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
-from mojax.models import Decoder
+from mojax.models import Decoder, hosts
 from mojax.models.offload import host_sharding, on_host
 from mojax.models.sharding import variables_and_specs
 from mojax.models.state import is_variable
@@ -60,6 +61,17 @@ class Structure:
 
     def weights_of(self, model: Decoder) -> list[jax.Array]:
         """The arrays of a model with this structure. Those in the right place are not copied."""
+        several = hosts.are_several(self.layout.mesh)
+        with hosts.agreeing("weights", several) as values:
+            weights = self._checked(model)
+            if several:  # shards of different checkpoints show in the vectors that every host has
+                shared = [x for x in weights if isinstance(x, jax.Array) and x.ndim == 1]
+                values += [np.asarray(x).tobytes() for x in shared if x.is_fully_replicated]
+        return jax.device_put(weights, [shape.sharding for shape in self.shapes])
+
+    def _checked(self, model: Decoder) -> list[jax.Array]:
+        if not isinstance(model, Decoder):
+            raise ValueError(f"model must be a Decoder, not {type(model)}")
         graph, state = _split(model)
         weights, tree = jax.tree.flatten(state)
         change = "other modules, options or parameters"
@@ -77,7 +89,7 @@ class Structure:
             )
         if are_deleted(weights):
             raise ValueError("this model's arrays are deleted, as by a step that donates them")
-        return jax.device_put(weights, [shape.sharding for shape in self.shapes])
+        return weights
 
 
 def are_deleted(arrays: list) -> bool:

@@ -12,12 +12,14 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from mojax.params import SamplingParams
 from mojax.server.errors import ApiError
-from mojax.server.jobs import Job
 from mojax.server.metrics import Metrics
+from mojax.server.protocol import Body
 from mojax.server.replies import Reply
 from mojax.server.settings import UPLOAD_SECONDS, Settings
 from mojax.server.worker import Worker
+from mojax.text.prompts import Prompt
 
 _CLIENT_LEFT = 499
 _LARGE_BODY = 64 * 2**10  # bytes: tens of milliseconds of tokenizing
@@ -101,10 +103,12 @@ class Exchange(Response):
     async def _answer(self, data: bytes, scope: Scope, receive: Receive, send: Send) -> None:
         service, loop = self._service, asyncio.get_running_loop()
         threads = service.large_bodies if len(data) > _LARGE_BODY else service.small_bodies
+        arrival = time.perf_counter()
         with service.worker.preparing():
-            reply = await loop.run_in_executor(threads, self._prepare, data, time.perf_counter())
-        job = reply.job
-        with service.worker.running(job):
+            body, prompts, params = await loop.run_in_executor(threads, self._prepare, data)
+        with service.worker.running(prompts, params, streamed=body.stream, arrival=arrival) as job:
+            name, tokenizer = service.settings.served_model_name, service.worker.engine.tokenizer
+            reply = self._kind(body, job, name, tokenizer)
             if job.streamed:
                 await self._stream(reply, send)
                 return
@@ -116,19 +120,20 @@ class Exchange(Response):
         await response(scope, receive, send)
         self._status = response.status_code
 
-    def _prepare(self, data: bytes, arrival: float) -> Reply:
+    def _prepare(self, data: bytes) -> tuple[Body, list[Prompt], SamplingParams]:
         """Parse, check and tokenize, on a thread."""
         service, worker = self._service, self._service.worker
         body = self._kind.BODY.parse(data)
         service.check_model(body.model)
         try:
             params, max_model_len = body.params(), worker.stats["max_model_len"]
-            prompts = body.prompts(worker.tokenizer, max_model_len)
-            groups = worker.requests(prompts, body.fit_logprobs(params, prompts, max_model_len))
+            prompts = body.prompts(worker.engine.tokenizer, max_model_len)
+            params = body.fit_logprobs(params, prompts, max_model_len)
+            for prompt in prompts:
+                worker.engine.check(prompt, params)
         except (ValueError, RecursionError) as error:  # the second from quoting a deep value
             raise ApiError(400, str(error)) from None
-        job = Job(prompts, groups, streamed=body.stream, arrival=arrival)
-        return self._kind(body, job, service.settings.served_model_name, worker.tokenizer)
+        return body, prompts, params
 
     async def _stream(self, reply: Reply, send: Send) -> None:
         """While `send` waits for a slow reader the job goes on, and the next chunk is longer."""

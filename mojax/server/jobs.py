@@ -4,10 +4,10 @@ import asyncio
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from mojax.engine.outputs import FinishReason
 from mojax.engine.request import Request
-from mojax.prompts import Prompt
+from mojax.outputs import FinishReason
 from mojax.server.errors import ApiError
+from mojax.text.prompts import Prompt
 
 
 @dataclass(eq=False, slots=True)

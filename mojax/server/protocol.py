@@ -9,11 +9,11 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
-from mojax.engine.params import MAX_LOGPROBS, MAX_STOP_TOKEN_IDS, SamplingParams
-from mojax.prompts import Prompt, read_conversation, read_prompt, split_prompts
+from mojax.params import MAX_LOGPROBS, MAX_STOP_TOKEN_IDS, SamplingParams
 from mojax.server.errors import ApiError
 from mojax.server.settings import MAX_CHOICES, MAX_REPLY_LOGPROBS, MAX_STOP_LENGTH, MAX_STOPS
 from mojax.text import Tokenizer
+from mojax.text.prompts import Prompt, read_conversation, read_prompt, split_prompts
 
 # These change no answer.
 _IGNORED = {

@@ -9,7 +9,7 @@ import time
 import uuid
 from typing import Any, ClassVar
 
-from mojax.engine.outputs import TokenLogprobs
+from mojax.outputs import TokenLogprobs
 from mojax.server.errors import ApiError
 from mojax.server.jobs import Choice, Job, Span
 from mojax.server.protocol import Body, ChatBody, CompletionBody
@@ -200,7 +200,7 @@ class CompletionReply(Reply):
     def _echoed(self, choice: Choice) -> tuple[str, list[int]]:
         """The prompt's text, and where each of its tokens starts in it."""
         assert self._tokenizer
-        text, tokens = choice.prompt
+        text, tokens, _ = choice.prompt
         stream = TextStream(self._tokenizer, [], skip_special_tokens=False)
         pieces = [stream.push(token) for token in tokens]
         text = stream.text if text is None else text

@@ -1,7 +1,7 @@
-"""The engine's thread, and the event loop's side of it. Only this module knows `LLM`'s insides.
+"""The engine's thread, and the event loop's side of it.
 
-The engine holds a lock throughout a step, so the event loop never calls it. It leaves orders in an
-inbox, which is read between steps, and gets one callback a step with all of that step's tokens.
+The engine holds a lock throughout a step, so the event loop only submits and aborts, which take
+no lock. Other orders wait in an inbox. It gets one callback a step with all of that step's tokens.
 """
 
 from __future__ import annotations
@@ -17,15 +17,14 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from mojax.engine.loop import Delta
-from mojax.engine.params import SamplingParams
+from mojax.engine.engine import Delta, Engine
 from mojax.engine.request import Request
-from mojax.prompts import Prompt
+from mojax.params import SamplingParams
 from mojax.server.errors import ApiError
 from mojax.server.jobs import Choice, Job
 from mojax.server.metrics import Metrics
 from mojax.server.pacing import Pacer
-from mojax.text import Tokenizer
+from mojax.text.prompts import Prompt
 
 if TYPE_CHECKING:
     from mojax.llm import LLM
@@ -36,9 +35,8 @@ _STATS_SECONDS = 1  # how long a reader of the stats waits for a step to end
 class Worker:
     """Loads a model and warms it up, then steps its engine for as long as there are requests."""
 
-    _llm: LLM
+    engine: Engine
     _loop: asyncio.AbstractEventLoop
-    tokenizer: Tokenizer | None
     vocab_size: int
 
     def __init__(self, load: Callable[[], LLM], metrics: Metrics, max_queue: int) -> None:
@@ -52,7 +50,6 @@ class Worker:
         self._preparing = 0
         self._pacer = Pacer()
         self._open: dict[Request, tuple[Job, Choice]] = {}  # the event loop's
-        self._live: set[Request] = set()  # the thread's
         self._inbox: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
 
     # The event loop calls these.
@@ -87,13 +84,17 @@ class Worker:
             self._preparing -= 1
 
     @contextlib.contextmanager
-    def running(self, job: Job) -> Iterator[None]:
-        """Queue a job's choices, and on leaving abort those that are unfinished."""
-        self._check_room(len(job.choices))
+    def running(
+        self, prompts: list[Prompt], params: SamplingParams, *, streamed: bool, arrival: float
+    ) -> Iterator[Job]:
+        """Submit checked prompts, and on leaving abort the answers that are unfinished."""
+        self._check_room(len(prompts) * params.n)
+        groups = self.engine.submit_all([(prompt, params) for prompt in prompts])
+        job = Job(prompts, groups, streamed=streamed, arrival=arrival)
         self._open.update({choice.request: (job, choice) for choice in job.choices})
-        self._inbox.put(partial(self._add, [choice.request for choice in job.choices]))
+        self._inbox.put(lambda: None)  # which wakes the thread
         try:
-            yield
+            yield job
         finally:
             self._withdraw(job)
 
@@ -161,28 +162,20 @@ class Worker:
         self._withdraw(job)
 
     def _withdraw(self, job: Job) -> None:
-        requests = [c.request for c in job.choices if self._open.pop(c.request, None)]
-        if requests:
-            self._inbox.put(partial(self._abort, requests))
+        for choice in job.choices:
+            if self._open.pop(choice.request, None):
+                self.engine.abort(choice.request)
 
     def _opened(self) -> None:
         self.ready, self._refusal = True, None
-
-    # Any thread may call this, once the model is ready.
-
-    def requests(self, prompts: list[Prompt], params: SamplingParams) -> list[list[Request]]:
-        """The `n` requests of each prompt. Raises ValueError for what the model cannot answer."""
-        for prompt in prompts:
-            self._llm._check(prompt, params)
-        return [self._llm._requests(prompt, params) for prompt in prompts]
 
     # The rest runs on the engine's thread.
 
     def _run(self, on_ready: Callable[[], None], on_failure: Callable[[], None]) -> None:
         try:
-            self._llm = llm = self._load()
+            llm = self._load()
             llm.warmup()
-            self.tokenizer, self.vocab_size = llm._tokenizer, llm.model.config.vocab_size
+            self.engine, self.vocab_size = llm.engine, llm.model.config.vocab_size
             self.stats = llm.stats()
             # A full collection stops every thread, and need not walk all that JAX has made.
             gc.collect()
@@ -197,29 +190,18 @@ class Worker:
 
     def _obey(self) -> bool:
         """Carry out the orders that have come, or wait for some if idle. False means stop."""
-        while not (self._live and self._inbox.empty()):
+        while not (self.engine.has_work and self._inbox.empty()):
             if (order := self._inbox.get()) is None:
                 return False
             order()
         return True
 
     def _step(self) -> None:
-        if deltas := self._llm._engine.step():
-            self._live.difference_update([delta.request for delta in deltas if delta.finish_reason])
+        if deltas := self.engine.step():
             self._tell(self._deliver, deltas, time.perf_counter())
 
-    def _add(self, requests: list[Request]) -> None:
-        self._live.update(requests)
-        for request in requests:
-            self._llm._engine.add(request)
-
-    def _abort(self, requests: list[Request]) -> None:
-        self._live.difference_update(requests)
-        for request in requests:
-            self._llm._engine.abort(request)
-
     def _read_stats(self, done: asyncio.Event) -> None:
-        self.stats = self._llm.stats()
+        self.stats = self.engine.stats()
         self._tell(done.set)
 
     def _tell(self, callback: Callable[..., object], *arguments: object) -> None:

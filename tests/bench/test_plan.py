@@ -19,12 +19,12 @@ from mojax.bench.plan import FABRICS, GPUS, Blueprint, Cluster, Workload, compar
 from mojax.bench.plan.collectives import ALL_TO_ALL
 from mojax.bench.plan.share import Split
 from mojax.bench.plan.timing import busiest
-from mojax.engine import backend
-from mojax.engine.options import EngineOptions
+from mojax.engine import backend, sizing
 from mojax.engine.step import Programs
 from mojax.models import checkpoint, expert_parallel
 from mojax.models.checkpoint.outline import outline, share_bytes
 from mojax.models.mesh import make_mesh
+from mojax.options import EngineOptions
 from pallas_kernels import dispatch
 from tests.h100 import H100
 from tests.parallel import helpers
@@ -194,7 +194,7 @@ def test_the_cache_is_the_one_that_the_engine_would_allocate(
     stats = {"bytes_limit": GPUS["h100"].memory_bytes // 4, "bytes_in_use": share_bytes(model)}
     card = SimpleNamespace(platform="gpu", memory_stats=lambda: stats)
     assert planned.cache.weights == share_bytes(model)
-    limits = EngineOptions(**options).limits(model, card)
+    limits = sizing.fit_limits(EngineOptions(**options), model, card)
     assert limits == replace(planned.limits, num_pages=planned.cache.pages)
 
 

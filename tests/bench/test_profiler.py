@@ -11,7 +11,7 @@ from mojax.bench import definitions, profile, profiler, traces
 from mojax.bench.profiler import Cost, Profile
 from mojax.bench.traces import Launch
 from mojax.cli import main
-from mojax.engine.options import EngineOptions
+from mojax.engine import sizing
 from tests.cli.tiny import LIMIT_OPTIONS, LIMITS, write_model
 
 
@@ -90,16 +90,16 @@ def test_a_decode_trace_holds_exactly_its_steps_and_leaves_the_engine_clean(llm)
 
 @pytest.mark.slow
 def test_steps_are_traced_outside_a_launchs_loop_and_the_engine_goes_on(folder, monkeypatch):
-    limits, record, steps_a_launch = EngineOptions.limits, traces.record, []
+    limits, record, steps_a_launch = sizing.fit_limits, traces.record, []
     monkeypatch.setattr(
-        EngineOptions, "limits", lambda *given: replace(limits(*given), max_steps=8, ladder=())
+        sizing, "fit_limits", lambda *given: replace(limits(*given), max_steps=8, ladder=())
     )
     llm = LLM(folder, load_format="dummy", dtype="bfloat16", **LIMITS)
-    engine, greedy = llm._engine, SamplingParams(temperature=0, max_tokens=9, ignore_eos=True)
+    engine, greedy = llm.engine, SamplingParams(temperature=0, max_tokens=9, ignore_eos=True)
     before = llm.generate([[1, 2, 3]], greedy)
 
     def watch(*given):
-        steps_a_launch.append(llm._engine.runner.limits.max_steps)
+        steps_a_launch.append(llm.engine.runner.limits.max_steps)
         return record(*given)
 
     monkeypatch.setattr(traces, "record", watch)
@@ -109,7 +109,7 @@ def test_steps_are_traced_outside_a_launchs_loop_and_the_engine_goes_on(folder, 
     monkeypatch.setattr(traces, "record", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         profile(llm, "prefill", prompt_tokens=5)
-    assert llm._engine is engine
+    assert llm.engine is engine
     assert llm.generate([[1, 2, 3]], greedy)[0].outputs == before[0].outputs
 
 
@@ -129,7 +129,7 @@ def test_decode_prompts_are_the_benchmarks_if_they_fit(batch, length, monkeypatc
         "running": 0, "waiting": 0, "total_pages": 4907, "block_size": 32, "max_model_len": 9216,
         "max_num_seqs": 1024, "max_num_batched_tokens": 8192,
     }  # fmt: skip
-    llm._engine.runner.limits.most_steps.return_value = 1
+    llm.engine.runner.limits.most_steps.return_value = 1
     monkeypatch.setattr(profiler, "_decode", lambda llm, lengths, *_: lengths)
     assert profile(llm, batch=batch).launches == [length] * batch
 

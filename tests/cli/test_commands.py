@@ -8,7 +8,7 @@ import pytest
 
 import mojax
 from mojax.cli import main
-from mojax.cli.options import EngineOptions
+from mojax.cli.flags import EngineFlags
 from tests.cli.tiny import LIMIT_OPTIONS, LIMITS, write_model
 from tests.text.tiny import BOS, EOS
 
@@ -51,7 +51,7 @@ def turns(messages):
 
 
 def test_every_engine_argument_is_an_option():
-    options = {field.name for field in dataclasses.fields(EngineOptions)}
+    options = {field.name for field in dataclasses.fields(EngineFlags)}
     set_by_commands = {"model", "progress", "skip_tokenizer_init"}
     assert options == set(inspect.signature(LLM).parameters) - set_by_commands
 

@@ -10,7 +10,7 @@ from mojax.bench.plan.share import Split
 from mojax.engine.compiler import compiler_options
 from mojax.engine.limits import Limits
 from mojax.engine.memory import working_bytes
-from mojax.engine.options import gpu_batched_tokens, gpu_steps
+from mojax.engine.sizing import gpu_batched_tokens, gpu_steps
 from mojax.engine.step import Programs
 from mojax.models.checkpoint.memory import offloaded_bytes
 from mojax.models.checkpoint.outline import total_bytes

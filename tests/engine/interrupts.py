@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 import sys
 
 import mojax
@@ -11,7 +12,7 @@ _SOURCE = os.path.dirname(mojax.__file__)
 
 @contextlib.contextmanager
 def interrupt_at(count):
-    """Raise KeyboardInterrupt before the `count`-th line runs. Yields the lines run so far."""
+    """Press Ctrl-C before the `count`-th line runs. Yields the lines run so far."""
     lines = []
 
     def trace(frame, event, argument):
@@ -19,7 +20,7 @@ def interrupt_at(count):
             return None
         if event == "line":
             if len(lines) == count:
-                raise KeyboardInterrupt  # which also ends the tracing
+                signal.raise_signal(signal.SIGINT)
             lines.append((frame.f_code.co_filename, frame.f_lineno))
         return trace
 

@@ -5,13 +5,12 @@ from itertools import pairwise
 
 import numpy as np
 
-from mojax.engine.answer import Answer
+from mojax.engine.batch import SCORED_ROWS, unpack_inputs
+from mojax.engine.engine import Engine
 from mojax.engine.experts import Experts
 from mojax.engine.limits import Limits
-from mojax.engine.loop import Engine
-from mojax.engine.params import MAX_LOGPROBS, SamplingParams
-from mojax.engine.plan import SCORED_ROWS, unpack_inputs
-from mojax.engine.request import Request
+from mojax.params import MAX_LOGPROBS, SamplingParams
+from mojax.text.prompts import Prompt
 
 PAGE = 4
 VOCAB = 50
@@ -55,6 +54,7 @@ class SimulatedRunner:
 
     compilations = 0
     experts = Experts()
+    vocab_size = POISON + 1
 
     def __init__(self, limits):
         self.limits = limits
@@ -129,10 +129,9 @@ def make_engine(*, pages=16, seqs=4, tokens=16, prefix_caching=True, replicas=1,
     return Engine(SimulatedRunner(limits), prefix_caching=prefix_caching)
 
 
-def add(engine, prompt, max_tokens, **params):
-    answer = Answer(list(prompt), SamplingParams(**params), max_tokens=max_tokens)
-    request = Request(answer, seed=0)
-    engine.add(request)
+def add(engine, prompt, max_tokens, cache_salt="", **params):
+    params = SamplingParams(max_tokens=max_tokens, **params)
+    [request] = engine.submit(Prompt(None, list(prompt), cache_salt), params)
     return request
 
 

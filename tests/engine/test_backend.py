@@ -19,7 +19,7 @@ def run(script, cache_home, **settings):
 
 def test_imports_start_no_backend_so_the_pool_can_still_be_sized(tmp_path):
     script = """
-import os, psutil, sys, types, mojax, mojax.engine.loop
+import os, psutil, sys, types, mojax, mojax.engine.engine
 psutil.virtual_memory = lambda: types.SimpleNamespace(total=256 * 2**30)
 mojax.SamplingParams()
 print("jax" in sys.modules)

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import pytest
 from flax import nnx
 
-from mojax.engine import backend, options
-from mojax.engine.options import EngineOptions
+from mojax.engine import backend, sizing
 from mojax.models import Decoder, checkpoint
+from mojax.options import EngineOptions
 
 H100_BYTES = 85_000_000_000
 
@@ -37,15 +37,15 @@ def cache_tokens(limits):
 
 
 def test_qwen3_30b_gets_150_000_tokens_on_an_h100(qwen, h100):
-    limits = EngineOptions().limits(qwen, h100())
+    limits = sizing.fit_limits(EngineOptions(), qwen, h100())
     assert 150_000 <= cache_tokens(limits) < 165_000
     assert limits.buckets == (8, 32, 128, 256, 512, 2048, 8192)
     assert (limits.max_num_seqs, limits.max_model_len) == (256, qwen.config.max_length)
 
 
 def test_the_smaller_of_the_share_and_the_pool_decides(qwen, h100):
-    by_share = EngineOptions(gpu_memory_utilization=0.76).limits(qwen, h100(0.92))
-    by_pool = EngineOptions().limits(qwen, h100(0.76))
+    by_share = sizing.fit_limits(EngineOptions(gpu_memory_utilization=0.76), qwen, h100(0.92))
+    by_pool = sizing.fit_limits(EngineOptions(), qwen, h100(0.76))
     assert by_share == by_pool
     assert by_pool.max_model_len == cache_tokens(by_pool) < qwen.config.max_length
 
@@ -61,22 +61,26 @@ def test_the_smaller_of_the_share_and_the_pool_decides(qwen, h100):
 )
 def test_what_does_not_fit_is_refused_with_the_numbers(qwen, h100, given, pool_share, message):
     with pytest.raises(ValueError, match=message):
-        EngineOptions(**given).limits(qwen, h100(pool_share))
+        sizing.fit_limits(EngineOptions(**given), qwen, h100(pool_share))
 
 
 def test_a_layers_pages_stay_within_int32_indices(qwen, h100):
     huge = h100(size=10 * H100_BYTES)
     elements_per_token = 2 * qwen.config.num_kv_heads * qwen.config.head_dim
-    assert 2**30 < cache_tokens(EngineOptions().limits(qwen, huge)) * elements_per_token < 2**31
+    assert (
+        2**30
+        < cache_tokens(sizing.fit_limits(EngineOptions(), qwen, huge)) * elements_per_token
+        < 2**31
+    )
     with pytest.raises(ValueError, match="limited to 2,147,483,647 elements"):
-        EngineOptions(kv_cache_tokens=2**31 // elements_per_token).limits(qwen, huge)
+        sizing.fit_limits(EngineOptions(kv_cache_tokens=2**31 // elements_per_token), qwen, huge)
 
 
 def test_the_cache_is_no_larger_than_is_useful(qwen, h100):
     given = {"max_num_seqs": 2, "max_model_len": 1024}
-    plain = EngineOptions(**given, enable_prefix_caching=False).limits(qwen, h100())
+    plain = sizing.fit_limits(EngineOptions(**given, enable_prefix_caching=False), qwen, h100())
     assert cache_tokens(plain) == 2048
-    assert 2048 < cache_tokens(EngineOptions(**given).limits(qwen, h100())) < 20_000
+    assert 2048 < cache_tokens(sizing.fit_limits(EngineOptions(**given), qwen, h100())) < 20_000
 
 
 def test_a_fragmented_pool_gets_a_smaller_cache_unless_its_size_was_given(qwen, h100, monkeypatch):
@@ -85,7 +89,7 @@ def test_a_fragmented_pool_gets_a_smaller_cache_unless_its_size_was_given(qwen, 
             raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
         return SimpleNamespace(limits=limits)
 
-    monkeypatch.setattr(options, "Runner", runner)
-    assert 130_000 < cache_tokens(EngineOptions().allocate(qwen, h100()).limits) <= 145_000
+    monkeypatch.setattr(sizing, "Runner", runner)
+    assert 130_000 < cache_tokens(sizing.allocate(EngineOptions(), qwen, h100()).limits) <= 145_000
     with pytest.raises(ValueError, match="no room for a cache of 150,016 tokens"):
-        EngineOptions(kv_cache_tokens=150_000).allocate(qwen, h100())
+        sizing.allocate(EngineOptions(kv_cache_tokens=150_000), qwen, h100())

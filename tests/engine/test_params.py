@@ -4,8 +4,8 @@ import math
 import numpy as np
 import pytest
 
-from mojax.engine.params import OPTION_WORDS, SamplingParams, Word, needs_install, pack_options
 from mojax.engine.sampling.options import Options
+from mojax.params import OPTION_WORDS, SamplingParams, Word, needs_install, pack_options
 
 
 def test_defaults_are_vllms():

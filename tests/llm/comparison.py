@@ -127,7 +127,7 @@ def engine(model, buckets, **options):
     """An engine with only these buckets, since each takes seconds to compile."""
     with (
         mock.patch.object(Limits, "ladder", buckets),
-        mock.patch("mojax.engine.options.CPU_LADDER", buckets),
+        mock.patch("mojax.engine.sizing.CPU_LADDER", buckets),
     ):
         sizes = {"max_num_seqs": 8, "max_model_len": 1024, "kv_cache_tokens": 4096} | options
         return LLM(model, max_num_batched_tokens=buckets[-1], **sizes)

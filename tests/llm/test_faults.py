@@ -7,8 +7,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from mojax.engine.answer import Answer
-from mojax.engine.request import Request
+from mojax.text.prompts import Prompt
 from tests.engine.interrupts import interrupt_at
 from tests.llm.helpers import MAX_LEN, PAGE, greedy, make_llm, plain_greedy, random_model, tokens_of
 
@@ -27,12 +26,11 @@ def is_idle(llm):
 
 def test_unwritten_pages_never_reach_another_request(model):
     llm = make_llm(model, max_num_batched_tokens=PAGE)
-    engine = llm._engine
+    engine = llm.engine
     engine.runner._pages = jax.tree.map(lambda x: x + jnp.nan, engine.runner._pages)
     for steps, cached in (0, 0), (1, 0), (2, PAGE):
         prompt = list(range(steps, steps + 3 * PAGE))
-        request = Request(Answer(prompt, greedy(4), max_tokens=4), seed=0)
-        engine.add(request)
+        [request] = engine.submit(Prompt(None, prompt), greedy(4))
         for _ in range(steps):
             engine.step()
         engine.abort(request)
@@ -156,7 +154,7 @@ def test_an_interrupt_between_donating_the_cache_and_storing_it(llm, monkeypatch
     expected = text_of(llm, "bystander", params)
     bystander = llm.stream("bystander", params)
     start = next(bystander)
-    runner = llm._engine.runner
+    runner = llm.engine.runner
     executable = runner.executable
 
     def interrupted(bucket):

@@ -21,7 +21,7 @@ def test_all_three_together_give_the_models_own_log_probs():
     llm = make_llm(FOLDER, quantization="fp8", kv_cache_dtype="fp8", cpu_offload_gb=1)
     [result] = llm.generate(fixtures.expected("gpt_oss")["tokens"].tolist(), greedy(6, logprobs=0))
     [output] = result.outputs
-    assert on_host(llm.model) and on_host(llm._engine.runner._weights)
+    assert on_host(llm.model) and on_host(llm.engine.runner._weights)
 
     model = mojax.load(FOLDER, quantization="fp8")
     tokens = np.array([result.prompt_token_ids + output.token_ids[:-1]])

@@ -9,7 +9,7 @@ import pytest
 from flax import nnx
 
 from mojax import LLM, SamplingParams
-from mojax.engine.options import EngineOptions
+from mojax.engine import sizing
 from tests import fixtures
 from tests.llm.helpers import (
     CONFIG,
@@ -176,7 +176,7 @@ def test_the_engine_uses_the_users_router_and_arrays(model):
     def buffers(tree):
         return {leaf.unsafe_buffer_pointer() for leaf in jax.tree.leaves(tree)}
 
-    assert buffers(llm._engine.runner._weights) == buffers(changed)
+    assert buffers(llm.engine.runner._weights) == buffers(changed)
 
 
 def test_totals_count_each_token_once(llm):
@@ -191,9 +191,9 @@ def test_several_steps_in_a_launch_change_nothing(model, monkeypatch):
     """A GPU's engine takes them. One answer stops in the middle of a launch."""
     options = {"enable_return_routed_experts": True, "kv_cache_tokens": 128}
     single = make_llm(model, **options)
-    limits = EngineOptions.limits
+    limits = sizing.fit_limits
     monkeypatch.setattr(
-        EngineOptions, "limits", lambda *given: replace(limits(*given), max_steps=8, ladder=())
+        sizing, "fit_limits", lambda *given: replace(limits(*given), max_steps=8, ladder=())
     )
     looped = make_llm(model, **options)
     sampled = SamplingParams(max_tokens=21, seed=1, repetition_penalty=1.5, logprobs=0)
@@ -296,7 +296,7 @@ def test_without_a_tokenizer_text_is_refused(model):
 
 def test_close_frees_the_cache_and_not_the_model(model):
     llm = make_llm(model)
-    pages = llm._engine.runner._pages
+    pages = llm.engine.runner._pages
     llm.close()
     llm.close()
     assert all(array.is_deleted() for array in pages)

@@ -65,7 +65,7 @@ def test_mosaic_agrees_with_xla(name, format, cache):
 @pytest.mark.parametrize(("name", "format"), [("mixtral-8x7b", None), ("gpt-oss-20b", "mxfp4")])
 def test_offload_changes_no_bit(name, format, monkeypatch):
     # With offload a launch is one step. Both engines need the same batches to round alike.
-    monkeypatch.setattr("mojax.engine.options.GPU_STEPS", 1)
+    monkeypatch.setattr("mojax.engine.sizing.GPU_STEPS", 1)
     model = comparison.sensitive_model(two_layers(name), format=format)
     buckets = 8, 128  # one fetches the chosen experts, the other all of them
     wanted = comparison.generate(comparison.engine(model, buckets), LENGTHS)

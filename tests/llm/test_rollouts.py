@@ -22,7 +22,7 @@ donating_step = jax.jit(lambda model: jax.tree.map(lambda x: -x, model), donate_
 @pytest.fixture(scope="module")
 def shared(model):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("mojax.engine.options.CPU_LADDER", ())
+        patch.setattr("mojax.engine.sizing.CPU_LADDER", ())
         llm = make_llm(model, kv_cache_tokens=32, enable_return_routed_experts=True)
     llm.warmup()
     return llm
@@ -48,7 +48,7 @@ def test_an_update_copies_nothing_compiles_nothing_and_drops_prefixes(llm, caplo
     assert result.outputs[0].token_ids == wanted != before
     assert result.num_cached_tokens == 0 and "Compiling" not in caplog.text
     addresses = [{x.unsafe_buffer_pointer() for x in jax.tree.leaves(tree)} for tree in
-                 (new, llm._engine.runner._weights)]  # fmt: skip
+                 (new, llm.engine.runner._weights)]  # fmt: skip
     assert addresses[0] == addresses[1] and llm.model is new
 
 
@@ -92,7 +92,7 @@ def test_donated_weights_ask_for_an_update(llm):
 
 
 def test_sleep_lets_go_of_the_cache_and_the_weights(llm):
-    wanted, model, pages = answer(llm), llm.model, llm._engine.runner._pages
+    wanted, model, pages = answer(llm), llm.model, llm.engine.runner._pages
     llm.sleep()
     assert all(entry.is_deleted() for entry in pages)
     with pytest.raises(ValueError, match=r"asleep: call wake_up\(\)"):

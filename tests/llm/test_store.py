@@ -82,7 +82,7 @@ def test_an_interrupted_warmup_keeps_what_it_has_compiled(folder, monkeypatch):
     llm = make_llm(random_model(), max_num_seqs=2, max_num_batched_tokens=8, max_model_len=58)
     with pytest.raises(KeyboardInterrupt):
         llm.warmup()
-    assert len(list(folder.iterdir())) == len(llm._engine.runner.limits.buckets) == 2
+    assert len(list(folder.iterdir())) == len(llm.engine.runner.limits.buckets) == 2
 
 
 def test_the_weights_values_and_folder_do_not_matter():

@@ -8,7 +8,7 @@ import threading
 import jax
 
 from mojax import LLM, SamplingParams, load
-from mojax.engine import options
+from mojax.engine import sizing
 from mojax.models.checkpoint import loading
 from tests import fixtures
 
@@ -40,7 +40,7 @@ def main(port, rank, file):
         coordinator_bind_address=address,
         heartbeat_timeout_seconds=10,
     )
-    options.CPU_LADDER = ()
+    sizing.CPU_LADDER = ()
     read, read_shard = [], loading.read_shard
     loading.read_shard = lambda *a, **o: read.append(shard := read_shard(*a, **o)) or shard
 

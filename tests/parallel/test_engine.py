@@ -34,7 +34,7 @@ PARAMS = [
 
 @pytest.fixture(autouse=True)
 def one_bucket(monkeypatch):
-    monkeypatch.setattr("mojax.engine.options.CPU_LADDER", ())
+    monkeypatch.setattr("mojax.engine.sizing.CPU_LADDER", ())
 
 
 @functools.cache
@@ -124,11 +124,11 @@ def test_the_collectives_of_a_step():
         return Counter(kind for kind, _ in collectives(compiled))
 
     # The embedding, two in each layer, and the logits.
-    assert kinds(engine_on(1, 4)._engine.runner.executable(8)) == {"all-reduce": 5, "all-gather": 1}
+    assert kinds(engine_on(1, 4).engine.runner.executable(8)) == {"all-reduce": 5, "all-gather": 1}
     # The result alone.
-    assert kinds(engine_on(3, 1)._engine.runner.executable(8)) == {"all-gather": 1}
+    assert kinds(engine_on(3, 1).engine.runner.executable(8)) == {"all-gather": 1}
     # The sparse layer's choices, its tokens out and back, and the result.
-    spread = engine_on(4, 1, True)._engine.runner.executable(8)
+    spread = engine_on(4, 1, True).engine.runner.executable(8)
     assert kinds(spread) == {"all-gather": 2, "all-to-all": 2}
 
 
@@ -158,7 +158,7 @@ def test_working_memory_has_room_for_a_gathered_layer():
 
 def test_each_device_holds_its_share_of_the_cache():
     for layout, shape in [((1, 4), (8, 1, 2, 4, 8)), ((3, 1), (8, 2, 2, 4, 8))]:
-        for pages in engine_on(*layout)._engine.runner._pages:
+        for pages in engine_on(*layout).engine.runner._pages:
             assert {shard.data.shape for shard in pages.addressable_shards} == {shape}
 
 

@@ -33,7 +33,7 @@ def test_two_hosts_answer_as_one_and_a_lost_one_ends_the_other(lost, monkeypatch
         for rank, file in enumerate(files):
             command = [sys.executable, "-m", host.__name__, str(port), str(rank), file]
             hosts.append(subprocess.Popen(command, **options))
-        monkeypatch.setattr("mojax.engine.options.CPU_LADDER", ())
+        monkeypatch.setattr("mojax.engine.sizing.CPU_LADDER", ())
         alone = host.engine()
         wanted = host.answers(alone)
         for process in hosts:

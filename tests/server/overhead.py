@@ -8,7 +8,7 @@ import time
 
 from mojax import SamplingParams
 from mojax.bench import serving
-from mojax.prompts import Prompt
+from mojax.text.prompts import Prompt
 from tests.server.process import Server
 from tests.server.simulated import SimulatedLLM
 
@@ -21,11 +21,10 @@ def offline(model):
     start, cpu = time.perf_counter(), time.process_time()
     requests = []
     for prompt, answer in lengths:
-        requests += llm._requests(Prompt(None, [1] * prompt), SamplingParams(max_tokens=answer))
-        llm._engine.add(requests[-1])
+        requests += llm.engine.submit(Prompt(None, [1] * prompt), SamplingParams(max_tokens=answer))
     for request in requests:
-        while not llm._engine.is_finished(request):
-            llm._engine.step()
+        while not request.has_left:
+            llm.engine.step()
     tokens = sum(answer for _, answer in lengths)
     return tokens / (time.perf_counter() - start), (time.process_time() - cpu) / tokens
 

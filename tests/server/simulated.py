@@ -15,12 +15,9 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from mojax.engine.answer import Answer
+from mojax.engine.batch import unpack_inputs
+from mojax.engine.engine import Engine
 from mojax.engine.limits import Limits
-from mojax.engine.loop import Engine
-from mojax.engine.plan import unpack_inputs
-from mojax.engine.request import Request
-from mojax.prompts import check_prompt
 from mojax.server import Settings, serve
 from mojax.text import Tokenizer
 from tests.engine.simulation import SimulatedRunner, _packed
@@ -47,6 +44,8 @@ class _Result:
 
 class TimedRunner(SimulatedRunner):
     """Like a GPU, it runs steps in order while the host goes on. A launch blocks for a while."""
+
+    vocab_size = FATAL + 1
 
     def __init__(self, limits, step_ms, launch_ms):
         super().__init__(limits)
@@ -76,27 +75,20 @@ class SimulatedLLM:
     """As much of `LLM` as the server uses. The warm-up lasts until the file `gate` exists."""
 
     model = SimpleNamespace(config=SimpleNamespace(vocab_size=VOCAB))
+    sampling_defaults = {}  # noqa: RUF012
 
     def __init__(self, *, step_ms=2, launch_ms=0, tokenizer=True, gate=None, **limits):
         limits = Limits(**{"num_pages": 16384, "max_model_len": 65536} | limits)
-        self._engine = Engine(TimedRunner(limits, step_ms, launch_ms), prefix_caching=False)
-        self._gate = gate
-        self.stats = self._engine.stats
         with tempfile.TemporaryDirectory() as folder:
-            self._tokenizer = Tokenizer.from_folder(write_tokenizer(folder)) if tokenizer else None
+            tokenizer = Tokenizer.from_folder(write_tokenizer(folder)) if tokenizer else None
+        runner = TimedRunner(limits, step_ms, launch_ms)
+        self.engine = Engine(runner, prefix_caching=False, tokenizer=tokenizer)
+        self._gate = gate
+        self.stats = self.engine.stats
 
     def warmup(self):
         while self._gate and not Path(self._gate).exists():
             time.sleep(0.01)
-
-    def _check(self, prompt, params):
-        check_prompt(prompt, FATAL + 1, self._engine.runner.limits.max_model_len)
-
-    def _requests(self, prompt, params):
-        room = self._engine.runner.limits.max_model_len - len(prompt.token_ids)
-        options = {"max_tokens": min(params.max_tokens or room, room), "tokenizer": self._tokenizer}
-        answers = [Answer(prompt.token_ids, params, **options) for _ in range(params.n)]
-        return [Request(answer, seed=0) for answer in answers]
 
 
 if __name__ == "__main__":

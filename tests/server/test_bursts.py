@@ -1,14 +1,15 @@
 """On a GPU, a launch gives each of a few answers several tokens at once."""
 
 import asyncio
+from unittest.mock import Mock
 
 import pytest
 
-from mojax.engine.loop import Delta
-from mojax.prompts import Prompt
-from mojax.server.jobs import Job
+from mojax.engine.engine import Delta
+from mojax.params import SamplingParams
 from mojax.server.metrics import Metrics
 from mojax.server.worker import Worker
+from mojax.text.prompts import Prompt
 from tests.server.process import Server, wait_until
 from tests.server.simulated import recited
 from tests.server.test_clients import LONG, TEXT, leave
@@ -40,9 +41,9 @@ def test_the_tokens_of_a_launch_share_its_time():
     worker.stats = {"max_num_seqs": 2}
 
     async def deliver():
-        job = Job([Prompt(None, [1])], [["a", "b"]], streamed=False, arrival=0)
+        worker.engine = Mock(submit_all=lambda jobs: [["a", "b"]])
         worker._opened()
-        with worker.running(job):
+        with worker.running([Prompt(None, [1])], SamplingParams(n=2), streamed=False, arrival=0):
             for requests, now in ("ab", 1), ("ababaa", 1.4), ("a", 1.45):
                 worker._deliver([Delta(request, "", None) for request in requests], now)
 

@@ -4,11 +4,11 @@ import json
 
 import pytest
 
-from mojax.prompts import Prompt
 from mojax.server.errors import ApiError
 from mojax.server.jobs import Job
 from mojax.server.protocol import ChatBody, CompletionBody
 from mojax.server.replies import CompletionReply
+from mojax.text.prompts import Prompt
 from tests.server.simulated import SimulatedLLM
 
 CHAT = {"messages": [{}], "logprobs": True}
@@ -59,9 +59,9 @@ def test_the_server_applies_the_limit(simulation):
 
 def test_an_echoed_prompt_is_decoded_once_for_all_its_answers():
     llm, body = SimulatedLLM(), CompletionBody.read(ECHO | {"n": 50})
-    tokenizer, decoded = llm._tokenizer, []
+    tokenizer, decoded = llm.engine.tokenizer, []
     prompts = [Prompt(None, tokenizer.encode(letter * 100)) for letter in "ab"]
-    groups = [llm._requests(prompt, body.params()) for prompt in prompts]
+    groups = [llm.engine.submit(prompt, body.params()) for prompt in prompts]
     job = Job(prompts, groups, streamed=False, arrival=0)
     for choice in job.choices:
         choice.count = 1

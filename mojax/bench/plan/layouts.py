@@ -9,7 +9,8 @@ from mojax.bench.plan.hardware import Cluster
 from mojax.bench.plan.share import Blueprint, Cache, Share, Split
 from mojax.bench.plan.timing import Times, step_times
 from mojax.engine.limits import Limits
-from mojax.engine.options import EngineOptions, gpu_batched_tokens, gpu_steps
+from mojax.engine.sizing import check_model, gpu_batched_tokens, gpu_steps
+from mojax.options import EngineOptions
 
 type Goal = Literal["decode", "prefill"]
 
@@ -88,7 +89,7 @@ def compare_layouts(
     tokens a second in the step that `goal` names.
     """
     config, options = blueprint.config, options or EngineOptions()
-    options.check_model(config, blueprint.dtype)
+    check_model(options, config, blueprint.dtype)
     if workload.context > config.max_length:
         raise ValueError(
             f"a context of {workload.context:,} tokens is more than the model's "

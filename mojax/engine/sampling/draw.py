@@ -1,4 +1,4 @@
-"""An exact draw under temperature, top-k, top-p and min-p.
+"""An exact draw under temperature, min-p, top-k and top-p.
 
 Each filter keeps the logits above some floor. Those of top-k and min-p are found directly. That of
 top-p is never found: candidates are drawn, and the first is accepted that has less than `top_p` of
@@ -53,9 +53,9 @@ def draw(logits: Array, top: Top, options: Options, positions: Array) -> Array:
         block = take(logits, BLOCK * blocks[..., None] + jnp.arange(BLOCK))
         _, offsets, values = _choose(weights(block, floor, rejected), ~stream, block)
 
-        # One pass sums the mass above each candidate and, for the placeholder, all top-k kept.
+        # One pass sums the mass above each candidate and, for the placeholder, above the floor.
         values = jnp.where(real, values, -jnp.inf)
-        mass = weights(logits[:, None, :], k_floor, values).sum(-1)
+        mass = weights(logits[:, None, :], floor, values).sum(-1)
         top_p = options.top_p[:, None]
         accepted = real & ((mass < top_p * mass[:, :1]) | (top_p >= 1))
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from mojax.engine.params import Word
+from mojax.params import Word
 
 
 class Options(NamedTuple):

@@ -11,7 +11,7 @@ from jax import Array
 from jax.sharding import Sharding
 from numpy.typing import NDArray
 
-from mojax.engine.params import MAX_LOGIT_BIAS, MAX_STOP_TOKEN_IDS, SamplingParams
+from mojax.params import MAX_LOGIT_BIAS, MAX_STOP_TOKEN_IDS, SamplingParams
 
 _STOP_IDS = 2 * MAX_STOP_TOKEN_IDS  # the request's and the model's
 _UNUSED = np.iinfo(np.int32).max  # past any vocabulary, so scatters drop it

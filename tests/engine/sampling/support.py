@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from mojax.engine import sampling
-from mojax.engine.params import pack_options
+from mojax.params import pack_options
 
 
 def probabilities(logits, params):
@@ -17,10 +17,10 @@ def probabilities(logits, params):
     if 0 < params.top_k < logits.size:
         logits = np.where(logits >= descending[params.top_k - 1], logits, -np.inf)
     weights = np.exp((logits - descending[0]) / params.temperature)
+    weights[weights < params.min_p] = 0
     if params.top_p < 1:
         reached = np.cumsum(np.sort(weights)[::-1]) >= params.top_p * weights.sum()
         weights[logits < descending[reached.argmax()]] = 0
-    weights[weights < params.min_p] = 0
     return weights / weights.sum()
 
 

@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from mojax.engine.params import SamplingParams
 from mojax.engine.sampling.draw import draw
 from mojax.engine.sampling.options import unpack
 from mojax.engine.sampling.selection import search_top
+from mojax.params import SamplingParams
 from tests.engine.sampling.support import pack, probabilities
 
 pytestmark = pytest.mark.optimized

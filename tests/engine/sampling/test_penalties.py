@@ -2,10 +2,10 @@ import jax
 import numpy as np
 import pytest
 
-from mojax.engine.params import SamplingParams
 from mojax.engine.sampling import init_state, install
 from mojax.engine.sampling.options import unpack
 from mojax.engine.sampling.penalties import adjust
+from mojax.params import SamplingParams
 from tests.engine.sampling.support import pack
 
 LOGITS = np.float32([2, -2, 4, -4, 1, 0])

@@ -3,8 +3,8 @@ import numpy as np
 import pytest
 from scipy.special import log_softmax
 
-from mojax.engine.params import OPTION_WORDS, SamplingParams
 from mojax.engine.sampling import init_state, install, sample, score
+from mojax.params import OPTION_WORDS, SamplingParams
 from tests.engine.sampling.support import pack, probabilities, run, sample_as_on_gpu
 
 ROWS, VOCAB = 8, 1031

@@ -10,10 +10,11 @@ import jax
 import pytest
 
 from mojax import LLM
+from mojax.engine import sizing
 from mojax.engine.backend import POOL_VARIABLE
-from mojax.engine.options import EngineOptions
 from mojax.models.checkpoint import load, loading, memory, read_outline
 from mojax.models.checkpoint.outline import share_bytes
+from mojax.options import EngineOptions
 from tests import fixtures
 from tests.models.helpers import write_config
 
@@ -119,7 +120,7 @@ def test_an_engine_is_refused_before_loading_exactly_where_it_would_be_after(mac
     gpu, model = machine(pool=21.8), read_outline(mixtral, cpu_offload_gb=8)
     loaded = gpu.memory_stats() | {"bytes_in_use": 10**9 + share_bytes(model) - 3 * 2_818_572_288}
     gpu = SimpleNamespace(platform="gpu", memory_stats=lambda: loaded)
-    limits = EngineOptions().limits(model, gpu)
+    limits = sizing.fit_limits(EngineOptions(), model, gpu)
     most = limits.num_pages * limits.page_size
     with pytest.raises(AdmittedError):
         LLM(mixtral, cpu_offload_gb=8, kv_cache_tokens=most)

@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
-import sys
+import random
 import threading
-import traceback
 from collections import deque
-from dataclasses import asdict, dataclass
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from mojax.engine.experts import ExpertLog
-from mojax.engine.outputs import FinishReason
-from mojax.engine.params import needs_install
-from mojax.engine.plan import (
+from mojax.engine import interrupts
+from mojax.engine.answer import Answer
+from mojax.engine.batch import (
     SCORED_ROWS,
     Plan,
     Scores,
@@ -25,14 +25,22 @@ from mojax.engine.plan import (
     unpack_inputs,
     unpack_scores,
 )
+from mojax.engine.experts import ExpertLog
+from mojax.engine.limits import Limits
 from mojax.engine.request import Chunk, Request
 from mojax.engine.scheduler import Batch, Scheduler
+from mojax.outputs import FinishReason
+from mojax.params import SamplingParams, needs_install
+from mojax.text import Tokenizer
+from mojax.text.prompts import Prompt, check_prompt, need_tokenizer
 
 if TYPE_CHECKING:
     from mojax.engine.runner import Runner
     from mojax.models import Decoder
 
 logger = logging.getLogger("mojax")
+
+_NESTED = "the engine is in the middle of a call: only stats() works there"
 
 
 class Delta(NamedTuple):
@@ -62,101 +70,126 @@ class _Launched(NamedTuple):
 
 
 class Engine:
-    """Add requests, and step until they finish. Any thread may call any method.
+    """Submit prompts, and step until their requests finish. Any thread may call any method.
 
     Each replica has a scheduler of its own, and all take their steps together.
-
-    An exception, and above all Ctrl-C, can cut a method short at any line. The next call then
-    trusts only the tokens that each request has been given, and rebuilds the rest from those.
     """
 
-    def __init__(self, runner: Runner, *, prefix_caching: bool) -> None:
+    def __init__(
+        self,
+        runner: Runner,
+        *,
+        prefix_caching: bool,
+        tokenizer: Tokenizer | None = None,
+        eos_ids: Collection[int] = (),
+        seed: int = 0,
+    ) -> None:
         self.runner = runner
+        self.tokenizer = tokenizer
+        self.eos_ids = eos_ids
+        self._seeds = random.Random(seed)
         self._prefix_caching = prefix_caching
         self.schedulers = self._new_schedulers()
         self._totals = Totals()
         self._experts = ExpertLog(runner.experts, runner.limits)
         self._requests: dict[Request, None] = {}  # in order of arrival
+        self._arrived: deque[Request] = deque()
         self._aborted: deque[Request] = deque()
         self._in_flight: _Launched | None = None
-        self._cut_short = False
-        self._lock = threading.RLock()
+        self._lock = threading.Condition()
+        self._is_changing = False
+        self._sleeper: threading.Thread | None = None  # until the engine can step again
 
-    def add(self, request: Request) -> None:
-        """Queue a request."""
-        with self._lock:
-            self._begin()
-            self._requests[request] = None
-            self._assign(request)
-            self._cut_short = False
+    @property
+    def limits(self) -> Limits:
+        """The sizes that were fixed when the engine started."""
+        return self.runner.limits
+
+    @property
+    def has_work(self) -> bool:
+        """Whether any request has yet to leave."""
+        return bool(self._arrived or self._requests)
+
+    def check(self, prompt: Prompt, params: SamplingParams) -> None:
+        """Raise ValueError for what `submit` would refuse."""
+        check_prompt(prompt, self.runner.vocab_size, self.limits.max_model_len)
+        params.check_vocabulary(self.runner.vocab_size)
+        if params.stop:
+            need_tokenizer(self.tokenizer, f"stop={params.stop!r}")
+
+    def submit(self, prompt: Prompt, params: SamplingParams) -> list[Request]:
+        """Queue a request for each of a prompt's `n` answers. It never waits for a step."""
+        return self.submit_all([(prompt, params)])[0]
+
+    def submit_all(self, jobs: Sequence[tuple[Prompt, SamplingParams]]) -> list[list[Request]]:
+        """`submit` each, or else none. A refusal uses up no seeds."""
+        for job in jobs:
+            self.check(*job)
+        groups = [self._new_requests(*job) for job in jobs]
+        # Long answers first: one that starts late, or is preempted, runs on alone at the end.
+        requests = [request for group in groups for request in group]
+        self._arrived.extend(sorted(requests, key=lambda request: -request.answer.max_tokens))
+        return groups
 
     def abort(self, request: Request) -> None:
         """End a request if it is unfinished. Its pages are free by the next call.
 
         This only leaves a note: the garbage collector may close a stream in the middle of a step.
         """
-        if request.answer.finish_reason is None:
+        if not request.has_left:
             self._aborted.append(request)
 
     def step(self) -> list[Delta]:
-        """Launch the next steps, then wait for the launch before and return what that added."""
-        with self._lock:
-            self._begin()
-            previous, self._in_flight = self._in_flight, None
-            # Tokens that are ready do not wait for the next step's compilation.
-            if not (previous and self._decoding_is_uncompiled()):
-                batches = [scheduler.schedule() for scheduler in self.schedulers]
-                self._totals.preemptions += sum(len(batch.preempted) for batch in batches)
-                if any(batch.chunks for batch in batches):
-                    self._in_flight = self._launch(batches)
-            deltas = self._commit(previous) if previous else []
-            self._cut_short = False
-            return deltas
+        """Launch the next steps, then wait for the launch before and return what that added.
 
-    def is_finished(self, request: Request) -> bool:
-        """Whether a request that was added has left, with its answer complete."""
-        return request not in self._requests
+        While another thread has put the engine to sleep, it waits.
+        """
+        with self._lock:
+            self._lock.wait_for(lambda: self._sleeper in (None, threading.current_thread()))
+            with self._changing(), self._recovering():
+                previous, self._in_flight = self._in_flight, None
+                # Tokens that are ready do not wait for the next step's compilation.
+                if not (previous and self._decoding_is_uncompiled()):
+                    self._in_flight = self._launch()
+                return self._commit(previous) if previous else []
+
+    def check_ready(self) -> None:
+        """Refuse new work that no other thread is going to make possible."""
+        with self._lock:
+            if self._is_changing:
+                raise RuntimeError(_NESTED)
+            sleeper = self._sleeper
+            if not sleeper or sleeper is threading.current_thread() or not sleeper.is_alive():
+                self.runner.check_ready()
 
     def warmup(self) -> None:
         """Compile all that any request can need."""
-        with self._lock:
-            self._begin()
+        with self._changing():
             self.runner.warmup()
-            self._cut_short = False
 
     def update_weights(self, model: Decoder) -> None:
         """Take a model's arrays. All that the old ones computed is dropped, or computed again."""
-        with self._lock:
-            self._begin()
-            try:
-                self.runner.load(model)
-            except ValueError:
-                self._cut_short = False
-                raise
+        with self._changing():
+            self.runner.load(model)
             self._rebuild()
-            self._cut_short = False
+            self._resume()
 
     def sleep(self) -> None:
         """Let go of the cache and the weights. Open requests keep their tokens."""
-        with self._lock:
-            self._begin()
+        with self._changing():
+            self._sleeper = threading.current_thread()
             self.runner.sleep()
             self._rebuild()
-            self._cut_short = False
 
     def wake_up(self) -> None:
         """Allocate the cache again."""
-        with self._lock:
-            self._begin()
+        with self._changing():
             self.runner.wake_up()
-            self._cut_short = False
+            self._resume()
 
     def stats(self) -> dict[str, Any]:
         """The limits, the present load, and the totals."""
-        with self._lock:
-            if not self._is_nested():
-                self._begin()
-                self._cut_short = False
+        with self._lock, contextlib.nullcontext() if self._is_changing else self._changing():
             limits = self.runner.limits
             return {
                 "kv_cache_tokens": limits.num_pages * limits.page_size,
@@ -175,35 +208,62 @@ class Engine:
             }
 
     def close(self) -> None:
-        """Free the cache and let go of the weights."""
+        """Free the cache and let go of the weights. Steps that wait for `wake_up` raise."""
         with self._lock:
-            self.runner.sleep()
+            self.runner.close()
+            self._sleeper = None
+            self._lock.notify_all()
 
-    def _begin(self) -> None:
-        """Catch up on interruptions and aborts. The caller clears `_cut_short` when it is done."""
-        if self._is_nested():
-            raise RuntimeError("the engine is in the middle of a call: only stats() works there")
-        if self._cut_short:
+    def _new_requests(self, prompt: Prompt, params: SamplingParams) -> list[Request]:
+        """The first of them also scores the prompt."""
+        room = self.limits.max_model_len - len(prompt.token_ids)
+        requests = []
+        for index in range(params.n):
+            if index == 1:
+                params = replace(params, prompt_logprobs=None)
+            answer = Answer(
+                prompt.token_ids,
+                params,
+                max_tokens=min(params.max_tokens or room, room),
+                eos_ids=self.eos_ids,
+                tokenizer=self.tokenizer,
+            )
+            seed = self._seeds.getrandbits(63) if params.seed is None else params.seed + index
+            requests.append(Request(answer, seed=seed, cache_salt=prompt.cache_salt))
+        return requests
+
+    @contextlib.contextmanager
+    def _changing(self) -> Iterator[None]:
+        """Keep other threads and Ctrl-C out, and catch up on arrivals and aborts."""
+        with self._lock, interrupts.held():
+            if self._is_changing:
+                raise RuntimeError(_NESTED)
+            try:
+                self._is_changing = True
+                while self._arrived:
+                    self._assign(self._arrived[0])
+                    self._arrived.popleft()
+                while self._aborted:
+                    request = self._aborted.popleft()
+                    request.answer.finish_reason = request.answer.finish_reason or "abort"
+                    self._retire(request)
+                yield
+            finally:
+                self._is_changing = False
+
+    @contextlib.contextmanager
+    def _recovering(self) -> Iterator[None]:
+        """After a failed step, trust only the tokens that each request has been given."""
+        try:
+            yield
+        except BaseException:
             self._rebuild()
-        self._cut_short = True
-        while self._aborted:
-            request = self._aborted[0]
-            request.answer.finish_reason = request.answer.finish_reason or "abort"
-            self._retire(request)
-            self._aborted.popleft()
+            raise
 
-    def _is_nested(self) -> bool:
-        """Whether the last call is not cut short but still under way, and has called back.
-
-        A progress callback or a signal handler does that. Only the stack can tell: Ctrl-C could
-        keep a flag from being cleared.
-        """
-        if not self._cut_short:
-            return False
-        names = "add", "step", "warmup", "update_weights", "sleep", "wake_up", "stats"
-        entries = {getattr(Engine, name).__code__ for name in names}
-        stack = traceback.walk_stack(sys._getframe())
-        return sum(f.f_code in entries and f.f_locals["self"] is self for f, _ in stack) > 1
+    def _resume(self) -> None:
+        if self.runner.is_ready:
+            self._sleeper = None
+            self._lock.notify_all()
 
     def _rebuild(self) -> None:
         self._in_flight = None
@@ -216,12 +276,14 @@ class Engine:
                 self._assign(request)
             else:
                 del self._requests[request]
+                request.has_left = True
 
     def _new_schedulers(self) -> list[Scheduler]:
         limits, caching = self.runner.limits, self._prefix_caching
         return [Scheduler(limits, prefix_caching=caching) for _ in range(limits.replicas)]
 
     def _assign(self, request: Request) -> None:
+        self._requests[request] = None
         if len(self.schedulers) > 1:
             costs = [scheduler.cost(request) for scheduler in self.schedulers]
             request.replica = costs.index(min(costs))
@@ -231,6 +293,7 @@ class Engine:
         if request in self._requests:
             self.schedulers[request.replica].remove(request)
             del self._requests[request]
+            request.has_left = True
 
     def _decoding_is_uncompiled(self) -> bool:
         """Whether all requests are running, and a step of one token each has yet to be compiled."""
@@ -238,7 +301,11 @@ class Engine:
         is_ready = self.runner.is_compiled(self.runner.limits.bucket_for(running))
         return not (is_ready or any(scheduler.waiting for scheduler in self.schedulers))
 
-    def _launch(self, batches: list[Batch]) -> _Launched:
+    def _launch(self) -> _Launched | None:
+        batches = [scheduler.schedule() for scheduler in self.schedulers]
+        self._totals.preemptions += sum(len(batch.preempted) for batch in batches)
+        if not any(batch.chunks for batch in batches):
+            return None
         for batch in batches:
             if batch.admitted:
                 self._start(batch)

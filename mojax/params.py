@@ -22,8 +22,8 @@ _INT32_MAX = 2**31 - 1
 class SamplingParams:
     """How to choose tokens and when to stop, with vLLM's names and defaults.
 
-    The logits go through `logit_bias`, `min_tokens`, the penalties, `temperature`, `top_k`,
-    `top_p` and `min_p`, in that order. Tokens with equal logits are kept or cut together.
+    The logits go through `logit_bias`, `min_tokens`, the penalties, `temperature`, `min_p`,
+    `top_k` and `top_p`, in that order. Tokens with equal logits are kept or cut together.
 
     Attributes:
         n: Answers for each prompt.

@@ -82,8 +82,8 @@ def test_random_arrivals_aborts_and_preemption_conserve_pages_and_answers():
 def test_requests_go_to_the_idlest_replica_or_to_their_cached_prefix():
     engine = make_engine(replicas=2)
     requests = [add(engine, [i] * length, 2) for i, length in enumerate([20, 9, 9, 9])]
-    assert [request.replica for request in requests] == [0, 1, 1, 0]
     drain(engine)
+    assert [request.replica for request in requests] == [0, 1, 1, 0]
     again = add(engine, [2] * 9, 2)
     drain(engine)
     assert (again.replica, again.num_cached) == (1, 2 * PAGE)

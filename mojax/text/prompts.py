@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mojax.engine.params import SamplingParams
-from mojax.text import Tokenizer
+from mojax.params import SamplingParams
+from mojax.text.tokenizer import Tokenizer
 
 PromptLike = str | Sequence[int] | np.ndarray | Mapping[str, Any]
 Conversation = Sequence[Mapping[str, Any]]
@@ -22,6 +22,7 @@ class Prompt(NamedTuple):
 
     text: str | None
     token_ids: list[int]
+    cache_salt: str = ""  # only prompts with equal salts share cached pages
 
 
 def need_tokenizer(tokenizer: Tokenizer | None, purpose: str) -> Tokenizer:
@@ -108,8 +109,6 @@ def check_prompt(prompt: Prompt, vocab_size: int, max_model_len: int) -> None:
 
 def params_for_each(params: ParamsLike, count: int) -> list[SamplingParams]:
     """One `SamplingParams` for each prompt."""
-    if params is None:
-        params = SamplingParams()
     if isinstance(params, SamplingParams):
         return [params] * count
     if not isinstance(params, list | tuple) or not all(

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mojax.engine.limits import Limits
-from mojax.engine.params import MAX_LOGPROBS, OPTION_WORDS
 from mojax.engine.request import Chunk
+from mojax.params import MAX_LOGPROBS, OPTION_WORDS
 
 # Prompt log-probs are computed this many rows at a time, so a long prompt needs no more memory.
 SCORED_ROWS = 64

@@ -1,17 +1,19 @@
 """Options that several commands share, each declared once.
 
-A command takes a whole group as one parameter, such as `engine: EngineOptions`. An option that
+A command takes a whole group as one parameter, such as `engine: EngineFlags`. An option that
 is left out is None, so that the library's default applies.
 """
 
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args, get_origin
 
 from typer import Argument, Option
+
+from mojax.options import EngineOptions
 
 if TYPE_CHECKING:
     from mojax import SamplingParams
@@ -28,61 +30,34 @@ class OptionGroup:
         return {name: value for name, value in vars(self).items() if value is not None}
 
 
-@dataclass(frozen=True)
-class EngineOptions(OptionGroup):
-    """The arguments of `LLM`."""
+def engine_flags(title: str, names: Iterable[str]) -> Any:
+    """A group of these fields of `EngineOptions`."""
+    fields = []
+    for name in names:
+        kind, text = get_args(EngineOptions.__annotations__[name])
+        if get_origin(kind) is not Literal:
+            kind = (get_args(kind) or [kind])[0]
+        fields.append((name, Annotated[kind | None, Option(help=text)], None))
+    return dataclasses.make_dataclass(title, fields, bases=(OptionGroup,), frozen=True)
 
-    tokenizer: Annotated[str | None, Option(help="Another name or folder for the tokenizer.")] = (
-        None
-    )
-    revision: Annotated[str | None, Option(help="A branch, tag or commit on the Hub.")] = None
-    dtype: Annotated[str | None, Option(help="Such as bfloat16 or float32, or auto.")] = None
-    quantization: Annotated[
-        str | None, Option(help="fp8: quantize while loading. A quantized model needs none.")
-    ] = None
-    kv_cache_dtype: Annotated[str | None, Option(help="fp8 halves the KV cache.")] = None
-    cpu_offload_gb: Annotated[
-        float | None, Option(help="GB of each device's experts to keep in host memory.")
-    ] = None
-    seed: Annotated[int | None, Option(help="The seed for sampling.")] = None
-    max_model_len: Annotated[int | None, Option(help="Most tokens in prompt plus answer.")] = None
-    max_num_seqs: Annotated[int | None, Option(help="Most requests in a step.")] = None
-    max_num_batched_tokens: Annotated[int | None, Option(help="Most tokens in a step.")] = None
-    enable_prefix_caching: Annotated[
-        bool | None, Option(help="Reuse the cached start of an earlier prompt.")
-    ] = None
-    gpu_memory_utilization: Annotated[
-        float | None, Option(help="The share of the card's memory to use.")
-    ] = None
-    kv_cache_tokens: Annotated[int | None, Option(help="The size of the KV cache.")] = None
-    block_size: Annotated[int | None, Option(help="Tokens in a page of the KV cache.")] = None
-    tensor_parallel_size: Annotated[int | None, Option(help="Devices that share each layer.")] = (
-        None
-    )
-    data_parallel_size: Annotated[
-        int | None, Option(help="Replicas, each with requests of its own.")
-    ] = None
-    enable_expert_parallel: Annotated[
-        bool | None, Option(help="Give each device whole experts.")
-    ] = None
-    enable_return_routed_experts: Annotated[
-        bool | None, Option(help="With generate --json: each token's experts.")
-    ] = None
-    load_format: Annotated[
-        Literal["auto", "dummy"] | None, Option(help="dummy: random weights from the config.")
-    ] = None
-    implementation: Annotated[
-        Literal["auto", "mosaic", "xla", "interpret"] | None, Option(help="Which kernels run.")
-    ] = None
+
+if TYPE_CHECKING:
+
+    class EngineFlags(EngineOptions, OptionGroup): ...
+
+else:
+    # Only `serve` can do without a tokenizer, and it has that flag itself.
+    _NAMES = [name for name in EngineOptions.__annotations__ if name != "skip_tokenizer_init"]
+    EngineFlags = engine_flags("EngineFlags", _NAMES)
 
 
 @dataclass(frozen=True)
-class SamplingOptions(OptionGroup):
-    """The arguments of `SamplingParams` that shape one answer, with defaults fit for reading."""
+class SamplingFlags(OptionGroup):
+    """The arguments of `SamplingParams` that shape one answer."""
 
-    max_tokens: Annotated[int, Option(help="Most tokens in an answer.")] = 512
+    max_tokens: Annotated[int | None, Option(help="Most tokens in an answer (512).")] = None
     min_tokens: Annotated[int | None, Option(help="Fewest tokens before it may stop.")] = None
-    temperature: Annotated[float, Option(help="0 always takes the likeliest token.")] = 0.7
+    temperature: Annotated[float | None, Option(help="0 takes the likeliest token (0.7).")] = None
     top_k: Annotated[int | None, Option(help="Sample from this many likeliest tokens.")] = None
     top_p: Annotated[float | None, Option(help="Sample from this much probability.")] = None
     min_p: Annotated[
@@ -103,11 +78,11 @@ class SamplingOptions(OptionGroup):
         bool | None, Option(help="Leave special tokens out of the text.")
     ] = None
 
-    def params(self, **more: Any) -> "SamplingParams":
-        """These options, checked."""
+    def params(self, defaults: Mapping[str, Any], **more: Any) -> "SamplingParams":
+        """These options, then the model's `defaults`, then ones that are fit for reading."""
         from mojax import SamplingParams
 
-        options = self.given() | more
+        options = {"max_tokens": 512, "temperature": 0.7, **defaults, **self.given(), **more}
         if self.logit_bias:
             options["logit_bias"] = dict(map(_parse_bias, self.logit_bias))
         return SamplingParams(**options)
