@@ -13,7 +13,7 @@ from flax import nnx
 from mojax.engine import runner, store
 from mojax.engine.limits import Limits
 from mojax.engine.step import Programs
-from mojax.models.moe import Router
+from mojax.models.router import Router
 from pallas_kernels.dispatch import record_choices
 from tests.llm.helpers import greedy, make_llm, plain_greedy, random_model, tokens_of
 
