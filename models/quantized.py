@@ -25,6 +25,7 @@ class QuantizedWeight(Sharded):
 
     def __init__(self, weight: Quantized, roles: Roles, dtype: DTypeLike) -> None:
         self.format = weight.format
+        self.rounds_rows = weight.rounds_rows
         self.dtype = jnp.dtype(dtype).name
         self.dimensions = roles
         self.values = Frozen(weight.values)
@@ -46,7 +47,8 @@ class QuantizedWeight(Sharded):
         return self.get_value() if index is ... else self.get_value()[index]
 
     def get_value(self) -> Quantized:
-        return Quantized(self.values.get_value(), self.scales.get_value(), self.format)
+        values, scales = self.values.get_value(), self.scales.get_value()
+        return Quantized(values, scales, self.format, self.rounds_rows)
 
     def set_value(self, weight: Quantized) -> None:
         self.values.set_value(weight.values)

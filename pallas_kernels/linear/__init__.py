@@ -17,7 +17,7 @@ from ..dispatch import (
     select,
 )
 from ..quantized import Quantized, Weight
-from ..quantized.activations import round_for, takes_fp8
+from ..quantized.activations import is_widened, round_for, takes_fp8
 from ..quantized.weight import FP8_BLOCK, format_of
 from . import hopper, xla
 from .hopper_tiles import beats_cublas
@@ -56,6 +56,8 @@ def check_weights(operation: str, x: jax.Array, weights: Sequence[Any]) -> None:
 
 def lacks(x: jax.Array, weights: Sequence[Weight]) -> str | None:
     """Why the kernel cannot take these arguments, if it cannot."""
+    if any(map(is_widened, weights)):
+        return "the kernel rounds the rows that meet FP8 weights"
     formats = {format_of(w) for w in weights}
     if len(formats) > 1 or "mxfp4" in formats:
         return "the kernel takes weights that are all of 16 bits or all of one FP8 format"

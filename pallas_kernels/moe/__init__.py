@@ -18,6 +18,7 @@ from ..dispatch import (
 )
 from ..norm.reference import add_rms_norm
 from ..quantized import Quantized, Weight
+from ..quantized.activations import is_widened
 from ..quantized.weight import FP8_BLOCK, format_of
 from . import hopper, hopper_backward, xla
 from .activation import ClampedSwiglu
@@ -99,6 +100,8 @@ def moe_add_rms_norm(
 def lacks(x: jax.Array, gate_up: Weight, down: Weight) -> str | None:
     """Why the kernels cannot take these experts, if they cannot."""
     _, hidden, width = down.shape
+    if is_widened(gate_up) or is_widened(down):
+        return "the kernel rounds the rows that meet FP8 weights"
     formats = format_of(gate_up), format_of(down)
     if "mxfp4" in formats and x.dtype != jnp.bfloat16:
         return f"the kernel unpacks mxfp4 to bfloat16, not {x.dtype}"

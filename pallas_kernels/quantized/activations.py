@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from .weight import FP8, Weight, format_of
+from .weight import FP8, Quantized, Weight
 
 
 def scale_for(largest: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -23,7 +23,13 @@ def scale_for(largest: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 
 def takes_fp8(w: Weight) -> bool:
-    return format_of(w) in ("fp8", "fp8_block")
+    """Whether the rows that meet `w` are rounded to FP8."""
+    return isinstance(w, Quantized) and w.format != "mxfp4" and w.rounds_rows
+
+
+def is_widened(w: Weight) -> bool:
+    """Whether `w` is FP8 that meets 16-bit rows, and so is cast to their type."""
+    return isinstance(w, Quantized) and w.format != "mxfp4" and not w.rounds_rows
 
 
 def round_for(w: Weight, x: jax.Array) -> jax.Array:

@@ -1,5 +1,6 @@
 """FP8 on Hopper: rounding activations, and products that each have their own scale."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from ..mosaic import Ref, block_layout, launch, load, spread, store, tile_layout
 from .activations import scale_for
-from .weight import FP8, Quantized, format_of
+from .weight import FP8, format_of
 
 SCALE_WINDOW = 256  # a tile reads this many rows' scales, so that many spare ones follow the last
 SHORT_ROW = 1024
@@ -37,7 +38,7 @@ class Rounded(NamedTuple):
 
 def flat_scales(w: Any) -> Any:
     """A weight as the kernels read it: scales per channel are a vector."""
-    return Quantized(w.values, w.scales.squeeze(-1)) if format_of(w) == "fp8" else w
+    return dataclasses.replace(w, scales=w.scales.squeeze(-1)) if format_of(w) == "fp8" else w
 
 
 def round_row(row: jax.Array) -> Rounded:

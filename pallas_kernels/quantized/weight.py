@@ -30,11 +30,15 @@ class Quantized:
     "fp8": float8_e4m3fn values, and float32 scales [..., out, 1].
     "fp8_block": the same values, and a scale for each 128 x 128 of them. Edge blocks may be less.
     "mxfp4": what `pack_mxfp4` returns.
+
+    FP8 weights multiply rows that are rounded to FP8, unless `rounds_rows` is false: a checkpoint
+    that quantizes only its weights keeps 16-bit activations. MXFP4 never rounds them.
     """
 
     values: Any
     scales: Any
     format: Format = dataclasses.field(default="fp8", metadata={"static": True})
+    rounds_rows: bool = dataclasses.field(default=True, metadata={"static": True})
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -52,7 +56,7 @@ class Quantized:
 
     def __getitem__(self, index: Any) -> "Quantized":
         """Index the axes before `out`, such as the experts."""
-        return Quantized(self.values[index], self.scales[index], self.format)
+        return dataclasses.replace(self, values=self.values[index], scales=self.scales[index])
 
     def partition(self, spec: jax.P, mesh_shape: Mapping[str, int]) -> "Quantized":
         """The leaves' `PartitionSpec`s, for a weight that is split by `spec`."""
@@ -69,7 +73,7 @@ class Quantized:
                     f"ways along its axis of {size}: each shard must be a multiple of {unit}"
                 )
         scale_axes = (*axes[:-1], None) if self.format == "fp8" else axes
-        return Quantized(jax.P(*axes), jax.P(*scale_axes), self.format)
+        return dataclasses.replace(self, values=jax.P(*axes), scales=jax.P(*scale_axes))
 
     def check(self, name: str) -> None:
         """Refuse leaves that do not belong together."""

@@ -1,5 +1,6 @@
 """Quantized weights: the formats, their shards, and the XLA path."""
 
+from dataclasses import replace
 from functools import partial
 
 import jax
@@ -123,6 +124,19 @@ def test_experts_and_their_gradient(format):
     assert_rows_close(got[1].ravel(), want[1].ravel(), tolerance)
     alone = fused_moe(x[:1], gate_up, down, weights[:1], ids[:1], **options)
     assert_rows_close(alone, got[0][:1], 1e-5)
+
+
+@pytest.mark.parametrize("format", FORMATS[:2])
+def test_weight_only_fp8_does_not_round_the_rows(format):
+    x, *matrices, weights, ids = layer(format, 9)
+    matrices = [replace(w, rounds_rows=False) for w in matrices]
+    want = reference.fused_moe(x, *map(decode, matrices), weights, ids)
+    assert_rows_close(fused_moe(x, *matrices, weights, ids), want, 1e-5)
+    w = matrices[0][1, 0]
+    y, pull = jax.vjp(lambda x: linear(x, [w])[0], x)
+    assert_rows_close(y, x @ decode(w).T, 1e-5)
+    assert_rows_close(pull(y)[0], y @ decode(w), 1e-5)
+    assert jax.tree.structure(w.partition(jax.P(), {})) == jax.tree.structure(w)
 
 
 def test_clamped_swiglu():
