@@ -12,7 +12,7 @@ from ..dispatch import (
     needs_half_precision,
     select,
 )
-from ..kv_cache import CACHE_AXES, check_cache_dtype
+from ..kv_cache import CACHE_AXES, check_cache_dtype, scales_for
 from . import hopper, hopper_flash, xla
 
 
@@ -70,6 +70,7 @@ def paged_attention(
     scale: float | None = None,
     window: int | None = None,
     sinks: jax.Array | None = None,
+    kv_scales: jax.Array | None = None,
     implementation: Implementation = "auto",
 ) -> jax.Array:
     """Causal attention of `q` [T, heads, D] over `cache` [pages, kv_heads, 2, page_size, D].
@@ -77,7 +78,8 @@ def paged_attention(
     Sequence `s` has `kv_lengths[s]` tokens in the pages `page_table[s]`. Its last tokens are the
     rows `query_offsets[s]:query_offsets[s + 1]` of `q`, or row `s` without offsets, and must be in
     the cache already. Other rows give zeros. Unused slots of the cache may hold anything.
-    The cache has the dtype of `q`, or is FP8 (see `write_kv`). Options are as `flash_attention`'s.
+    The cache has the dtype of `q`, or is FP8 with the `kv_scales` that `write_kv` had.
+    The other options are as `flash_attention`'s.
     """
     check_shapes(
         "paged_attention",
@@ -101,7 +103,7 @@ def paged_attention(
         lacks=needs_half_precision(q)
         or hopper.lacks(q.shape[2], _scale(q, scale), cache.shape[3], group)
         or hopper.lacks_grid(len(q), len(page_table)),
-    )(q, cache, *indices, _widen(sinks))
+    )(q, cache, *indices, _widen(sinks), scales_for("paged_attention", cache, kv_scales))
 
 
 def _widen(sinks: jax.Array | None) -> jax.Array | None:
@@ -130,11 +132,12 @@ def _portable_paged(
     kv_lengths: jax.Array,
     query_offsets: jax.Array | None,
     sinks: jax.Array | None,
+    kv_scales: jax.Array | None,
     *,
     scale: float,
     window: int | None,
 ) -> jax.Array:
     offsets = jnp.arange(len(q) + 1) if query_offsets is None else query_offsets
     return xla.paged_attention(
-        q, cache, page_table, kv_lengths, offsets, sinks, scale=scale, window=window
+        q, cache, page_table, kv_lengths, offsets, sinks, kv_scales, scale=scale, window=window
     )

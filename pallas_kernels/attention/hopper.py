@@ -39,6 +39,7 @@ def paged_attention(
     kv_lengths: jax.Array,
     offsets: jax.Array | None,
     sinks: jax.Array | None,
+    kv_scales: jax.Array | None,
     *,
     scale: float,
     window: int | None,
@@ -46,7 +47,7 @@ def paged_attention(
 ) -> jax.Array:
     # The index arithmetic here is the same in every layer of a model, so XLA does it once.
     attend_singly = functools.partial(
-        decode, sinks=sinks, scale=scale, window=window, interpret=interpret
+        decode, sinks=sinks, kv_scales=kv_scales, scale=scale, window=window, interpret=interpret
     )
     kv_lengths = jnp.minimum(kv_lengths, page_table.shape[1] * cache.shape[3])
     if offsets is None:
@@ -60,7 +61,7 @@ def paged_attention(
     single = jnp.diff(offsets) == 1
     [out] = prefill(
         q, cache, page_table, jnp.where(single, 0, kv_lengths), offsets,
-        sinks=sinks, scale=scale, window=window, interpret=interpret,
+        sinks=sinks, kv_scales=kv_scales, scale=scale, window=window, interpret=interpret,
     )  # fmt: skip
     lengths, tokens = jnp.where(single, kv_lengths, 0), jnp.minimum(offsets[:-1], len(q) - 1)
     order = jnp.argsort(-lengths)  # a long sequence that started last would finish alone

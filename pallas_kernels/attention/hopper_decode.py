@@ -15,7 +15,6 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from ..kv_cache.reference import FP8_CACHE, from_cache
 from ..mosaic import (
-    LOG2_E,
     PER_COLUMN,
     Exchange,
     Ref,
@@ -33,7 +32,7 @@ from ..mosaic import (
     warp_layout,
     whole,
 )
-from .hopper_pages import NO_SCORE, Sequence, copies_per_block, sink_score, widen
+from .hopper_pages import NO_SCORE, Sequence, copies_per_block, score_gain, sink_score, widen
 
 # This many clusters of 8, on at least this many keys each, saturate the memory with one stage.
 FULL_CLUSTERS, LONG_SEQUENCE = 32, 4096
@@ -60,6 +59,7 @@ def decode(
     into: tuple[jax.Array, jax.Array] | None = None,
     *,
     sinks: jax.Array | None = None,
+    kv_scales: jax.Array | None = None,
     scale: float,
     window: int | None,
     interpret: bool,
@@ -87,7 +87,13 @@ def decode(
         return jnp.where(shortest >= LONG_SEQUENCE, 1, t.stages)
 
     def attend(
-        sequence: Sequence, first_row: jax.Array, ahead: Any, q: Ref, mine: Ref, *scratch: Ref
+        sequence: Sequence,
+        first_row: jax.Array,
+        ahead: Any,
+        gain: Any,
+        q: Ref,
+        mine: Ref,
+        *scratch: Ref,
     ) -> None:
         """Write the unnormalized output of this block's keys, then their top score and sum."""
         q_smem, p_smem, k_smem, v_smem, has_q, ready, *widened = scratch
@@ -131,7 +137,7 @@ def decode(
             scores = pl.run_scoped(score, plgpu.ACC((t.keys, width), jnp.float32))
             key = start + iota(scores.shape, 0)
             seen = (key < length) & (key >= sequence.first)
-            scores = jnp.where(seen, scores * (scale * LOG2_E), -jnp.inf)
+            scores = jnp.where(seen, scores * gain, -jnp.inf)
             new_top = jnp.maximum(top, scores.max(axis=0))
             fade, p = jnp.exp2(top - new_top), jnp.exp2(scores - spread(new_top, scores, 1))
             store_transposed(p_smem, p.astype(p_smem.dtype), swizzled=True)
@@ -165,7 +171,9 @@ def decode(
             total += jnp.exp2(sink - top)
         return result * jnp.where(total == 0, 0.0, 1 / total)
 
-    def body(q: Ref, cache: Ref, page_table: Ref, lengths: Ref, *refs: Ref) -> None:
+    def body(
+        q: Ref, cache: Ref, page_table: Ref, lengths: Ref, kv_scales: Ref | None, *refs: Ref
+    ) -> None:
         sink_of, refs = (None, refs) if sinks is None else (refs[0], refs[1:])
         token_of, (out, buffer, barrier, *scratch) = (
             (None, refs) if into is None else (refs[0], refs[1:])
@@ -175,6 +183,10 @@ def decode(
         length, token = lengths[query], query if token_of is None else token_of[query]
         own_row, ahead = token * heads + kv_head * group, steps_ahead(lengths)
         first_row = pl.multiple_of(jnp.minimum(own_row & -8, len(q_rows) - width), 8)
+        gain, value_scale = (
+            score_gain(scale, kv_scales),
+            None if kv_scales is None else kv_scales[1],
+        )
 
         def for_own_heads(value: Any) -> None:
             @pl.loop(lax.axis_index("split"), group, step=t.splits)
@@ -183,13 +195,14 @@ def decode(
 
         def finish(head: jax.Array) -> jax.Array:
             sink = None if sink_of is None else sink_score(sink_of, kv_head * group + head)
-            return merge(partials, own_row - first_row + head, sink)
+            result = merge(partials, own_row - first_row + head, sink)
+            return result if value_scale is None else result * value_scale
 
         @pl.when(length > 0)
         def _() -> None:
             first = jnp.int32(0) if window is None else jnp.maximum(length - window, 0)
             sequence = Sequence(cache, page_table.at[query], kv_head, first, length)
-            attend(sequence, first_row, ahead, q, partials.mine, *scratch)
+            attend(sequence, first_row, ahead, gain, q, partials.mine, *scratch)
             partials.sync()
             for_own_heads(finish)
             partials.sync()
@@ -219,7 +232,7 @@ def decode(
         cluster=(t.splits,),
         cluster_names=("split",),
     )
-    operands = q_rows, cache, page_table, lengths, *([] if sinks is None else [sinks])
+    operands = q_rows, cache, page_table, lengths, kv_scales, *([] if sinks is None else [sinks])
     if into is None:
         return kernel(*operands)[0]
     out_ref = jax.new_ref(whole(into[0]))

@@ -1,7 +1,8 @@
 """Reading blocks of keys and values from pages, for both attention kernels.
 
 An FP8 cache is fetched as it is and widened on the chip: keys to the queries' dtype, and values to
-float16, which takes one instruction for two where bfloat16 takes four.
+float16, which takes one instruction for two where bfloat16 takes four. Its scales multiply
+the scores and the result.
 """
 
 from typing import NamedTuple
@@ -29,6 +30,11 @@ def widen(source: Ref, target: Ref) -> None:
 def sink_score(sinks: Ref, head: jax.Array) -> jax.Array:
     """A head's sink as a score: in base 2, and finite."""
     return jnp.maximum(sinks[head] * LOG2_E, NO_SCORE)
+
+
+def score_gain(scale: float, kv_scales: Ref | None) -> jax.Array | float:
+    """What turns the product of a query and a stored key into a score in base 2."""
+    return scale * LOG2_E if kv_scales is None else kv_scales[0] * (scale * LOG2_E)
 
 
 def copies_per_block(keys: int, page_size: int) -> int:

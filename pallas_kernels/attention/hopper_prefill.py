@@ -31,7 +31,7 @@ from ..mosaic import (
     store,
 )
 from .hopper_feed import KEYS, STAGES, Feed, Span
-from .hopper_pages import NO_SCORE, Sequence, sink_score
+from .hopper_pages import NO_SCORE, Sequence, score_gain, sink_score
 
 TOKENS = 128  # a block
 SCORES = plgpu.ACC((64, KEYS), jnp.float32)
@@ -46,7 +46,7 @@ class Softmax(NamedTuple):
     total: jax.Array
 
 
-def _soften(scores: jax.Array, before: tuple[jax.Array, ...], gain: float) -> Softmax:
+def _soften(scores: jax.Array, before: tuple[jax.Array, ...], gain: jax.Array | float) -> Softmax:
     old_top, total = before
     top = jnp.maximum(old_top, scores.max(axis=1) * gain)
     fade, weights = jnp.exp2(old_top - top), jnp.exp2(scores * gain - spread(top, scores, 0))
@@ -62,6 +62,7 @@ def prefill(
     segments: tuple[jax.Array, jax.Array] | None = None,
     *,
     sinks: jax.Array | None = None,
+    kv_scales: jax.Array | None = None,
     blocks: jax.Array | None = None,
     causal: bool = True,
     scale: float,
@@ -77,7 +78,6 @@ def prefill(
     (tokens, heads, dim), kv_heads = q.shape, cache.shape[1]
     flat_q = pad_rows(q, TOKENS).reshape(-1, heads * dim)
     tiles = len(flat_q) // TOKENS
-    gain = scale * LOG2_E
 
     # For each tile, the range of sequences with work in it.
     tile_starts = jnp.arange(tiles, dtype=jnp.int32)[:, None] * TOKENS
@@ -85,7 +85,7 @@ def prefill(
     works = (offsets[:-1] < tile_starts + TOKENS) & (offsets[1:] > tile_starts) & (kv_lengths > 0)
     first_sequence = jnp.where(works, index, len(index)).min(axis=1)
     ranges = jnp.stack([first_sequence, jnp.where(works, index + 1, 0).max(axis=1)], axis=1)
-    given = {"sinks": sinks, "blocks": blocks}
+    given = {"sinks": sinks, "kv_scales": kv_scales, "blocks": blocks}
     given |= zip(("token_ids", "key_ids"), segments or ())
     optional = {name: array for name, array in given.items() if array is not None}
 
@@ -135,6 +135,7 @@ def prefill(
 
         def attend(span: Span, done: jax.Array) -> None:
             first_token = tile * TOKENS + warpgroup * 64
+            gain = score_gain(scale, extra.get("kv_scales"))
 
             def stage_of(step: Any) -> jax.Array:
                 return lax.rem(done + step, STAGES)
@@ -219,6 +220,8 @@ def prefill(
                 result *= spread(fade, result, 0)
             for ref in log_totals:
                 store(ref.at[head, pl.ds(first_token, 64)], top + jnp.log(total) * LOG2_E)
+            if kv_scales is not None:
+                result *= extra["kv_scales"][1]
             result = (result * spread(1 / total, result, 0)).astype(out.dtype)
             token = first_token + iota(result.shape, 0)
             own = (span.first_token <= token) & (token < span.end_token)

@@ -50,6 +50,7 @@ def paged_attention(
     kv_lengths: jax.Array,
     query_offsets: jax.Array,
     sinks: jax.Array | None = None,
+    kv_scales: jax.Array | None = None,
     *,
     scale: float,
     window: int | None = None,
@@ -62,9 +63,11 @@ def paged_attention(
         k, v = jnp.where(
             jnp.arange(keys)[:, None, None] < kv_lengths[s], from_cache(kv, q.dtype), 0
         )
+        if kv_scales is not None:
+            k, v = k * kv_scales[0], v * kv_scales[1]
         start, end = query_offsets[s], query_offsets[s + 1]
         sees = _causal(kv_lengths[s] - end + rows, keys, window)
-        result = _attend(q, k, v, sees, sinks, scale)
+        result = _attend(q, k, v, sees, sinks, scale).astype(q.dtype)
         return jnp.where(((start <= rows) & (rows < end))[:, None, None], result, out), None
 
     return jax.lax.scan(add_sequence, jnp.zeros_like(q), jnp.arange(len(kv_lengths)))[0]

@@ -25,6 +25,7 @@ def paged_attention(
     kv_lengths: Array,
     query_offsets: Array,
     sinks: Array | None = None,
+    kv_scales: Array | None = None,
     *,
     scale: float,
     window: int | None,
@@ -35,7 +36,7 @@ def paged_attention(
     run = partial(_paged, scale=scale, window=window)
     # A CPU pays for every padded key; a GPU pays for every turn of a loop.
     return lax.platform_dependent(
-        *(q, cache, page_table, kv_lengths, query_offsets, sinks),
+        *(q, cache, page_table, kv_lengths, query_offsets, sinks, kv_scales),
         cpu=partial(run, decode_lanes=1, key_block=128),
         default=partial(run, decode_lanes=32, key_block=1024),
     )
@@ -48,6 +49,7 @@ def _paged(
     kv_lengths: Array,
     query_offsets: Array,
     sinks: Array | None = None,
+    kv_scales: Array | None = None,
     *,
     scale: float,
     window: int | None,
@@ -57,7 +59,14 @@ def _paged(
     tokens, sequences = len(q), len(kv_lengths)
     grouped = q.reshape(tokens, cache.shape[1], -1, q.shape[2])
     counts = jnp.where(kv_lengths > 0, jnp.diff(query_offsets), 0)
-    attend = partial(_attend_pages, sinks=sinks, scale=scale, window=window, key_block=key_block)
+    attend = partial(
+        _attend_pages,
+        sinks=sinks,
+        kv_scales=kv_scales,
+        scale=scale,
+        window=window,
+        key_block=key_block,
+    )
 
     def fill(out: Array, wanted: Array, tile: int, lanes: int) -> Array:
         """Compute the rows of the `wanted` sequences, in turns of `lanes` tiles of `tile` rows."""
@@ -93,6 +102,7 @@ def _attend_pages(
     seq: Array,
     *,
     sinks: Array | None,
+    kv_scales: Array | None,
     scale: float,
     window: int | None,
     key_block: int,
@@ -105,6 +115,7 @@ def _attend_pages(
     stop = positions.max(axis=1, keepdims=True) + 1
     start = jnp.maximum(positions[:, :1] - window + 1, 0) if window else jnp.zeros_like(stop)
     first_page = start // page_size
+    gain = scale if kv_scales is None else scale * kv_scales[0]
 
     def add_block(index: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         top, total, acc = state
@@ -116,7 +127,7 @@ def _attend_pages(
         # A weight of 0 does not silence the NaN that an unused slot may hold.
         v = jnp.where(((start <= keys) & (keys < stop))[:, None, :, None], v, 0)
         visible = _causal(positions[:, :, None] - keys[:, None], window)[:, None, None]
-        scores = jnp.where(visible, einsum("bthgd,bhsd->bhgts", q, k) * scale, -jnp.inf)
+        scores = jnp.where(visible, einsum("bthgd,bhsd->bhgts", q, k) * gain, -jnp.inf)
         new_top = jnp.maximum(top, scores.max(axis=-1, keepdims=True))
         p, decay = jnp.exp(scores - new_top), jnp.exp(top - new_top)
         acc = acc * decay + einsum("bhgts,bhsd->bhgtd", p.astype(v.dtype), v)
@@ -129,6 +140,8 @@ def _attend_pages(
         top = jnp.maximum(state[0], sinks.reshape(kv_heads, -1, 1, 1))
         state = top, jnp.ones_like(top), zeros
     _, total, acc = lax.fori_loop(0, blocks, add_block, state)
+    if kv_scales is not None:
+        acc *= kv_scales[1]
     return jnp.moveaxis(acc / total, 3, 1).astype(q.dtype)
 
 

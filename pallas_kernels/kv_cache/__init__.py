@@ -26,13 +26,15 @@ def write_kv(
     v: jax.Array,
     slots: jax.Array,
     *,
+    kv_scales: jax.Array | None = None,
     implementation: Implementation = "auto",
 ) -> jax.Array:
     """Store `k` and `v` [T, kv_heads, D] in `cache` [pages, kv_heads, 2, page_size, D].
 
     A slot is `page * page_size + offset`; one outside the cache writes nothing. Under `jit` with
     the cache donated, the write is in place. The cache has the dtype of `k` and `v`, or is of
-    uint8 and holds them as float8_e4m3fn, without a scale and clipped to ±448.
+    uint8 and holds them as float8_e4m3fn: `k / kv_scales[0]` and `v / kv_scales[1]`, clipped to
+    ±448. The scales are positive and default to 1. Other caches ignore them.
     """
     _check("write_kv", cache, k, v, slots)
     return select(
@@ -41,7 +43,7 @@ def write_kv(
         kernel=hopper.write_kv,
         portable=_portable_write,
         lacks=hopper.lacks(cache, k),
-    )(cache, k, v, slots.astype(jnp.int32))
+    )(cache, k, v, slots.astype(jnp.int32), scales_for("write_kv", cache, kv_scales))
 
 
 def rotate_and_write_kv(
@@ -52,6 +54,7 @@ def rotate_and_write_kv(
     norms: tuple[jax.Array, jax.Array] | None,
     *,
     eps: float,
+    kv_scales: jax.Array | None = None,
     implementation: Implementation = "auto",
 ) -> tuple[jax.Array, jax.Array]:
     """Norm each head of q and k if `norms` are given, rotate them, and `write_kv`.
@@ -59,13 +62,14 @@ def rotate_and_write_kv(
     `rotation` is cos and sin, float32 [T, D / 2]. Returns the cache and q.
     """
     _check("rotate_and_write_kv", cache, *qkv[1:], slots)
+    kv_scales = scales_for("rotate_and_write_kv", cache, kv_scales)
     return select(
         "rotate_and_write_kv",
         implementation,
         kernel=functools.partial(hopper.rotate_and_write_kv, eps=eps),
         portable=functools.partial(_portable_rotate, eps=eps),
         lacks=hopper.lacks(cache, *qkv),
-    )(cache, qkv, slots.astype(jnp.int32), rotation, norms)
+    )(cache, qkv, slots.astype(jnp.int32), rotation, norms, kv_scales)
 
 
 def project_and_write_kv(
@@ -77,6 +81,7 @@ def project_and_write_kv(
     norms: tuple[jax.Array, jax.Array] | None,
     *,
     eps: float,
+    kv_scales: jax.Array | None = None,
     implementation: Implementation = "auto",
 ) -> tuple[jax.Array, jax.Array]:
     """`linear` of `x` by the q, k and v `weights`, then `rotate_and_write_kv`.
@@ -85,13 +90,13 @@ def project_and_write_kv(
     """
     check_cache_dtype("project_and_write_kv", cache, x=x)
     check_weights("project_and_write_kv", x, weights)
-    dim = cache.shape[4]
+    dim, kv_scales = cache.shape[4], scales_for("project_and_write_kv", cache, kv_scales)
 
     def in_two_steps(project: Any, write: Any, cache: Any, x: Any, weights: Any, *rest: Any) -> Any:
         q, k, v = (y.reshape(len(x), y.shape[1] // dim, dim) for y in project(x, weights))
-        return write(cache, (q, k, v), *rest, eps=eps)
+        return write(cache, (q, k, v), *rest[:-1], kv_scales=rest[-1], eps=eps)
 
-    arrays = cache, x, weights, slots.astype(jnp.int32), rotation, norms
+    arrays = cache, x, weights, slots.astype(jnp.int32), rotation, norms, kv_scales
     if len(x) > hopper.MAX_PROJECTED_TOKENS or dim > 128:
         project = functools.partial(linear, implementation=implementation)
         write = functools.partial(rotate_and_write_kv, implementation=implementation)
@@ -116,6 +121,14 @@ def check_cache_dtype(operation: str, cache: jax.Array, **arrays: jax.Array) -> 
         )
 
 
+def scales_for(operation: str, cache: jax.Array, kv_scales: jax.Array | None) -> jax.Array | None:
+    """The scales of the keys and of the values in float32, if the cache is FP8."""
+    check_shapes(operation, kv_scales=(kv_scales, "2"))
+    if kv_scales is None or cache.dtype != FP8_CACHE:
+        return None
+    return kv_scales.astype(jnp.float32)
+
+
 def _check(operation: str, cache: jax.Array, k: jax.Array, v: jax.Array, slots: jax.Array) -> None:
     rows = "tokens kv_heads head_dim"
     check_shapes(
@@ -134,8 +147,9 @@ def _portable_rotate(
     slots: jax.Array,
     rotation: tuple[jax.Array, jax.Array],
     norms: tuple[jax.Array, jax.Array] | None,
+    kv_scales: jax.Array | None,
     *,
     eps: float,
 ) -> tuple[jax.Array, jax.Array]:
     q, k = reference.rotate_qk(*qkv[:2], rotation, norms, eps)
-    return xla.write_kv(cache, k, qkv[2], slots), q
+    return xla.write_kv(cache, k, qkv[2], slots, kv_scales), q

@@ -18,11 +18,11 @@ from ..quantized import Weight
 from ..quantized.activations import takes_fp8
 from .reference import for_cache
 
-MAX_PROJECTED_TOKENS = (
-    8  # the epilogue takes tokens one by one; with more, a second launch is faster
-)
+# The epilogue takes tokens one by one; with more, a second launch is faster.
+MAX_PROJECTED_TOKENS = 8
 
 type Halves = list[jax.Array]
+type Scales = list[jax.Array | None]  # of the keys and of the values
 
 
 def lacks(cache: jax.Array, *inputs: jax.Array) -> str | None:
@@ -35,15 +35,26 @@ def _load_halves(heads: Ref) -> Halves:
     return [load(heads.at[:, pl.ds(i * half, half)], rows_layout(rows, half)) for i in range(2)]
 
 
-def _store_halves(heads: Ref, halves: Halves, dtype: DTypeLike) -> None:
+def _load_scales(kv_scales: Ref | None) -> Scales:
+    return [None if kv_scales is None else kv_scales[part] for part in range(2)]
+
+
+def _store_halves(
+    heads: Ref, halves: Halves, dtype: DTypeLike, scale: jax.Array | None = None
+) -> None:
     """Values bound for an FP8 cache are rounded to `dtype` first too, as on the XLA path."""
     for i, half in enumerate(halves):
         columns = pl.ds(i * half.shape[1], half.shape[1])
-        store(heads.at[:, columns], for_cache(half.astype(dtype), heads.dtype))
+        store(heads.at[:, columns], for_cache(half.astype(dtype), heads.dtype, scale))
 
 
 def _store_in_slot(
-    cache: Ref, slot: jax.Array, heads: Any, parts: dict[int, Halves], dtype: DTypeLike
+    cache: Ref,
+    slot: jax.Array,
+    heads: Any,
+    parts: dict[int, Halves],
+    dtype: DTypeLike,
+    scales: Scales,
 ) -> None:
     """Store keys (part 0) or values (part 1) of some heads, if the slot is in the cache."""
     pages, page_size = cache.shape[0], cache.shape[3]
@@ -52,7 +63,7 @@ def _store_in_slot(
     def _() -> None:
         page, offset = lax.div(slot, page_size), lax.rem(slot, page_size)
         for part, halves in parts.items():
-            _store_halves(cache.at[page, heads, part, offset], halves, dtype)
+            _store_halves(cache.at[page, heads, part, offset], halves, dtype, scales[part])
 
 
 def _rotation(
@@ -79,16 +90,22 @@ def _rotation(
 
 @functools.partial(jax.jit, static_argnames="interpret")
 def write_kv(
-    cache: jax.Array, k: jax.Array, v: jax.Array, slots: jax.Array, *, interpret: bool
+    cache: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    slots: jax.Array,
+    kv_scales: jax.Array | None = None,
+    *,
+    interpret: bool,
 ) -> jax.Array:
-    def body(cache: Ref, k: Ref, v: Ref, slots: Ref) -> None:
+    def body(cache: Ref, k: Ref, v: Ref, slots: Ref, kv_scales: Ref | None) -> None:
         token = lax.axis_index("token")
         parts = {0: _load_halves(k.at[token]), 1: _load_halves(v.at[token])}
-        _store_in_slot(cache, slots[token], slice(None), parts, k.dtype)
+        _store_in_slot(cache, slots[token], slice(None), parts, k.dtype, _load_scales(kv_scales))
 
     cache_ref = jax.new_ref(whole(cache))
     launch(body, "write_kv", interpret=interpret, grid=(len(k),), grid_names=("token",))(
-        cache_ref, k, v, slots
+        cache_ref, k, v, slots, kv_scales
     )
     return jax.freeze(cache_ref)
 
@@ -100,6 +117,7 @@ def rotate_and_write_kv(
     slots: jax.Array,
     rotation: tuple[jax.Array, jax.Array],
     norms: tuple[jax.Array, jax.Array] | None,
+    kv_scales: jax.Array | None = None,
     *,
     eps: float,
     interpret: bool,
@@ -107,7 +125,7 @@ def rotate_and_write_kv(
     def body(
         cache: Ref, q: Ref, k: Ref, v: Ref, slots: Ref, cos: Ref, sin: Ref, *rest: Ref
     ) -> None:
-        *gains, q_out = rest
+        *gains, kv_scales, q_out = rest
         q_gain, k_gain = gains or (None, None)
         token = lax.axis_index("token")
         slot, values = slots[token], _load_halves(v.at[token])
@@ -118,7 +136,9 @@ def rotate_and_write_kv(
             for x, gain in ((q, q_gain), (k, k_gain))
         )
         _store_halves(q_out.at[token], queries, q.dtype)
-        _store_in_slot(cache, slot, slice(None), {0: keys, 1: values}, k.dtype)
+        _store_in_slot(
+            cache, slot, slice(None), {0: keys, 1: values}, k.dtype, _load_scales(kv_scales)
+        )
 
     cache_ref = jax.new_ref(whole(cache))
     q = launch(
@@ -128,7 +148,7 @@ def rotate_and_write_kv(
         out_type=jax.ShapeDtypeStruct(qkv[0].shape, qkv[0].dtype),
         grid=(len(slots),),
         grid_names=("token",),
-    )(cache_ref, *qkv, slots, *rotation, *(norms or ()))
+    )(cache_ref, *qkv, slots, *rotation, *(norms or ()), kv_scales)
     return jax.freeze(cache_ref), q
 
 
@@ -140,6 +160,7 @@ def project_and_write_kv(
     slots: jax.Array,
     rotation: tuple[jax.Array, jax.Array],
     norms: tuple[jax.Array, jax.Array] | None,
+    kv_scales: jax.Array | None = None,
     *,
     eps: float,
     interpret: bool,
@@ -152,8 +173,9 @@ def project_and_write_kv(
     def epilogue(
         share: Share, cache: Ref, slots: Ref, cos: Ref, sin: Ref, *rest: Ref
     ) -> Callable[[Total], None]:
-        *gains, q_out = rest
+        *gains, kv_scales, q_out = rest
         (is_q, is_k, is_v), head = share.matrix, pl.ds(share.tile, 1)
+        scales = _load_scales(kv_scales)
 
         def prepare(i: int) -> Callable[[Total], None]:
             token = share.first_token + i
@@ -171,7 +193,9 @@ def project_and_write_kv(
                     for j in range(2)
                 ]
                 to_q = functools.partial(_store_halves, dtype=x.dtype)
-                to_cache = functools.partial(_store_in_slot, cache, slot, head, dtype=x.dtype)
+                to_cache = functools.partial(
+                    _store_in_slot, cache, slot, head, dtype=x.dtype, scales=scales
+                )
                 pl.when(is_q)(lambda: to_q(q_out.at[token, head], rotate_q(halves)))
                 pl.when(is_k)(lambda: to_cache({0: rotate_k(halves)}))
                 pl.when(is_v)(lambda: to_cache({1: halves}))
@@ -194,7 +218,7 @@ def project_and_write_kv(
         weights,
         tiles or head_tiles(len(padded), x.shape[1], dim, takes_fp8(weights[0])),
         epilogue,
-        [*operands, *(norms or ())],
+        [*operands, *(norms or ()), kv_scales],
         [jax.ShapeDtypeStruct((len(padded), len(weights[0]) // dim, dim), x.dtype)],
         interpret,
     )

@@ -12,11 +12,12 @@ from ..quantized.weight import FP8, FP8_MAX
 FP8_CACHE = jnp.dtype(jnp.uint8)
 
 
-def for_cache(x: jax.Array, dtype: DTypeLike) -> jax.Array:
+def for_cache(x: jax.Array, dtype: DTypeLike, scale: jax.Array | None = None) -> jax.Array:
     """`x` as a cache of `dtype` holds it. FP8 has no infinity: too large a value would be NaN."""
     if dtype != FP8_CACHE:
         return x.astype(dtype)
-    clipped = jnp.clip(x.astype(jnp.float32), -FP8_MAX, FP8_MAX)
+    wide = x.astype(jnp.float32)
+    clipped = jnp.clip(wide if scale is None else wide / scale, -FP8_MAX, FP8_MAX)
     return jax.lax.bitcast_convert_type(clipped.astype(FP8), FP8_CACHE)
 
 
@@ -29,10 +30,24 @@ def from_cache(x: jax.Array, dtype: DTypeLike) -> jax.Array:
     return x.astype(dtype)
 
 
-def write_kv(cache: jax.Array, k: jax.Array, v: jax.Array, slots: jax.Array) -> jax.Array:
+def cache_rows(
+    k: jax.Array, v: jax.Array, dtype: DTypeLike, kv_scales: jax.Array | None
+) -> jax.Array:
+    """Keys and values as a cache of `dtype` holds them, [T, kv_heads, 2, D]."""
+    scales = None if kv_scales is None else kv_scales[:, None]
+    return for_cache(jnp.stack([k, v], axis=2), dtype, scales)
+
+
+def write_kv(
+    cache: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    slots: jax.Array,
+    kv_scales: jax.Array | None = None,
+) -> jax.Array:
     page, offset = jnp.divmod(slots, cache.shape[3])
     page = jnp.where(slots < 0, len(cache), page)
-    rows = for_cache(jnp.stack([k, v], axis=2), cache.dtype)
+    rows = cache_rows(k, v, cache.dtype, kv_scales)
     return cache.at[page, :, :, offset].set(rows, mode="drop")
 
 

@@ -9,9 +9,6 @@ import numpy as np
 import pytest
 
 _seeds = itertools.count()
-_old_interpreter = pytest.mark.skipif(
-    jax.__version_info__ < (0, 12, 1), reason="the interpreter needs JAX 0.12.1"
-)
 
 
 def cases(names, *, interpret, gpu):
@@ -23,7 +20,7 @@ def cases(names, *, interpret, gpu):
 
     return pytest.mark.parametrize(
         f"implementation,{names}",
-        params("interpret", _old_interpreter, interpret) + params("mosaic", pytest.mark.gpu, gpu),
+        params("interpret", (), interpret) + params("mosaic", pytest.mark.gpu, gpu),
     )
 
 
