@@ -1,4 +1,4 @@
-"""Draw the results of `mojax bench` beside those of benchmarks/vllm_gpu.py.
+"""Draw the speed of `mojax bench` over that of benchmarks/vllm_gpu.py, a bar for each row.
 
     python benchmarks/chart.py mojax.json vllm.json --out chart.svg
 
@@ -6,70 +6,35 @@ The suffix of --out picks the format, such as .svg or .png.
 """
 
 import argparse
-import json
+import sys
 from pathlib import Path
-from typing import Any
 
 import matplotlib
-from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-type Results = dict[str, dict[str, Any]]
+sys.path.append(str(Path(__file__).resolve().parents[1]))  # for `benchmarks`
 
-# A title, the figure's key in a record, and its format.
-PANELS = (
-    ("Decode, ms a step\n(lower is better)", "ms_per_step", "{:,.2f}"),
-    ("Prefill, tokens/s\n(higher is better)", "tokens_per_s", "{:,.0f}"),
-    ("Mixed, output tokens/s\n(higher is better)", "output_tokens_per_s", "{:,.0f}"),
-)
-BAR_WIDTH = 0.4
+from benchmarks.comparison import Run, compare, read
 
 
-def draw(ours: Results, theirs: Results) -> Figure:
-    """A panel for each kind of workload that both have measured."""
-    panels = [
-        (names, *panel)
-        for panel in PANELS
-        if (names := [n for n in ours if panel[1] in ours[n] and panel[1] in theirs.get(n, {})])
-    ]
-    if not panels:
-        raise ValueError("the two files have no workload in common")
-    for key in ("model", "gpu", "quantization"):
-        if ours["setup"][key] != theirs["setup"][key]:
-            raise ValueError(f"the {key} differs: {ours['setup'][key]}, {theirs['setup'][key]}")
-
-    figure = Figure(figsize=(10, 3.8), layout="constrained")
-    widths = [len(names) + 1 for names, *_ in panels]
-    [row] = figure.subplots(1, len(panels), width_ratios=widths, squeeze=False)
-    for axes, panel in zip(row, panels):
-        _draw_panel(axes, ours, theirs, *panel)
-    figure.suptitle(f"{ours['setup']['model']} on one {ours['setup']['gpu']}", weight="bold")
-    figure.legend(
-        *row[0].get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False
-    )
-    return figure
-
-
-def _draw_panel(
-    axes: Axes, ours: Results, theirs: Results, names: list[str], title: str, key: str, form: str
-) -> None:
-    places = range(len(names))
-    peer = f"vLLM {theirs['setup']['versions']['vllm']}"
-    for side, results, label, color in (-1, ours, "mojax", "#1f6fd0"), (1, theirs, peer, "#a9afb8"):
-        centres = [place + side * BAR_WIDTH / 2 for place in places]
-        heights = [results[name][key] for name in names]
-        bars = axes.bar(centres, heights, BAR_WIDTH, label=label, color=color)
-        axes.bar_label(bars, fmt=form, padding=2, fontsize=9)
-    if key != "output_tokens_per_s":  # That floor follows from an engine's own schedule.
-        floors = [ours[name][f"floor_{key}"] for name in names]
-        ends = ([place + side * BAR_WIDTH for place in places] for side in (-1, 1))
-        axes.hlines(floors, *ends, color="black", linestyles="dashed", label="hardware limit")
-    labels = [name.removeprefix("decode_").replace("_", " ") for name in names]
-    axes.set_xticks(places, labels if key == "ms_per_step" else [""] * len(names))
-    axes.set(xlim=(-0.6, len(names) - 0.4), yticks=[], ymargin=0.12)
-    axes.set_title(title, fontsize=10)
-    axes.tick_params(length=0)
-    axes.spines[["left", "right", "top"]].set_visible(False)
+def draw(ours: Run, theirs: Run, out: Path) -> None:
+    speedups = {row.label: row.speedup for row in compare(ours, theirs) if row.speedup}
+    if not speedups:
+        raise ValueError("the two engines have measured no workload in common")
+    figure = Figure(figsize=(8, 1.2 + 0.26 * len(speedups)), layout="constrained")
+    axes = figure.subplots()
+    colors = ["#1f6fd0" if speedup >= 1 else "#c8553d" for speedup in speedups.values()]
+    bars = axes.barh(list(speedups), list(speedups.values()), color=colors)
+    axes.bar_label(bars, fmt="{:.2f}×", padding=3, fontsize=9)
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.invert_yaxis()
+    axes.margins(x=0.1, y=0.01)
+    axes.set_xlabel(f"mojax's speed over that of vLLM {theirs['setup']['versions']['vllm']}")
+    axes.set_title(f"{ours['setup']['model']} on one {ours['setup']['gpu']}", weight="bold")
+    axes.spines[["right", "top"]].set_visible(False)
+    # Text stays text, and equal results give an equal file.
+    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "mojax"}):
+        figure.savefig(out, dpi=150, metadata={"Date": None} if out.suffix == ".svg" else None)
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -79,13 +44,7 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--out", type=Path, required=True)
     args = parser.parse_args(arguments)
     try:
-        figure = draw(*(json.loads(path.read_bytes()) for path in (args.mojax, args.vllm)))
-        # Text stays text, and equal results give an equal file.
-        with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "mojax"}):
-            undated = {"Date": None} if args.out.suffix == ".svg" else None
-            figure.savefig(args.out, dpi=150, metadata=undated)
-    except KeyError as error:
-        parser.error(f"the results lack {error}: give mojax's file first, then vLLM's")
+        draw(read(args.mojax, "mojax"), read(args.vllm, "vllm"), args.out)
     except (OSError, ValueError) as error:
         parser.error(str(error))
 

@@ -2,42 +2,37 @@
 
     python benchmarks/vllm_gpu.py tests/configs/qwen3-30b-a3b --out vllm.json
 
-Needs vLLM (written for 0.26) and one GPU, but not JAX. vLLM keeps its defaults, apart from prefix
-caching, which is off on both sides.
+Needs vLLM 0.36 and one GPU, but neither JAX nor a network. vLLM keeps its defaults, apart from the
+kernels that it would have to download or build.
 """
 
 import argparse
 import json
 import math
 import os
-import statistics
 import sys
 import time
-from collections.abc import Collection, Iterator
-from importlib import metadata
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 sys.path.append(str(Path(__file__).resolve().parents[1]))  # mojax need not be installed
 
 from mojax.bench import definitions
-from mojax.bench.definitions import Record
+from mojax.bench.definitions import DEFAULT_WORKLOADS, Record
+from mojax.bench.results import Results
 
-WORKLOADS = ("decode", "prefill", "throughput")
-ENVIRONMENT = {
-    # Nothing leaves the machine.
+OFFLINE = {
     "HF_HUB_OFFLINE": "1",
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
     "NCCL_SOCKET_IFNAME": "lo",
-    # All requests are greedy, so FlashInfer need not be installed.
-    "VLLM_USE_FLASHINFER_SAMPLER": "0",
 }
 # The ends of vLLM's names for the weights on which even routing depends.
 EMBEDDING = ("embed_tokens.weight", "embedding.weight")
 EXPERTS_UP, EXPERTS_DOWN = "w13_weight", "w2_weight"
-INTO_RESIDUAL = ("o_proj.weight", "down_proj.weight", EXPERTS_DOWN)
+INTO_RESIDUAL = ("o_proj.weight", "out_proj.weight", "down_proj.weight", EXPERTS_DOWN)
 FP8_RANGE = 6  # standard deviations
 MXFP4_RMS = 2.93  # of random codes
 
@@ -45,18 +40,16 @@ MXFP4_RMS = 2.93  # of random codes
 class Worker:
     """Becomes a base class of the worker in vLLM's engine process, where the weights are."""
 
-    get_model: Any
     model_runner: Any
-    vllm_config: Any
 
     def mojax_draw_weights(self) -> None:
         """Draw as mojax does. Under vLLM's own dummy weights, all tokens share a few experts."""
         import torch
 
         torch.manual_seed(0)
-        named = {name: p.data for name, p in self.get_model().named_parameters()}
-        _check_names(named)
         with torch.inference_mode():  # and all in place, as CUDA graphs hold the addresses
+            named = {name: p.data for name, p in self.model_runner.get_model().named_parameters()}
+            _check_names(named)
             for name, tensor in named.items():
                 std = _deviation(name)
                 if "scale" in name.split(".")[-1]:
@@ -79,27 +72,19 @@ class Worker:
         torch.cuda.synchronize()
 
     def mojax_describe(self) -> Record:
-        """The format, kernels and limits that vLLM settled on."""
+        """The card, and the format and kernels that vLLM settled on."""
         import torch
 
-        modules = list(self.get_model().modules())
+        model = self.model_runner.get_model()
+        modules = list(model.modules())
         methods = [getattr(module, "quant_method", None) for module in modules]
-        experts = {m.experts_cls.__name__ for m in methods if getattr(m, "experts_cls", None)}
-        attention = {_attention_name(m) for m in modules if hasattr(m, "attn_backend")}
-        compiler, scheduler = self.vllm_config.compilation_config, self.vllm_config.scheduler_config
-        named = self.get_model().named_parameters()
-        down = next(tensor for name, tensor in named if name.endswith(EXPERTS_DOWN))
+        down = next(p for name, p in model.named_parameters() if name.endswith(EXPERTS_DOWN))
         fp8 = "fp8" if down.dtype == torch.float8_e4m3fn else None
-        limits = ("async_scheduling", "max_num_batched_tokens", "max_num_seqs")
         return {
             "quantization": fp8 if down.is_floating_point() else "mxfp4",  # as mojax names it
             "gpu": torch.cuda.get_device_name(),
-            "attention_backend": ", ".join(sorted(attention)),
-            "moe_backend": ", ".join(sorted(experts)),
-            "model_runner": type(self.model_runner).__module__,
-            "compilation_mode": compiler.mode.name,
-            "cudagraph_mode": compiler.cudagraph_mode.name,
-            **{name: getattr(scheduler, name) for name in limits},
+            "attention_backend": _class_names(modules, "attn_backend"),
+            "moe_backend": _class_names(methods, "experts_cls"),
         }
 
 
@@ -116,142 +101,98 @@ def _deviation(name: str) -> float:
     return 1 if name.endswith(EMBEDDING) else 0.002 if name.endswith(INTO_RESIDUAL) else 0.02
 
 
-def _attention_name(layer: Any) -> str:
-    name = layer.attn_backend.get_name()
-    generation = getattr(layer.impl, "vllm_flash_attn_version", None)
-    return f"{name} v{generation}" if generation else name
+def _class_names(owners: list[Any], attribute: str) -> str:
+    found = (getattr(owner, attribute, None) for owner in owners)
+    return ", ".join(sorted({kind.__name__ for kind in found if isinstance(kind, type)}))
 
 
-class Workloads:
-    """The counterpart of `mojax.bench.Bench`."""
-
-    def __init__(self, llm: Any, repeats: int) -> None:
-        config = llm.llm_engine.vllm_config
-        self._llm, self._repeats = llm, repeats
-        self._prompts = definitions.Prompts(config.model_config.get_vocab_size())
-        self._page_size = config.cache_config.block_size
-        self.kv_cache_tokens = self._page_size * config.cache_config.num_gpu_blocks
-
-    def decode(self) -> Iterator[tuple[str, Record]]:
-        for batch, prompt in definitions.DECODE_PROMPTS.items():
-            yield f"decode_batch_{batch}", self._decode(batch, prompt)
-
-    def prefill(self) -> Iterator[tuple[str, Record]]:
-        tokens = definitions.PREFILL_PROMPT
-        _, *seconds = (self._generate([tokens], [1])[0] for _ in range(1 + self._repeats))
-        speed = tokens / statistics.median(seconds)
-        yield "prefill", {"tokens_per_s": speed, "prompt_tokens": tokens, "seconds": seconds}
-
-    def throughput(self) -> Iterator[tuple[str, Record]]:
-        prompts, answers = definitions.mixed_lengths()
-        self._generate(prompts, definitions.rehearsal(answers))
-        seconds = self._generate(prompts, answers)[0]
-        speed = {"output_tokens_per_s": sum(answers) / seconds}
-        totals = {"prompt_tokens": sum(prompts), "output_tokens": sum(answers)}
-        yield "throughput", speed | totals | {"seconds": seconds}
-
-    def _decode(self, batch: int, prompt: int) -> Record:
-        few, many = definitions.DECODE_LENGTHS
-        need = batch * (prompt + many + self._page_size)
-        if need > self.kv_cache_tokens:
-            return {"skipped": f"needs kv_cache_tokens of {need}, has {self.kv_cache_tokens}"}
-        if self._repeats == 1:  # With no run to discard, Triton must not compile in a timed one.
-            self._generate([prompt] * batch, [few] * batch)
-        (short, _), (long, distinct) = (
-            min(self._generate([prompt] * batch, [answer] * batch) for _ in range(self._repeats))
-            for answer in (few, many)
-        )
-        return {
-            "ms_per_step": 1000 * (long - short) / (many - few),
-            "prompt_tokens": prompt,
-            "seconds": [short, long],
-            "distinct_last_tokens": distinct,
-        }
-
-    def _generate(self, prompts: list[int], answers: list[int]) -> tuple[float, int]:
-        """The seconds for prompts and answers of these lengths, and how many endings differ."""
-        import vllm
-
-        inputs = [{"prompt_token_ids": token_ids} for token_ids in self._prompts.draw(prompts)]
-        options = {"ignore_eos": True, "detokenize": False, **definitions.SAMPLERS["greedy"]}
-        params = [vllm.SamplingParams(max_tokens=length, **options) for length in answers]
-        start = time.perf_counter()
-        results = self._llm.generate(inputs, params, use_tqdm=False)
-        seconds = time.perf_counter() - start
-        written = [result.outputs[0].token_ids for result in results]
-        for token_ids, length in zip(written, answers, strict=True):
-            if len(token_ids) != length:
-                raise RuntimeError(f"an answer has {len(token_ids)} of its {length} tokens")
-        return seconds, len({token_ids[-1] for token_ids in written})
+def _options(args: argparse.Namespace) -> Record:
+    """The arguments of `vllm.LLM`."""
+    options = {
+        "load_format": "dummy",
+        "skip_tokenizer_init": True,
+        "dtype": "bfloat16",
+        "kv_cache_dtype": args.kv_cache_dtype,
+        "cpu_offload_gb": args.cpu_offload_gb * 1e9 / 2**30,
+        "worker_extension_cls": f"{Path(__file__).stem}.Worker",
+    }
+    if args.quantization:  # a scale for each row, as mojax has
+        options |= {"quantization": "fp8_per_channel", "enable_flashinfer_autotune": False}
+    elif "quantization_config" not in json.loads((args.model / "config.json").read_bytes()):
+        # Its first choice for bfloat16 experts, FlashInfer's CuTe kernel, downloads headers.
+        options["moe_backend"] = "triton"
+    return options | args.engine_args
 
 
-def main(arguments: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("model", type=Path, help="a folder with a config.json")
-    parser.add_argument("--out", type=Path, required=True, help="written as results come")
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
-    parser.add_argument("--repeats", type=int, default=3, help="of each decode and prefill timing")
-    parser.add_argument("--quantization", choices=["fp8"])
-    parser.add_argument("--kv-cache-dtype", choices=["auto", "fp8"], default="auto")
-    parser.add_argument("--cpu-offload-gb", type=float, default=0, help="in GB, as mojax counts")
-    parser.add_argument(
-        "--engine-args", type=json.loads, default={}, help="a JSON object of options for vllm.LLM"
-    )
-    args = parser.parse_args(arguments)
-    folder = args.model.resolve()
-    if not (folder / "config.json").is_file():
-        parser.error(f"there is no config.json in {args.model}")
-    if args.repeats < 1:
-        parser.error(f"--repeats must be at least 1, got {args.repeats}")
+def _measure(args: argparse.Namespace) -> None:
+    if not (args.model / "config.json").is_file():
+        raise ValueError(f"there is no config.json in {args.model}")
     if not isinstance(args.engine_args, dict):
-        parser.error(f"--engine-args must be a JSON object, got {args.engine_args!r}")
-    args.out.parent.mkdir(parents=True, exist_ok=True)
-    for name, value in ENVIRONMENT.items():
-        os.environ.setdefault(name, value)
+        raise ValueError(f"--engine-args must be a JSON object, got {args.engine_args!r}")
+    if min(args.batches) < 1:
+        raise ValueError(f"--batches takes positive integers, got {args.batches}")
+    settings = {name: getattr(args, name) for name in ("repeats", "decode_lengths", "scale")}
+    definitions.check_settings(**settings)
+    folder, options, results = args.model.resolve(), _options(args), Results(args.out)
+    os.environ.update(OFFLINE)
+    os.environ.setdefault("VLLM_USE_FLASHINFER_SAMPLER", "0")
 
-    results: dict[str, Record] = {}
-    for name, record in _run(folder, args):
-        results[name] = record
-        args.out.write_text(json.dumps(results, indent=2) + "\n")
-        print(f"RESULT {name}: {json.dumps(record)}", flush=True)
-
-
-def _run(folder: Path, args: argparse.Namespace) -> Iterator[tuple[str, Record]]:
     start = time.perf_counter()
     import vllm
 
-    defaults = {
-        "cpu_offload_gb": args.cpu_offload_gb * 1e9 / 2**30,
-        "dtype": "bfloat16",
-        "enable_prefix_caching": False,
-        "kv_cache_dtype": args.kv_cache_dtype,
-        "load_format": "dummy",
-        "max_model_len": definitions.MAX_MODEL_LEN,
-        "quantization": args.quantization,
-        "skip_tokenizer_init": True,
-        "worker_extension_cls": f"{Path(__file__).stem}.Worker",
-    }
-    llm = vllm.LLM(model=str(folder), **defaults | args.engine_args)
+    llm = vllm.LLM(str(folder), **options)
     startup_seconds = time.perf_counter() - start
     llm.collective_rpc("mojax_draw_weights")
-    [described] = llm.collective_rpc("mojax_describe")
-    workloads = Workloads(llm, args.repeats)
-    packages = ("vllm", "torch", "triton", "transformers")
+    config = llm.llm_engine.vllm_config
+    limits = {
+        "kv_cache_tokens": config.cache_config.kv_cache_size_tokens,
+        "block_size": config.cache_config.block_size,
+        "max_num_batched_tokens": config.scheduler_config.max_num_batched_tokens,
+        "max_num_seqs": config.scheduler_config.max_num_seqs,
+        "max_model_len": config.model_config.max_model_len,
+    }
     setup = {
         "model": folder.name,
-        "kv_cache_dtype": args.kv_cache_dtype,
-        "cpu_offload_gb": args.cpu_offload_gb,
-        "engine_args": args.engine_args,
-        "tile_tables": os.environ.get("VLLM_TUNED_CONFIG_FOLDER"),
+        "dtype": options["dtype"],
+        "kv_cache_dtype": options["kv_cache_dtype"],
+        "engine_args": options,
         "startup_seconds": startup_seconds,
-        "kv_cache_tokens": workloads.kv_cache_tokens,
-        **described,
-        "repeats": args.repeats,
-        "versions": {name: metadata.version(name) for name in packages},
+        **llm.collective_rpc("mojax_describe")[0],
+        **limits,
+        **settings,
+        "batches": args.batches,
+        "versions": {"vllm": vllm.__version__},
     }
-    yield "setup", setup
-    for workload in args.workloads:
-        yield from getattr(workloads, workload)()
+    results.add("setup", setup)
+    vocab_size = config.model_config.get_vocab_size()
+    workloads = definitions.Workloads(llm, vllm.SamplingParams, vocab_size, limits, **settings)
+    for name, record in workloads.run(args.workloads, args.batches):
+        results.add(name, record)
+    results.check()
+
+
+def main(arguments: list[str] | None = None) -> None:
+    def integers(text: str) -> list[int]:
+        return [int(part) for part in text.split(",")]
+
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    add = parser.add_argument
+    add("model", type=Path, help="a folder with a config.json")
+    add("--out", type=Path, required=True, help="written as results come")
+    add("--quantization", choices=["fp8"])
+    add("--kv-cache-dtype", choices=["auto", "fp8"], default="auto")
+    add("--cpu-offload-gb", type=float, default=0, help="in GB, as mojax counts")
+    add("--engine-args", type=json.loads, default={}, help="a JSON object of options for vllm.LLM")
+    add = parser.add_argument_group("as in mojax bench").add_argument
+    add("--workloads", nargs="+", choices=definitions.WORKLOADS, default=DEFAULT_WORKLOADS)
+    add("--repeats", type=int, default=definitions.REPEATS)
+    add("--batches", type=integers, default=list(definitions.DECODE_PROMPTS))
+    add("--decode-lengths", type=integers, default=definitions.DECODE_LENGTHS)
+    add("--scale", type=int, default=1)
+    try:
+        _measure(parser.parse_args(arguments))
+    except (OSError, ValueError) as error:
+        parser.exit(1, f"error: {error}\n")
 
 
 if __name__ == "__main__":

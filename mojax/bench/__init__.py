@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 __all__ = ["Bench", "profile", "table"]
 
-# Imported on first use, so that `definitions` can be had without JAX.
+# Imported on first use, so that `definitions` and `results` can be had without JAX.
 _MODULES = {"Bench": "workloads", "profile": "profiler", "table": "report"}
 
 

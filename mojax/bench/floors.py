@@ -89,16 +89,20 @@ class Floors:
         on_device = (steps * (weights + resident) + cache) / self.ceilings.read_bytes_per_s
         return on_device + steps * self._link_seconds(experts)
 
-    def compute_seconds(self, tokens: int) -> float:
-        """The time for one prompt's matrix products, or for the link's work beside them."""
+    def compute_seconds(self, tokens: int, *, prompts: int = 1, scored: bool = False) -> float:
+        """The time for the prompts' matrix products, or for the link's work beside them.
+
+        Every token of a `scored` prompt goes through the head.
+        """
         config = self.config
         experts = sparse_layers(config) * config.experts_per_token * self._expert_weights
         is_faster = self.quantization == "fp8" and self.ceilings.source == "known"
         matrices = (projection_weights(config) + experts) / (FP8_SPEEDUP if is_faster else 1)
-        linear = 2 * tokens * (matrices + self._router_weights)
+        head = config.vocab_size * config.hidden_size if scored else 0
+        linear = 2 * tokens * (matrices + self._router_weights + head)
         attention = 4 * attended_pairs(config, 0, tokens) * config.num_heads * config.head_dim
-        link = self._link_seconds(even_experts(config, tokens))
-        return max((linear + attention) / self.ceilings.matmul_flops, link)
+        link = self._link_seconds(even_experts(config, prompts * tokens))
+        return max(prompts * (linear + attention) / self.ceilings.matmul_flops, link)
 
     @property
     def _router_weights(self) -> int:

@@ -6,6 +6,7 @@ from rich import box
 from rich.table import Table
 
 from mojax.bench.definitions import Record
+from mojax.bench.results import Unit, number, unit_of
 
 
 def table(results: Mapping[str, Record]) -> Table:
@@ -15,8 +16,8 @@ def table(results: Mapping[str, Record]) -> Table:
         box=box.SIMPLE_HEAD,
         pad_edge=False,
         collapse_padding=True,
-        caption="floor: memory-bound, but compute-bound for prefill; with offload, the host link "
-        "counts too. experts: touched in a layer a step (under even routing). Far fewer "
+        caption="floor: memory-bound, or compute-bound for long prompts; with offload, the host "
+        "link counts too. experts: touched in a layer a step (under even routing). Far fewer "
         "than that means that routing has collapsed.",
         caption_justify="left",
     )
@@ -26,24 +27,26 @@ def table(results: Mapping[str, Record]) -> Table:
     if sampled:
         result.add_column("/greedy", justify="right")
     for name, record in results.items():
-        if "skipped" in record:
-            result.add_row(name, "skipped")
-        elif "experts_touched" in record:
+        if unit := unit_of(record):
             ratio = [f"{record['ratio_to_greedy']:.3f}"] if "ratio_to_greedy" in record else []
-            result.add_row(name, *_speed(record), _experts(record), *ratio)
+            result.add_row(name, *_speed(record, unit), _experts(record), *ratio)
+        else:
+            for outcome in record.keys() & {"skipped", "error"}:
+                result.add_row(name, outcome)
     return result
 
 
-def _speed(record: Record) -> tuple[str, str, str]:
+def _speed(record: Record, unit: Unit) -> tuple[str, str, str]:
     """The figure, its floor, and the share of the floor's speed that was reached."""
-    if "ms_per_step" in record:
-        measured, floor = record["ms_per_step"], record["floor_ms_per_step"]
-        return f"{measured:,.2f} ms", f"{floor:,.2f}", f"{floor / measured:.0%}"
-    key = "tokens_per_s" if "tokens_per_s" in record else "output_tokens_per_s"
-    measured, floor = record[key], record[f"floor_{key}"]
-    return f"{measured:,.0f} tok/s", f"{floor:,.0f}", f"{measured / floor:.0%}"
+    figure, floor = record[unit.key], record.get(f"floor_{unit.key}")
+    measured = f"{number(figure)} {unit.name}"
+    if floor is None:
+        return measured, "", ""
+    return measured, number(floor), f"{unit.speedup(figure, floor):.0%}"
 
 
 def _experts(record: Record) -> str:
+    if "experts_touched" not in record:
+        return ""
     touched, even = record["experts_touched"], record.get("even_experts_touched")
     return f"{touched:.1f} ({even:.1f})" if even else f"{touched:.1f}"

@@ -1,6 +1,5 @@
 """`mojax bench`."""
 
-import json
 import os
 import re
 import time
@@ -12,8 +11,10 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from rich.console import Console
 from typer import Argument, Option
 
+from mojax import __version__
 from mojax.bench import definitions
-from mojax.bench.definitions import MAX_MODEL_LEN, Record, check_names
+from mojax.bench.definitions import DEFAULT_WORKLOADS, REPEATS, WORKLOADS, check_names
+from mojax.bench.results import Results
 from mojax.cli.flags import EngineFlags, OptionGroup
 from mojax.cli.info import versions
 from mojax.cli.serve import allow_many_connections
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
     from mojax import LLM
     from pallas_kernels.dispatch import Choice
 
-DEFAULTS = {"load_format": "dummy", "dtype": "bfloat16", "enable_prefix_caching": False}
+DEFAULTS = {"load_format": "dummy", "dtype": "bfloat16", "skip_tokenizer_init": True}
 
 
 @dataclass(frozen=True)
@@ -71,17 +72,21 @@ def bench(
     ] = None,
     workloads: Annotated[
         list[str] | None,
-        Option(help="Some of decode, prefill, throughput (the default three) and sampling."),
+        Option(help=f"Some of {', '.join(DEFAULT_WORKLOADS)} (the default) and sampling."),
     ] = None,
     repeats: Annotated[
-        int | None, Option(min=1, help="Runs of each decode and prefill timing (3).")
+        int | None, Option(min=1, help="Runs of which the best is taken (2).")
     ] = None,
     batches: Annotated[
-        str | None, Option(metavar="N,...", help="The decode workload's batch sizes (1,8,32,128).")
+        str | None,
+        Option(metavar="N,...", help="The decode workload's batch sizes (1,4,8,32,128)."),
     ] = None,
     decode_lengths: Annotated[
         str | None,
-        Option(metavar="N,M", help="Decode is timed between answers of these lengths (32,160)."),
+        Option(metavar="N,M", help="Decode is timed between answers of these lengths (24,96)."),
+    ] = None,
+    scale: Annotated[
+        int | None, Option(min=1, help="Divide all other lengths by this, as for a CPU (1).")
     ] = None,
     kernels: Annotated[
         bool, Option("--kernels", help="Measure single operations instead of a model.")
@@ -97,23 +102,24 @@ def bench(
 ) -> None:
     """Measure a model or the kernels against the hardware's floor, or a server under load.
 
-    Weights are random and bfloat16, and prefix caching is off, unless options say otherwise.
+    Weights are random and bfloat16, unless options say otherwise.
     """
     offline = {
         "workloads": workloads or more_workloads,
         "repeats": repeats,
         "batches": batches,
         "decode_lengths": decode_lengths,
+        "scale": scale,
     } | engine.given()
     if load.url is not None:
         others = {"kernels": kernels or None, "operations": operations, "peers": peers}
         _refuse("--url", offline | others)
-        _bench_server(model, load, _Results(out))
+        _bench_server(model, load, Results(out))
     elif given := load.given():
         raise ValueError(f"--{next(iter(given)).replace('_', '-')} needs --url")
     elif kernels:
         _refuse("--kernels", {"MODEL": model} | offline | {"implementation": None})
-        _bench_kernels(_split(operations), _split(peers), engine, _Results(out))
+        _bench_kernels(_split(operations), _split(peers), engine, Results(out))
     elif operations or peers:
         raise ValueError("--operations and --peers need --kernels")
     elif model is None:
@@ -121,71 +127,54 @@ def bench(
     elif more_workloads and not workloads:
         raise ValueError(f"unexpected argument {more_workloads[0]!r}")
     else:
-        names = _split((workloads or ["decode,prefill,throughput"]) + (more_workloads or []))
+        names = _split((workloads or list(DEFAULT_WORKLOADS)) + (more_workloads or []))
+        check_names("workload", names, WORKLOADS)
         sizes = _numbers("--batches", batches, definitions.DECODE_PROMPTS)
         lengths = _numbers("--decode-lengths", decode_lengths, definitions.DECODE_LENGTHS)
-        _bench_model(model, names, repeats or 3, sizes, lengths, engine, _Results(out))
+        settings: dict[str, Any] = {
+            "repeats": repeats or REPEATS,
+            "decode_lengths": lengths,
+            "scale": scale or 1,
+        }
+        definitions.check_settings(**settings)
+        _bench_model(model, names, sizes, settings, engine, Results(out))
 
 
 def start_engine(model: str, engine: EngineFlags, progress: Progress) -> "LLM":
-    """An engine with the benchmark's settings, except where the options give others."""
+    """An engine with random bfloat16 weights, except where the options give others."""
     from mojax import LLM
-    from mojax.models import checkpoint
 
-    folder = checkpoint.resolve(model, revision=engine.revision, weights=False)
-    max_model_len = min(MAX_MODEL_LEN, checkpoint.read_config(folder).max_length)
-    settings: dict[str, Any] = DEFAULTS | {"max_model_len": max_model_len} | engine.given()
-    return LLM(model, skip_tokenizer_init=True, progress=progress, **settings)
-
-
-class _Results:
-    """Records by name, each printed and saved as it comes. A later one replaces its namesake."""
-
-    def __init__(self, path: Path | None) -> None:
-        self.records: dict[str, Record] = {}
-        self._path = path
-        if path:
-            check_writable(path)
-
-    def add(self, name: str, record: Record) -> None:
-        self.records[name] = record
-        if self._path:
-            self._path.write_text(json.dumps(self.records, indent=2) + "\n")
-        print(f"RESULT {name}: {json.dumps(record)}", flush=True)
+    return LLM(model, progress=progress, **DEFAULTS | engine.given())
 
 
 def _bench_model(
     model: str,
     workloads: list[str],
-    repeats: int,
     batches: list[int],
-    decode_lengths: list[int],
+    settings: dict[str, Any],
     engine: EngineFlags,
-    results: _Results,
+    results: Results,
 ) -> None:
     start = time.perf_counter()
     from mojax.bench import Bench, table
-    from mojax.bench.workloads import WORKLOADS
     from pallas_kernels.dispatch import record_choices
 
-    check_names("workload", workloads, WORKLOADS)
-    definitions.check_decode_lengths(decode_lengths)
     with Progress() as progress, record_choices() as choices:
         llm = start_engine(model, engine, progress)
         llm.warmup()
     startup_seconds = time.perf_counter() - start
 
-    runner = Bench(llm, repeats=repeats, decode_lengths=decode_lengths)
+    runner = Bench(llm, **settings)
     floors = runner.floors
     setup = {
         "model": Path(model).resolve().name,
+        "dtype": llm.model.dtype.name,
         "quantization": llm.model.quantization,
         "engine_args": engine.given(),
         "startup_seconds": startup_seconds,
         **_describe(llm, choices),
-        "repeats": repeats,
+        **settings,
         "batches": batches,
-        "decode_lengths": decode_lengths,
         "ceilings": vars(floors.ceilings),
         "offloaded_layers": floors.offloaded_layers,
         "link_bytes_per_s": floors.link_bytes_per_s if floors.offloaded_layers else None,
@@ -194,10 +183,11 @@ def _bench_model(
     for name, record in runner.run(workloads, batches):
         results.add(name, record)
     Console(width=100).print(table(results.records))
+    results.check()
 
 
 def _bench_kernels(
-    operations: list[str], peers: list[str], engine: EngineFlags, results: _Results
+    operations: list[str], peers: list[str], engine: EngineFlags, results: Results
 ) -> None:
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # torch shares the card
     import jax
@@ -225,11 +215,10 @@ def _bench_kernels(
         ):
             results.add(name, record)
     Console(width=110).print(kernels.table(results.records))
-    if failed := [name for name, record in results.records.items() if "error" in record]:
-        raise ValueError(f"{len(failed)} cases failed, first {failed[0]}: see their RESULT lines")
+    results.check()
 
 
-def _bench_server(model: str | None, options: LoadOptions, results: _Results) -> None:
+def _bench_server(model: str | None, options: LoadOptions, results: Results) -> None:
     from mojax.bench import serving
 
     fields = options.given()
@@ -264,15 +253,6 @@ def _numbers(option: str, value: str | None, default: Iterable[int]) -> list[int
     return [int(number) for number in value.split(",")]
 
 
-def check_writable(path: Path) -> None:
-    """Fail before the minutes of work, yet keep an earlier result until there is a new one."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    existed = path.exists()
-    path.open("a").close()
-    if not existed:
-        path.unlink()
-
-
 def _describe(llm: "LLM", choices: "list[Choice]") -> dict[str, Any]:
     """The device, and what the engine chose."""
     import jax
@@ -281,12 +261,12 @@ def _describe(llm: "LLM", choices: "list[Choice]") -> dict[str, Any]:
         return ", ".join(sorted({c.implementation for c in choices if word in c.operation}))
 
     stats = llm.stats()
-    limits = ("kv_cache_tokens", "max_num_batched_tokens", "max_num_seqs", "max_model_len")
+    limits = ("max_num_batched_tokens", "max_num_seqs", "max_model_len")
     return {
         "gpu": jax.devices()[0].device_kind,
         "attention_backend": backend("attention"),
         "moe_backend": backend("moe"),
         "kernels": sorted({f"{c.operation}: {c.implementation} ({c.reason})" for c in choices}),
-        **{name: stats[name] for name in limits},
-        "versions": versions("jax", "jaxlib", "flax"),
+        **{name: stats[name] for name in ("kv_cache_tokens", "kv_cache_dtype", *limits)},
+        "versions": {"mojax": __version__} | versions("jax", "jaxlib", "flax"),
     }

@@ -7,7 +7,8 @@ from typing import Annotated
 from rich.console import Console
 from typer import Argument, Option
 
-from mojax.cli.bench import check_writable, start_engine
+from mojax.bench.results import check_writable
+from mojax.cli.bench import start_engine
 from mojax.cli.flags import EngineFlags
 from mojax.cli.terminal import Progress, note
 

@@ -27,6 +27,8 @@ def test_qwen3_on_an_h100():
     config = read_config(CONFIGS / "qwen3-30b-a3b")
     assert [round(decode_ms(config, batch), 1) for batch in PROMPTS] == [2.0, 8.6, 18.3, 20.9]
     assert round(8192 / floors.Floors(config, 2, H100).compute_seconds(8192), -2) == 83_600
+    scoring = floors.Floors(config, 2, H100).compute_seconds(1500, prompts=12, scored=True)
+    assert round(12 * 1500 / scoring, -3) == 109_000
 
 
 def test_mixtral_on_an_h100_in_fp8():

@@ -1,8 +1,7 @@
-"""The scripts in benchmarks/. vLLM is stood in for by a mock that records what it is asked."""
+"""benchmarks/vllm_gpu.py. vLLM is stood in for by a mock that records what it is asked."""
 
 import json
 import os
-import random
 import subprocess
 import sys
 from pathlib import Path
@@ -11,44 +10,94 @@ from unittest.mock import MagicMock, Mock
 
 import pytest
 
-from benchmarks import chart, vllm_gpu
+from benchmarks import vllm_gpu
+from benchmarks.comparison import SAME_SETUP, read
+from mojax.bench.definitions import Workloads
+from tests.bench.recorder import LIMITS, Recorder
 
 
 @pytest.fixture
-def engine(monkeypatch):
-    def generate(prompts, params, use_tqdm):
-        return [Bag(outputs=[Bag(token_ids=[i] * p.max_tokens)]) for i, p in enumerate(params)]
+def vllm(monkeypatch, tmp_path):
+    def collective_rpc(method):
+        assert hasattr(vllm_gpu.Worker, method)
+        assert not llm.calls
+        return [{"gpu": "H100", "quantization": None}]
 
-    llm = Mock(generate=Mock(side_effect=generate))
-    llm.collective_rpc.return_value = [{"gpu": "H100", "quantization": None}]
-    llm.llm_engine.vllm_config.model_config.get_vocab_size.return_value = 1000
-    llm.llm_engine.vllm_config.cache_config = Bag(block_size=16, num_gpu_blocks=3000)
-    monkeypatch.setitem(sys.modules, "vllm", Bag(LLM=lambda **options: llm, SamplingParams=Bag))
-    monkeypatch.setattr(vllm_gpu, "metadata", Bag(version=lambda name: "0.26.0"))
+    llm = Recorder()
+    config = Bag(
+        cache_config=Bag(block_size=16, kv_cache_size_tokens=LIMITS["kv_cache_tokens"]),
+        scheduler_config=Bag(max_num_seqs=256, max_num_batched_tokens=8192),
+        model_config=Bag(max_model_len=40960, get_vocab_size=lambda: 1000),
+    )
+    llm.llm_engine, llm.collective_rpc = Bag(vllm_config=config), Mock(side_effect=collective_rpc)
+    module = Bag(LLM=Mock(return_value=llm), SamplingParams=dict, __version__="0.36.0")
+    monkeypatch.setitem(sys.modules, "vllm", module)
     monkeypatch.setattr(os, "environ", os.environ.copy())
-    return llm
+    (tmp_path / "config.json").write_text("{}")
+    return module
 
 
-@pytest.fixture
-def results(engine, tmp_path):
-    (tmp_path / "config.json").touch()
-    vllm_gpu.main([str(tmp_path), "--out", str(tmp_path / "vllm.json"), "--repeats=2"])
-    return json.loads((tmp_path / "vllm.json").read_text())
+def run(folder, *options):
+    vllm_gpu.main([str(folder), f"--out={folder / 'vllm.json'}", "--scale=50", *options])
+    return read(folder / "vllm.json", "vllm")
 
 
-def test_vllm_gets_the_prompts_and_reports_the_keys_of_mojax_bench(engine, results):
-    calls = [call.args for call in engine.generate.call_args_list[:4]]
-    rng = random.Random(1)
-    assert [(prompts, params.max_tokens) for prompts, [params] in calls] == [
-        ([{"prompt_token_ids": rng.choices(range(1000), k=1024)}], n) for n in (32, 32, 160, 160)
-    ]
-    assert all(hasattr(vllm_gpu.Worker, c.args[0]) for c in engine.collective_rpc.call_args_list)
+def test_vllm_gets_the_requests_of_mojax_bench(vllm, tmp_path):
+    results, ours = run(tmp_path), Recorder()
+    names = [name for name, _ in Workloads(ours, dict, 1000, LIMITS, scale=50).run()]
+    assert list(results) == ["setup", *names]
+    assert vllm.LLM.return_value.calls == ours.calls
+    vllm.LLM.return_value.collective_rpc.assert_any_call("mojax_draw_weights")
+    assert results["setup"].keys() >= set(SAME_SETUP)
+    assert results["setup"]["kv_cache_tokens"] == LIMITS["kv_cache_tokens"]
     short, long = results["decode_batch_8"]["seconds"]
-    assert results["decode_batch_8"]["ms_per_step"] == 1000 * (long - short) / 128
+    assert results["decode_batch_8"]["ms_per_step"] == 1000 * (long - short) / 72
     assert results["decode_batch_8"]["distinct_last_tokens"] == 8
-    assert "has 48000" in results["decode_batch_128"]["skipped"]
-    assert len(results["prefill"]["seconds"]) == 2
-    assert results["throughput"]["output_tokens"] == 144160
+
+
+@pytest.mark.parametrize(
+    ("config", "flags", "chosen"),
+    [
+        ({}, [], {"moe_backend": "triton"}),
+        ({}, ['--engine-args={"moe_backend": "auto"}'], {"moe_backend": "auto"}),
+        ({"quantization_config": {}}, [], {}),
+        (
+            {},
+            ["--quantization=fp8"],
+            {"quantization": "fp8_per_channel", "enable_flashinfer_autotune": False},
+        ),
+    ],
+)
+def test_vllm_keeps_its_defaults_but_stays_offline(vllm, tmp_path, config, flags, chosen):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    run(tmp_path, "--workloads=scoring", *flags)
+    assert vllm.LLM.call_args.kwargs == chosen | {
+        "load_format": "dummy",
+        "skip_tokenizer_init": True,
+        "dtype": "bfloat16",
+        "kv_cache_dtype": "auto",
+        "cpu_offload_gb": 0,
+        "worker_extension_cls": "vllm_gpu.Worker",
+    }
+    assert (os.environ["HF_HUB_OFFLINE"], os.environ["VLLM_USE_FLASHINFER_SAMPLER"]) == ("1", "0")
+
+
+def test_each_row_is_saved_as_it_comes_and_a_failure_fails_the_script(vllm, tmp_path):
+    def generate(*arguments, **options):
+        raise RuntimeError(f"saved {list(read(tmp_path / 'vllm.json', 'vllm'))}")
+
+    vllm.LLM.return_value.generate = generate
+    with pytest.raises(SystemExit, match="1"):
+        run(tmp_path, "--workloads", "turns", "scoring")
+    error = read(tmp_path / "vllm.json", "vllm")["scoring"]["error"]
+    assert error == "RuntimeError: saved ['setup', 'turns']"
+
+
+@pytest.mark.parametrize("flag", ["--repeats=0", "--batches=0", "--decode-lengths=8,8"])
+def test_mistakes_are_refused_before_vllm_starts(vllm, tmp_path, flag):
+    with pytest.raises(SystemExit, match="1"):
+        run(tmp_path, flag)
+    vllm.LLM.assert_not_called()
 
 
 @pytest.mark.parametrize("embedding", ["model.embed_tokens.weight", "model.embedding.weight"])
@@ -57,7 +106,7 @@ def test_vllms_embedding_and_experts_are_redrawn_or_missed_aloud(embedding, monk
 
     def deviations(names):
         worker, parameters = vllm_gpu.Worker(), {name: Mock(data=Mock(ndim=2)) for name in names}
-        worker.get_model = lambda: Bag(named_parameters=parameters.items)
+        worker.model_runner = Bag(get_model=lambda: Bag(named_parameters=parameters.items))
         worker.mojax_draw_weights()
         return [p.data.normal_.call_args.kwargs["std"] for p in parameters.values()]
 
@@ -74,33 +123,14 @@ def test_vllms_embedding_and_experts_are_redrawn_or_missed_aloud(embedding, monk
 def test_vllms_quantization_is_that_of_its_experts(dtype, format, monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", Mock(float8_e4m3fn="float8_e4m3fn"))
     down = Bag(dtype=dtype, is_floating_point=lambda: "float" in dtype)
-    model = Bag(modules=list, named_parameters={"experts.w2_weight": down}.items)
-    assert vllm_gpu.Worker.mojax_describe(Mock(get_model=lambda: model))["quantization"] == format
+    modules = [Bag(attn_backend=int), Bag(quant_method=Bag(experts_cls=str)), Bag(attn_backend=1)]
+    model = Bag(modules=modules.copy, named_parameters={"experts.w2_weight": down}.items)
+    described = vllm_gpu.Worker.mojax_describe(Bag(model_runner=Bag(get_model=lambda: model)))
+    assert described["quantization"] == format
+    assert (described["attention_backend"], described["moe_backend"]) == ("int", "str")
 
 
 def test_vllm_script_runs_from_anywhere_without_jax(tmp_path):
     command = [sys.executable, "-S", "-X", "importtime", Path(vllm_gpu.__file__), "--help"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
     assert "mojax.bench.definitions" in done.stderr
-
-
-def test_chart_shows_what_both_measured(results, tmp_path, capsys):
-    ours = {
-        "setup": results["setup"],
-        "decode_batch_1": {"ms_per_step": 3.21, "floor_ms_per_step": 2},
-        "decode_batch_128": {"ms_per_step": 23.45, "floor_ms_per_step": 21},
-        "prefill": {"tokens_per_s": 56789, "floor_tokens_per_s": 83600},
-    }
-    (tmp_path / "mojax.json").write_text(json.dumps(ours))
-    files, out = [str(tmp_path / f"{n}.json") for n in ("mojax", "vllm")], tmp_path / "chart.svg"
-    chart.main([*files, f"--out={out}"])
-    svg = out.read_text()
-    assert all(f">{text}<" in svg for text in ("3.21", "56,789", "vLLM 0.26.0"))
-    assert ">23.45<" not in svg and "Mixed" not in svg
-    with pytest.raises(SystemExit):
-        chart.main([*reversed(files), f"--out={out}"])
-    assert "mojax's file first" in capsys.readouterr().err
-    with pytest.raises(ValueError, match="the gpu differs: H200, H100"):
-        chart.draw(ours | {"setup": ours["setup"] | {"gpu": "H200"}}, results)
-    with pytest.raises(ValueError, match="the quantization differs: fp8, None"):
-        chart.draw(ours | {"setup": ours["setup"] | {"quantization": "fp8"}}, results)
