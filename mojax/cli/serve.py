@@ -3,14 +3,15 @@
 import contextlib
 import os
 import resource
-from dataclasses import dataclass
+from dataclasses import replace
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
 from mojax.cli.flags import EngineFlags, Model, OptionGroup
 from mojax.cli.terminal import Progress
+from mojax.server.server_options import ServerOptions
 
 if TYPE_CHECKING:
     from mojax import LLM
@@ -18,27 +19,8 @@ if TYPE_CHECKING:
 _EXTRA = ("fastapi", "prometheus_client", "pydantic", "uvicorn")
 
 
-@dataclass(frozen=True)
-class ServerOptions(OptionGroup):
-    """The fields of the server's `Settings`."""
-
-    host: Annotated[str | None, Option(help="The address to listen on (127.0.0.1).")] = None
-    port: Annotated[
-        int | None, Option(min=0, max=65535, help="The port (8000); 0 takes a free one.")
-    ] = None
-    api_key: Annotated[
-        str | None, Option(help="The key that clients of /v1 must send; or set MOJAX_API_KEY.")
-    ] = None
-    served_model_name: Annotated[
-        str | None, Option(help="The name that clients ask for (MODEL).")
-    ] = None
-    max_body_bytes: Annotated[int | None, Option(min=1, help="The largest request (4 MiB).")] = None
-    max_queue: Annotated[
-        int | None, Option(min=0, help="Most answers beyond --max-num-seqs (1024).")
-    ] = None
-    drain_seconds: Annotated[
-        int | None, Option(min=0, help="How long open requests may go on after a signal (30).")
-    ] = None
+class ServerFlags(ServerOptions, OptionGroup):
+    """A flag for each of the server's options."""
 
 
 def serve(
@@ -47,7 +29,7 @@ def serve(
     skip_tokenizer_init: Annotated[
         bool, Option("--skip-tokenizer-init", help="Take and give only token ids.")
     ] = False,
-    server: ServerOptions,
+    server: ServerFlags,
     engine: EngineFlags,
 ) -> None:
     """Serve a model over HTTP, with OpenAI's API."""
@@ -55,13 +37,14 @@ def serve(
         raise ValueError(
             f"serving needs {', '.join(missing)}: install the extra with pip install 'mojax[serve]'"
         )
-    from mojax.server import Settings
-    from mojax.server import serve as run
+    from mojax.server import process
 
     # Typer would take an empty variable for an unset one, and leave the server open.
-    key = os.environ.get("MOJAX_API_KEY")
-    given: dict[str, Any] = {"served_model_name": model, "api_key": key} | server.given()
-    settings = Settings(**given)
+    if not server.api_key and (keys := os.environ.get("MOJAX_API_KEY")) is not None:
+        server = replace(server, api_key=list(filter(str.strip, keys.splitlines())) or [""])
+    if server.metrics_key is None:
+        server = replace(server, metrics_key=os.environ.get("MOJAX_METRICS_KEY"))
+    is_own_config = engine.generation_config not in (None, "auto", "vllm")
     allow_many_connections()
 
     def load() -> "LLM":
@@ -71,7 +54,7 @@ def serve(
         return LLM(model, skip_tokenizer_init=skip_tokenizer_init, progress=progress, **options)
 
     with Progress() as progress:
-        run(load, settings)
+        process.serve(model, load, server, caps_answers=is_own_config)
 
 
 def allow_many_connections() -> None:

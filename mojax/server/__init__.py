@@ -1,6 +1,4 @@
-"""An OpenAI-compatible server around an `LLM`. It needs the extra `serve`."""
+"""An OpenAI-compatible server around an `LLM`: see `process.serve`.
 
-from mojax.server.process import serve
-from mojax.server.settings import Settings
-
-__all__ = ["Settings", "serve"]
+All of it but `server_options` needs the extra `serve`.
+"""

@@ -1,6 +1,5 @@
 """The routes."""
 
-import hmac
 import time
 from typing import Any
 
@@ -8,6 +7,7 @@ from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 
+from mojax.server.access import find_key
 from mojax.server.errors import ApiError
 from mojax.server.exchange import Exchange, Service
 from mojax.server.replies import ChatReply, CompletionReply
@@ -26,25 +26,24 @@ def make_app(service: Service) -> FastAPI:
         return {"status": "ready"}
 
     @app.get("/metrics")
-    async def metrics() -> Response:
-        await service.worker.refresh_stats()
-        page = service.metrics.render(service.worker.stats)
+    async def metrics(request: Request) -> Response:
+        options = service.options
+        if options.metrics_key:
+            find_key(request.headers, [options.metrics_key])
+        # Keys keep clients apart, so they may not read about each other's prompts here either.
+        of_prompts = bool(options.metrics_key or not options.api_key)
+        page = service.metrics.render(await service.worker.read_stats(), of_prompts=of_prompts)
         return Response(page, media_type=CONTENT_TYPE_LATEST)
 
     return app
 
 
 def _openai_routes(service: Service) -> APIRouter:
-    settings, worker, started = service.settings, service.worker, int(time.time())
+    keys, worker, started = service.options.api_key, service.worker, int(time.time())
 
     async def check_key(request: Request) -> None:
-        if settings.api_key is None:
-            return
-        scheme, _, key = request.headers.get("authorization", "").partition(" ")
-        same = hmac.compare_digest(key.strip().encode("latin-1"), settings.api_key.strip().encode())
-        if not same or scheme.lower() != "bearer":
-            message = "the API key is missing or wrong: send it as 'Authorization: Bearer KEY'"
-            raise ApiError(401, message, code="invalid_api_key")
+        if keys:
+            request.state.key = find_key(request.headers, keys)
 
     routes = APIRouter(prefix="/v1", dependencies=[Depends(check_key)])
 
@@ -58,7 +57,7 @@ def _openai_routes(service: Service) -> APIRouter:
 
     @routes.get("/models")
     async def models() -> dict[str, Any]:
-        return {"object": "list", "data": [await model(settings.served_model_name)]}
+        return {"object": "list", "data": [await model(service.model_name)]}
 
     @routes.get("/models/{name:path}")
     async def model(name: str) -> dict[str, Any]:
@@ -69,7 +68,7 @@ def _openai_routes(service: Service) -> APIRouter:
             "object": "model",
             "created": started,
             "owned_by": "mojax",
-            "max_model_len": worker.stats["max_model_len"],
+            "max_model_len": worker.engine.limits.max_model_len,
             "vocab_size": worker.vocab_size,
         }
 

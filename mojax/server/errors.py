@@ -20,7 +20,7 @@ class ApiError(Exception):
 
     def body(self) -> dict[str, Any]:
         """The JSON of a response, or of a stream's last event."""
-        kinds = {401: "authentication_error", 429: "rate_limit_error"}
+        kinds = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
         kind = kinds.get(self.status, "invalid_request_error")
         return {
             "error": {

@@ -17,11 +17,12 @@ from mojax.server.errors import ApiError
 from mojax.server.metrics import Metrics
 from mojax.server.protocol import Body
 from mojax.server.replies import Reply
-from mojax.server.settings import UPLOAD_SECONDS, Settings
+from mojax.server.server_options import ServerOptions
 from mojax.server.worker import Worker
 from mojax.text.prompts import Prompt
 
 _CLIENT_LEFT = 499
+_UPLOAD_SECONDS = 60
 _LARGE_BODY = 64 * 2**10  # bytes: tens of milliseconds of tokenizing
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -33,19 +34,22 @@ _STREAM_HEADERS = [
 class Service:
     """What all requests share."""
 
-    def __init__(self, settings: Settings, worker: Worker, metrics: Metrics) -> None:
-        self.settings = settings
+    def __init__(
+        self, model: str, options: ServerOptions, worker: Worker, metrics: Metrics
+    ) -> None:
+        self.model_name = options.served_model_name or model
+        self.options = options
         self.worker = worker
         self.metrics = metrics
         # Large bodies take turns on a thread of their own. That bounds the tokenizer's memory,
-        # and no small request waits behind them.
+        # and no small request waits behind them. The tokenizer lets go of the GIL; JSON does not.
         self.small_bodies = ThreadPoolExecutor(2, "mojax-read")
         self.large_bodies = ThreadPoolExecutor(1, "mojax-read-large")
         self.large_replies = ThreadPoolExecutor(1, "mojax-write")
 
     def check_model(self, name: str | None) -> None:
         """Refuse another model's name."""
-        if name not in (None, served := self.settings.served_model_name):
+        if name not in (None, served := self.model_name):
             message = f"the model {name!r:.100} does not exist: this server has {served!r}"
             raise ApiError(404, message, code="model_not_found", param="model")
 
@@ -81,14 +85,15 @@ class Exchange(Response):
             self._status = 500
             raise
         finally:
+            scope["state"].pop("job", None)  # The scope lives as long as an idle connection.
             self._service.metrics.requests.labels(self._status).inc()
 
     async def _upload(self, request: Request) -> bytes:
-        limit = self._service.settings.max_body_bytes
+        limit = self._service.options.max_body_bytes
         data = bytearray()
         if int(request.headers.get("content-length", 0)) <= limit:
             try:
-                async with asyncio.timeout(UPLOAD_SECONDS):
+                async with asyncio.timeout(_UPLOAD_SECONDS):
                     async for part in request.stream():
                         data += part
                         if len(data) > limit:
@@ -96,18 +101,19 @@ class Exchange(Response):
                     else:
                         return bytes(data)
             except TimeoutError:
-                raise ApiError(408, f"the body did not arrive in {UPLOAD_SECONDS} s") from None
+                raise ApiError(408, f"the body did not arrive in {_UPLOAD_SECONDS} s") from None
         message = f"the body is larger than the limit of {limit:,} bytes (max_body_bytes)"
         raise ApiError(413, message, code="request_too_large")
 
     async def _answer(self, data: bytes, scope: Scope, receive: Receive, send: Send) -> None:
         service, loop = self._service, asyncio.get_running_loop()
         threads = service.large_bodies if len(data) > _LARGE_BODY else service.small_bodies
-        arrival = time.perf_counter()
+        arrival, key = time.perf_counter(), scope["state"].get("key")
         with service.worker.preparing():
-            body, prompts, params = await loop.run_in_executor(threads, self._prepare, data)
+            body, prompts, params = await loop.run_in_executor(threads, self._prepare, data, key)
         with service.worker.running(prompts, params, streamed=body.stream, arrival=arrival) as job:
-            name, tokenizer = service.settings.served_model_name, service.worker.engine.tokenizer
+            scope["state"]["job"] = job
+            name, tokenizer = service.model_name, service.worker.engine.tokenizer
             reply = self._kind(body, job, name, tokenizer)
             if job.streamed:
                 await self._stream(reply, send)
@@ -120,18 +126,20 @@ class Exchange(Response):
         await response(scope, receive, send)
         self._status = response.status_code
 
-    def _prepare(self, data: bytes) -> tuple[Body, list[Prompt], SamplingParams]:
+    def _prepare(self, data: bytes, key: int | None) -> tuple[Body, list[Prompt], SamplingParams]:
         """Parse, check and tokenize, on a thread."""
         service, worker = self._service, self._service.worker
         body = self._kind.BODY.parse(data)
         service.check_model(body.model)
         try:
-            params, max_model_len = body.params(), worker.stats["max_model_len"]
+            params = body.params(worker.sampling_defaults, worker.longest_answer)
+            max_model_len, salt = worker.engine.limits.max_model_len, body.salt(key)
             prompts = body.prompts(worker.engine.tokenizer, max_model_len)
+            prompts = [prompt._replace(cache_salt=salt) for prompt in prompts]
             params = body.fit_logprobs(params, prompts, max_model_len)
             for prompt in prompts:
                 worker.engine.check(prompt, params)
-        except (ValueError, RecursionError) as error:  # the second from quoting a deep value
+        except ValueError as error:
             raise ApiError(400, str(error)) from None
         return body, prompts, params
 

@@ -9,6 +9,8 @@ from mojax.outputs import FinishReason
 from mojax.server.errors import ApiError
 from mojax.text.prompts import Prompt
 
+_TOKEN_BYTES, _LOGPROB_BYTES = 64, 256  # roughly, as Python's objects
+
 
 @dataclass(eq=False, slots=True)
 class Choice:
@@ -46,6 +48,17 @@ class Job:
         self.error: ApiError | None = None
         self.changed = asyncio.Event()
         self._n = len(groups[0])
+
+    @property
+    def nbytes(self) -> int:
+        """About how much memory the prompts and the answers take."""
+        tokens = logprobs = 0
+        for choice in self.choices:
+            answer = choice.request.answer
+            tokens += choice.request.prompt_length + choice.count
+            if (top := answer.params.logprobs) is not None:
+                logprobs += (1 + top) * (choice.count + len(answer.prompt_logprobs))
+        return tokens * _TOKEN_BYTES + logprobs * _LOGPROB_BYTES
 
     def first_of(self, choice: Choice) -> Choice:
         """The first choice of the same prompt, which is the one that scores the prompt."""

@@ -3,23 +3,26 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.exposition import generate_latest
 from prometheus_client.registry import Collector
 
 # From 1 ms to 750 s.
 _SECONDS = [round(step * 10.0**power, 4) for power in range(-3, 3) for step in (1, 2, 3, 5, 7.5)]
-# By their keys in `LLM.stats()`.
+# By their keys in `Worker.read_stats()`.
 _GAUGES = {
     "running": "Answers in the batch.",
     "waiting": "Answers in the queue.",
     "total_pages": "Pages in the cache.",
     "free_pages": "Pages that no answer holds.",
+    "step_seconds": "How long the present step has taken so far.",
 }
-_COUNTERS = {
+_PROMPT_COUNTERS = {
     "prompt_tokens": "Prompt tokens admitted.",
     "cached_tokens": "Prompt tokens found in the prefix cache.",
+}
+_COUNTERS = {
     "generated_tokens": "Tokens sampled.",
     "preemptions": "Answers set back for lack of pages.",
     "steps": "Steps of the engine.",
@@ -32,6 +35,7 @@ class Metrics(Collector):
 
     def __init__(self) -> None:
         self._stats: Mapping[str, Any] = {}
+        self._of_prompts = False
         self._registry = registry = CollectorRegistry()
         registry.register(self)
         ProcessCollector(registry=registry)
@@ -48,10 +52,22 @@ class Metrics(Collector):
             ["status"],
             registry=registry,
         )
+        self.dropped = Counter(
+            "mojax_dropped_connections",
+            "Connections that the server ended, as idle or for a reply left unread.",
+            ["reason"],
+            registry=registry,
+        )
+        self.unread = Gauge(
+            "mojax_unread_bytes", "Memory held until clients read or send.", registry=registry
+        )
 
-    def render(self, stats: Mapping[str, Any]) -> bytes:
-        """The page, with these stats of the engine: none while it loads."""
-        self._stats = stats
+    def render(self, stats: Mapping[str, Any], *, of_prompts: bool) -> bytes:
+        """The page, with these stats of the engine: none while it loads.
+
+        The counters `of_prompts` give away a prompt's length, and its routing confirms a guess.
+        """
+        self._stats, self._of_prompts = stats, of_prompts
         return generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
@@ -61,8 +77,10 @@ class Metrics(Collector):
             yield GaugeMetricFamily(f"mojax_{name}", meaning, stats[name])
         used = 1 - stats["free_pages"] / stats["total_pages"]
         yield GaugeMetricFamily("mojax_cache_usage_ratio", "The share of pages held.", used)
-        for name, meaning in _COUNTERS.items():
+        for name, meaning in (_COUNTERS | (_PROMPT_COUNTERS if self._of_prompts else {})).items():
             yield CounterMetricFamily(f"mojax_{name}", meaning, stats[name])
+        if not self._of_prompts:
+            return
         by_expert = map(sum, zip(*stats.get("tokens_per_expert", ())))  # over the layers
         for label, counts in ("expert", by_expert), ("device", stats.get("tokens_per_device", ())):
             meaning = f"Tokens routed to each {label}, over all layers."

@@ -10,34 +10,40 @@ import socket
 import sys
 from collections.abc import Callable
 from types import FrameType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import uvicorn
 
+from mojax.server.access import BrowserGuard
 from mojax.server.app import make_app
+from mojax.server.connections import ClientConnection, sweep
 from mojax.server.errors import ApiError
 from mojax.server.exchange import Service
 from mojax.server.metrics import Metrics
-from mojax.server.settings import Settings
+from mojax.server.server_options import ServerOptions
 from mojax.server.worker import Worker
 
 if TYPE_CHECKING:
     from mojax.llm import LLM
 
 _GRACE_SECONDS = 2  # for last words to reach clients, and for the engine to end its step
-_KEEP_ALIVE_SECONDS = 75  # longer than clients keep a connection, so that they close it first
+_WATCH_SECONDS = 0.25
 _SWITCH_SECONDS = 0.0005
 
 
-def serve(load: Callable[[], LLM], settings: Settings) -> None:
+def serve(
+    model: str, load: Callable[[], LLM], options: ServerOptions, *, caps_answers: bool = False
+) -> None:
     """Serve the model that `load` returns until a signal comes. Call it from the main thread.
 
     The port is open while the model loads. What goes wrong in loading is raised here.
+    With `caps_answers`, the model's default for `max_tokens` is also the most that a request gets.
     """
     metrics = Metrics()
-    worker = Worker(load, metrics, settings.max_queue)
-    server = _Server(Service(settings, worker, metrics))
-    with _listen(settings) as listener:
+    worker = Worker(load, metrics, options, caps_answers=caps_answers)
+    with _listen(options) as listener:
+        on_loopback = ipaddress.ip_address(listener.getsockname()[0]).is_loopback
+        server = _Server(Service(model, options, worker, metrics), on_loopback=on_loopback)
         # The engine lets go of the GIL several times a step. By default it could wait 5 ms each
         # time to get it back, while the device runs dry.
         sys.setswitchinterval(_SWITCH_SECONDS)
@@ -53,8 +59,8 @@ def serve(load: Callable[[], LLM], settings: Settings) -> None:
         os._exit(0)  # A normal exit would wait for threads that compile or download.
 
 
-def _listen(settings: Settings) -> socket.socket:
-    host, port = settings.host, settings.port
+def _listen(options: ServerOptions) -> socket.socket:
+    host, port = options.host, options.port
     try:
         found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
         family, *_, address = min(found, key=lambda each: each[0] != socket.AF_INET)
@@ -68,20 +74,22 @@ def _listen(settings: Settings) -> socket.socket:
 class _Server(uvicorn.Server):
     """The first signal closes the port and lets open requests finish. A second ends them."""
 
-    def __init__(self, service: Service) -> None:
-        self._settings, self._worker = service.settings, service.worker
+    def __init__(self, service: Service, *, on_loopback: bool) -> None:
+        self._service, self._worker, options = service, service.worker, service.options
+        self._is_exposed = not (on_loopback or options.api_key)
         self._loop: asyncio.AbstractEventLoop | None = None
-        self._patience = service.settings.drain_seconds
+        self._patience = options.drain_seconds
         self.interrupted = False
         config = uvicorn.Config(
-            make_app(service),
+            BrowserGuard(make_app(service), options, on_loopback=on_loopback),
+            http=ClientConnection,
             loop="asyncio",  # uvloop would keep the GIL through all of a step's writes
             ws="none",
             lifespan="off",
             log_config=None,
             access_log=False,
             proxy_headers=False,
-            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+            timeout_keep_alive=options.idle_seconds,
         )
         super().__init__(config)
 
@@ -91,11 +99,22 @@ class _Server(uvicorn.Server):
         host, port = sockets[0].getsockname()[:2]
         url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
         _say(f"Listening on {url}")
-        if self._settings.api_key is None and not ipaddress.ip_address(host).is_loopback:
+        if self._is_exposed:
             _say("warning: there is no --api-key, so whoever can reach this port may use the model")
         self._loop = asyncio.get_running_loop()
-        ready = f"Ready: {self._settings.served_model_name} at {url}/v1"
+        ready = f"Ready: {self._service.model_name} at {url}/v1"
         self._worker.start(lambda: _say(ready), self._engine_died)
+        self._watch(was_stalled=False)
+
+    def _watch(self, was_stalled: bool) -> None:
+        options, is_stalled = self._service.options, self._worker.is_stalled
+        asyncio.get_running_loop().call_later(_WATCH_SECONDS, self._watch, is_stalled)
+        if is_stalled and not was_stalled:
+            _say(f"warning: a step has taken over {options.stall_seconds} s, so requests get a 503")
+        elif was_stalled and not is_stalled:
+            _say("The step has ended, and requests are taken again.")
+        connections = cast(set[ClientConnection], self.server_state.connections)
+        sweep(connections, options, self._service.metrics)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         self.interrupted |= sig == signal.SIGINT

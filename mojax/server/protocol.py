@@ -3,7 +3,9 @@
 Types are checked here, and ranges by `SamplingParams`. A field that is null counts as absent.
 """
 
+import hashlib
 import json
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Annotated, Any, Literal, Self
 
@@ -11,9 +13,14 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 
 from mojax.params import MAX_LOGPROBS, MAX_STOP_TOKEN_IDS, SamplingParams
 from mojax.server.errors import ApiError
-from mojax.server.settings import MAX_CHOICES, MAX_REPLY_LOGPROBS, MAX_STOP_LENGTH, MAX_STOPS
 from mojax.text import Tokenizer
 from mojax.text.prompts import Prompt, read_conversation, read_prompt, split_prompts
+
+MAX_CHOICES = 128  # prompts times n
+MAX_NESTING = 64  # lists and objects, one inside another
+MAX_REPLY_LOGPROBS = 1_000_000  # about a gigabyte, while the reply is written
+MAX_STOPS = 16
+MAX_STOP_LENGTH = 256  # characters
 
 # These change no answer.
 _IGNORED = {
@@ -21,13 +28,10 @@ _IGNORED = {
     "metadata",
     "parallel_tool_calls",
     "prediction",
-    "prompt_cache_key",
     "prompt_cache_options",
     "prompt_cache_retention",
-    "safety_identifier",
     "service_tier",
     "store",
-    "user",
 }
 # What we lack, with the values that do not ask for it.
 _HARMLESS: dict[str, list[Any]] = {
@@ -107,10 +111,6 @@ class _Sampling(_Object):
     def _listed(cls, stop: Any) -> Any:
         return [stop] if isinstance(stop, str) else stop
 
-    def _params(self, **more: Any) -> SamplingParams:
-        given = self.model_fields_set.intersection(_Sampling.model_fields)
-        return SamplingParams(**{name: getattr(self, name) for name in given}, **more)
-
 
 class Body(_Sampling):
     """What both endpoints take."""
@@ -119,23 +119,49 @@ class Body(_Sampling):
     stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()
     return_token_ids: bool = False
+    cache_salt: str | None = Field(None, min_length=1)
+    prompt_cache_key: str | int | None = None
+    safety_identifier: str | int | None = None
+    user: str | int | None = None
 
     @classmethod
     def parse(cls, data: bytes) -> Self:
         """Read a request's bytes."""
         try:
-            return cls.read(json.loads(data))
-        except (ValueError, RecursionError) as error:
+            fields = json.loads(data)
+            _check_nesting(fields)
+        except RecursionError:
+            message = f"the body's JSON is nested more than {MAX_NESTING} deep"
+            raise ApiError(400, message) from None
+        except ValueError as error:
             raise ApiError(400, f"the body is not valid JSON: {error}") from None
+        return cls.read(fields)
 
     @field_validator("stream_options", mode="before")
     @classmethod
     def _options(cls, options: Any) -> _StreamOptions:
         return _StreamOptions.read(options, "stream_options.")
 
-    def params(self) -> SamplingParams:
-        """How to answer each prompt."""
+    @property
+    def length(self) -> int | None:
+        """The longest answer that the request asks for, if it says."""
         raise NotImplementedError
+
+    def params(self, defaults: Mapping[str, Any], longest: int | None = None) -> SamplingParams:
+        """How to answer each prompt: the request's fields, and the model's for the rest."""
+        given = self.model_fields_set.intersection(_Sampling.model_fields)
+        fields = {**defaults, **{name: getattr(self, name) for name in given}, **self._scoring()}
+        if (length := self.length) is None and "max_tokens" in defaults:
+            length = max(defaults["max_tokens"], self.min_tokens or 0)
+        if length and longest:
+            length = min(length, longest)
+        fields["max_tokens"] = length
+        return SamplingParams(**fields)
+
+    def salt(self, key: int | None) -> str:
+        """Names the prefix cache of a client that bore this key. JSON keeps the parts apart."""
+        parts = key, self.cache_salt, self.prompt_cache_key, self.safety_identifier, self.user
+        return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
 
     def prompts(self, tokenizer: Tokenizer | None, max_model_len: int) -> list[Prompt]:
         """The prompts, tokenized. That can take seconds."""
@@ -148,7 +174,10 @@ class Body(_Sampling):
         if params.logprobs is None:
             return params
         each = params.n * (1 + params.logprobs)
-        most = params.max_tokens or max(MAX_REPLY_LOGPROBS // each, params.min_tokens)
+        fitting = max(MAX_REPLY_LOGPROBS // each, params.min_tokens)
+        most = params.max_tokens or fitting
+        if self.length is None:
+            most = min(most, fitting)
         lengths = [len(prompt.token_ids) for prompt in prompts]
         tokens = sum(min(most, max_model_len - length) for length in lengths)
         if params.prompt_logprobs is not None:
@@ -162,6 +191,10 @@ class Body(_Sampling):
                 param="logprobs",
             )
         return replace(params, max_tokens=most)
+
+    def _scoring(self) -> dict[str, int | None]:
+        """The log-probs that it asks for, as `SamplingParams` takes them."""
+        raise NotImplementedError
 
     def _check_choices(self, prompts: int) -> None:
         if prompts * self.n > MAX_CHOICES:
@@ -177,17 +210,17 @@ class CompletionBody(Body):
     """`POST /v1/completions`."""
 
     prompt: Any
-    max_tokens: int = 16
+    max_tokens: int = 16  # whatever the model's default, as in vLLM
     logprobs: _TopCount | None = None
     echo: bool = False
 
-    def params(self) -> SamplingParams:
-        return self._params(
-            # To score a prompt alone takes one token, which the reply leaves out.
-            max_tokens=1 if self.echo and self.max_tokens == 0 else self.max_tokens,
-            logprobs=self.logprobs,
-            prompt_logprobs=self.logprobs if self.echo else None,
-        )
+    @property
+    def length(self) -> int:
+        # To score a prompt alone takes one token, which the reply leaves out.
+        return 1 if self.echo and self.max_tokens == 0 else self.max_tokens
+
+    def _scoring(self) -> dict[str, int | None]:
+        return {"logprobs": self.logprobs, "prompt_logprobs": self.logprobs if self.echo else None}
 
     def prompts(self, tokenizer: Tokenizer | None, max_model_len: int) -> list[Prompt]:
         prompts = split_prompts(self.prompt)
@@ -210,13 +243,14 @@ class ChatBody(Body):
     top_logprobs: _TopCount = 0
     chat_template_kwargs: dict[str, Any] = Field({})
 
-    def params(self) -> SamplingParams:
+    @property
+    def length(self) -> int | None:
+        return self.max_completion_tokens or self.max_tokens
+
+    def _scoring(self) -> dict[str, int | None]:
         if self.top_logprobs and not self.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs=true", param="top_logprobs")
-        return self._params(
-            max_tokens=self.max_completion_tokens or self.max_tokens,
-            logprobs=self.top_logprobs if self.logprobs else None,
-        )
+        return {"logprobs": self.top_logprobs if self.logprobs else None}
 
     def prompts(self, tokenizer: Tokenizer | None, max_model_len: int) -> list[Prompt]:
         self._check_choices(1)
@@ -234,6 +268,20 @@ class ChatBody(Body):
             named = {} if given.name is None else {"name": given.name}
             messages.append({"role": role, "content": given.content, **named})
         return [read_conversation(messages, tokenizer, self.chat_template_kwargs, max_model_len)]
+
+
+def _check_nesting(fields: Any) -> None:
+    """Raise as the parser does at its own, far deeper limit."""
+    level: list[Any] = [[fields]]
+    for _ in range(MAX_NESTING + 1):
+        level = [
+            value
+            for outer in level
+            for value in (outer.values() if isinstance(outer, dict) else outer)
+            if isinstance(value, (list, dict))
+        ]
+    if level:
+        raise RecursionError
 
 
 def _need(tokenizer: Tokenizer | None, purpose: str) -> None:

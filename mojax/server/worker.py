@@ -24,12 +24,14 @@ from mojax.server.errors import ApiError
 from mojax.server.jobs import Choice, Job
 from mojax.server.metrics import Metrics
 from mojax.server.pacing import Pacer
+from mojax.server.server_options import ServerOptions
 from mojax.text.prompts import Prompt
 
 if TYPE_CHECKING:
     from mojax.llm import LLM
 
 _STATS_SECONDS = 1  # how long a reader of the stats waits for a step to end
+_SNAPSHOT_SECONDS = 0.1  # how much older than a step that hangs the stats may be
 
 
 class Worker:
@@ -38,14 +40,27 @@ class Worker:
     engine: Engine
     _loop: asyncio.AbstractEventLoop
     vocab_size: int
+    sampling_defaults: dict[str, Any]
 
-    def __init__(self, load: Callable[[], LLM], metrics: Metrics, max_queue: int) -> None:
+    def __init__(
+        self,
+        load: Callable[[], LLM],
+        metrics: Metrics,
+        options: ServerOptions,
+        *,
+        caps_answers: bool = False,
+    ) -> None:
         self.ready = False
         self.failure: BaseException | None = None
         self.stats: dict[str, Any] = {}
+        self.longest_answer: int | None = None
         self._load = load
         self._metrics = metrics
-        self._max_queue = max_queue
+        self._max_queue = options.max_queue
+        self._stall_seconds = options.stall_seconds
+        self._caps_answers = caps_answers
+        self._step_began: float | None = None
+        self._stats_read = 0.0
         self._refusal: ApiError | None = ApiError(503, "the model is loading", code="loading")
         self._preparing = 0
         self._pacer = Pacer()
@@ -68,10 +83,18 @@ class Worker:
         self._thread.join(seconds)
         return not self._thread.is_alive()
 
+    @property
+    def is_stalled(self) -> bool:
+        """Whether the present step seems to hang. It may only be slow, so its requests stay."""
+        return self._step_seconds() > self._stall_seconds
+
     def check_ready(self) -> None:
-        """Refuse while the model is loading, and once the engine has been closed."""
+        """Refuse while the model is loading or a step hangs, and once the engine is closed."""
         if self._refusal:
             raise ApiError(503, str(self._refusal), code=self._refusal.code)
+        if self.is_stalled:
+            message = f"the engine has been in one step for over {self._stall_seconds} s"
+            raise ApiError(503, f"{message} (stall_seconds)", code="engine_stalled")
 
     @contextlib.contextmanager
     def preparing(self) -> Iterator[None]:
@@ -104,13 +127,23 @@ class Worker:
         for job in {job for job, _ in self._open.values()}:
             self._fail(job, error)
 
-    async def refresh_stats(self) -> None:
-        """Bring `stats` up to date, unless the engine's present step is a long one."""
-        if not self._refusal:
+    async def read_stats(self) -> dict[str, Any]:
+        """The engine's stats. In a long step they date from its start, but for the load."""
+        if not self.ready:
+            return {}
+        if not self._refusal and self._step_seconds() < _STATS_SECONDS:
             done = asyncio.Event()
             self._inbox.put(partial(self._read_stats, done))
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(done.wait(), _STATS_SECONDS)
+                return self.stats | {"step_seconds": self._step_seconds()}
+        running = sum(request.slot >= 0 for request in self._open)
+        load = {"running": running, "waiting": len(self._open) - running}
+        return self.stats | load | {"step_seconds": self._step_seconds()}
+
+    def _step_seconds(self) -> float:
+        began = self._step_began
+        return 0.0 if began is None else time.monotonic() - began
 
     def _check_room(self, count: int) -> None:
         self.check_ready()
@@ -176,7 +209,10 @@ class Worker:
             llm = self._load()
             llm.warmup()
             self.engine, self.vocab_size = llm.engine, llm.model.config.vocab_size
-            self.stats = llm.stats()
+            self.sampling_defaults = llm.sampling_defaults
+            if self._caps_answers:
+                self.longest_answer = self.sampling_defaults.get("max_tokens")
+            self._read_stats()
             # A full collection stops every thread, and need not walk all that JAX has made.
             gc.collect()
             gc.freeze()
@@ -197,12 +233,18 @@ class Worker:
         return True
 
     def _step(self) -> None:
-        if deltas := self.engine.step():
+        self._step_began = time.monotonic()
+        if self._step_began - self._stats_read > _SNAPSHOT_SECONDS:
+            self._read_stats()
+        deltas = self.engine.step()
+        self._step_began = None
+        if deltas:
             self._tell(self._deliver, deltas, time.perf_counter())
 
-    def _read_stats(self, done: asyncio.Event) -> None:
-        self.stats = self.engine.stats()
-        self._tell(done.set)
+    def _read_stats(self, done: asyncio.Event | None = None) -> None:
+        self.stats, self._stats_read = self.engine.stats(), time.monotonic()
+        if done:
+            self._tell(done.set)
 
     def _tell(self, callback: Callable[..., object], *arguments: object) -> None:
         with contextlib.suppress(RuntimeError):  # the loop has ended

@@ -29,7 +29,7 @@ class Server:
     def __init__(self, *arguments, env=None):
         self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name) / "log"
-        env = {k: v for k, v in os.environ.items() if k != "MOJAX_API_KEY"} | (env or {})
+        env = {k: v for k, v in os.environ.items() if not re.match("MOJAX_.*_KEY", k)} | (env or {})
         with self._log.open("w") as log:
             command = [sys.executable, "-m", *map(str, arguments)]
             self.process = subprocess.Popen(command, cwd=ROOT, env=env, stdout=log, stderr=log)
@@ -88,9 +88,9 @@ class Server:
         """A response's status and JSON."""
         return finish(self.send(path, body, headers))
 
-    def metrics(self):
+    def metrics(self, headers=None):
         """Each sample by its name and labels, without `mojax_`."""
-        _, page = self.fetch("/metrics")
+        _, page = self.fetch("/metrics", None, headers)
         samples = [line.rsplit(" ", 1) for line in page.splitlines() if line[0] != "#"]
         return {name.removeprefix("mojax_"): float(value) for name, value in samples}
 

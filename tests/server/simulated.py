@@ -2,14 +2,15 @@
 
     python -m tests.server.simulated '{"step_ms": 18}' '{"port": 8000}'
 
-The first argument is for `SimulatedLLM`, the second for `Settings`. The model recites the alphabet
-from its prompt's last letter on.
+The first argument is for `SimulatedLLM`, the second for `ServerOptions`. The model recites the
+alphabet from its prompt's last letter on.
 """
 
 import json
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -18,7 +19,8 @@ import numpy as np
 from mojax.engine.batch import unpack_inputs
 from mojax.engine.engine import Engine
 from mojax.engine.limits import Limits
-from mojax.server import Settings, serve
+from mojax.server.process import serve
+from mojax.server.server_options import ServerOptions
 from mojax.text import Tokenizer
 from tests.engine.simulation import SimulatedRunner, _packed
 from tests.text.tiny import write_tokenizer
@@ -71,20 +73,42 @@ class TimedRunner(SimulatedRunner):
         return _packed(sampled, np.zeros(len(sampled)))
 
 
+def _after_hanging(hang, run, *arguments):
+    while hang.exists():
+        time.sleep(0.01)
+    return run(*arguments)
+
+
 class SimulatedLLM:
-    """As much of `LLM` as the server uses. The warm-up lasts until the file `gate` exists."""
+    """As much of `LLM` as the server uses.
+
+    The warm-up lasts until the file `gate` exists, and a launch hangs while the file `hang` does.
+    """
 
     model = SimpleNamespace(config=SimpleNamespace(vocab_size=VOCAB))
-    sampling_defaults = {}  # noqa: RUF012
 
-    def __init__(self, *, step_ms=2, launch_ms=0, tokenizer=True, gate=None, **limits):
+    def __init__(
+        self,
+        *,
+        step_ms=2,
+        launch_ms=0,
+        tokenizer=True,
+        gate=None,
+        hang=None,
+        caching=False,
+        defaults=None,
+        **limits,
+    ):
         limits = Limits(**{"num_pages": 16384, "max_model_len": 65536} | limits)
         with tempfile.TemporaryDirectory() as folder:
             tokenizer = Tokenizer.from_folder(write_tokenizer(folder)) if tokenizer else None
         runner = TimedRunner(limits, step_ms, launch_ms)
-        self.engine = Engine(runner, prefix_caching=False, tokenizer=tokenizer)
+        if hang:
+            runner.run = partial(_after_hanging, Path(hang), runner.run)
+        self.engine = Engine(runner, prefix_caching=caching, tokenizer=tokenizer)
         self._gate = gate
         self.stats = self.engine.stats
+        self.sampling_defaults = defaults or {}
 
     def warmup(self):
         while self._gate and not Path(self._gate).exists():
@@ -92,8 +116,9 @@ class SimulatedLLM:
 
 
 if __name__ == "__main__":
-    model, settings = map(json.loads, sys.argv[1:])
+    model, options = map(json.loads, sys.argv[1:])
+    name = NAME.ljust(options.pop("name_length", 0), "x")  # an argument cannot hold a megabyte
     try:
-        serve(lambda: SimulatedLLM(**model), Settings(**{"served_model_name": NAME} | settings))
+        serve(name, lambda: SimulatedLLM(**model), ServerOptions(**options))
     except KeyboardInterrupt:
         sys.exit(130)

@@ -8,6 +8,7 @@ import pytest
 from mojax.engine.engine import Delta
 from mojax.params import SamplingParams
 from mojax.server.metrics import Metrics
+from mojax.server.server_options import ServerOptions
 from mojax.server.worker import Worker
 from mojax.text.prompts import Prompt
 from tests.server.process import Server, wait_until
@@ -37,7 +38,7 @@ def test_streams_stop_inside_a_launch_and_may_leave():
 def test_the_tokens_of_a_launch_share_its_time():
     gaps, metrics = [], Metrics()
     metrics.between_tokens.observe = gaps.append
-    worker = Worker(None, metrics, max_queue=0)
+    worker = Worker(None, metrics, ServerOptions(max_queue=0))
     worker.stats = {"max_num_seqs": 2}
 
     async def deliver():

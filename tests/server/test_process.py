@@ -25,7 +25,7 @@ def error_codes(whole, streamed):
 def test_ready_after_the_warmup_and_guarded_by_a_key(tmp_path):
     gate, key = tmp_path / "gate", {"authorization": "Bearer secret"}
     model = {"gate": str(gate), "tokenizer": False}
-    with Server.simulated(model, api_key="secret") as server:
+    with Server.simulated(model, api_key=["secret"]) as server:
         assert server.fetch("/health")[0] == server.fetch("/v1/models", None, key)[0] == 503
         assert server.fetch(TEXT, {"prompt": [1]}, key)[1]["error"]["code"] == "loading"
         assert "running" not in server.metrics()
@@ -103,6 +103,36 @@ def test_a_dead_engine_fails_open_requests_and_the_process():
         assert "the engine died" in server.log and "on fire" in server.log
 
 
+def test_a_hung_step_shows_until_it_ends(tmp_path):
+    hang = tmp_path / "hang"
+    with Server.simulated({"hang": str(hang), "max_num_seqs": 2}, stall_seconds=2) as server:
+        server.ready()
+        hang.touch()
+        held = server.send(TEXT, {"prompt": "a", "n": 3})
+        wait_until(lambda: server.fetch("/health")[0] == 503)
+        now = server.metrics()
+        assert (now["running"], now["waiting"]) == (2, 1) and now["step_seconds"] > 2
+        status, reply = server.fetch(TEXT, {"prompt": "a"})
+        assert (status, reply["error"]["code"]) == (503, "engine_stalled")
+        server.wait_for("a step has taken over 2 s")
+
+        hang.unlink()
+        assert [each["text"] for each in finish(held)[1]["choices"]] == [recited("a", 16)] * 3
+        assert server.fetch("/health")[0] == server.fetch(TEXT, {"prompt": "a"})[0] == 200
+        server.wait_for("The step has ended")
+
+        # A hang in the middle of an answer, and a signal during it.
+        held = server.send(TEXT, LONG | {"stream": True})
+        assert b"data: " in held.getresponse().read1()
+        hang.touch()
+        wait_until(lambda: server.fetch("/health")[0] == 503)
+        assert server.metrics()["running"] == 1
+        held.close()
+        server.wait_for_load(0, 0)
+        server.process.terminate()
+        assert server.process.wait(PATIENCE) == 0
+
+
 @pytest.mark.slow
 def test_a_model_that_cannot_load_ends_the_command(tmp_path):
     with Server("mojax", "serve", tmp_path, "--port=0") as server:
@@ -118,10 +148,28 @@ def test_a_port_in_use_is_refused_before_the_model_is_read(capsys):
     assert f"cannot listen on 127.0.0.1, port {port}" in capsys.readouterr().err
 
 
-def test_an_empty_key_is_refused(capsys, monkeypatch):
-    monkeypatch.setenv("MOJAX_API_KEY", "")
+@pytest.mark.parametrize("empty", ["", " \n"])
+def test_an_empty_key_is_refused(capsys, monkeypatch, empty):
+    monkeypatch.setenv("MOJAX_API_KEY", empty)
     assert main(["serve", "/no/such/model", "--port=0"]) == 1
     assert "api_key is empty" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--api-key=a", "--api-key="], "api_key is empty"),
+        (["--metrics-key="], "metrics_key is empty"),
+        (["--allowed-origins=example.com"], "allowed_origins takes"),
+        (["--allowed-origins=https://example.com/page"], "allowed_origins takes"),
+        (["--allowed-origins=[http://a]"], "allowed_origins takes"),
+        (["--allowed-hosts=http://example.com"], "allowed_hosts takes"),
+        (["--allowed-hosts="], "allowed_hosts takes"),
+    ],
+)
+def test_bad_options_are_named(capsys, flags, cause):
+    assert main(["serve", "/no/such/model", "--port=0", *flags]) == 1
+    assert cause in capsys.readouterr().err
 
 
 def test_without_the_extra_only_serve_is_refused():

@@ -89,6 +89,8 @@ def test_fields_that_change_nothing_are_accepted(server):
         (TEXT, {"logit_bias": {str(VOCAB): 1}}, "logit_bias has token id"),
         (TEXT, {"logit_bias": ["x" * 10_000]}, "logit_bias must be"),
         (TEXT, {"logprobs": 21}, "logprobs: .* 20"),
+        (TEXT, {"cache_salt": ""}, "cache_salt"),
+        (TEXT, {"user": ["a"]}, "user"),
         (TEXT, {"best_of": 2}, "best_of"),
         (TEXT, {"suffix": "x"}, "suffix"),
         (TEXT, {"\ud800" * 10_000: 1}, "ud800"),
@@ -114,6 +116,27 @@ def test_bad_fields(server, path, fields, cause):
 )
 def test_bad_json(server, data):
     assert "JSON" in refusal(server.fetch(TEXT, data))
+
+
+def nested(depth, wrap=lambda inner: [inner]):
+    value = 1
+    for _ in range(depth):
+        value = wrap(value)
+    return value
+
+
+@pytest.mark.parametrize("wrap", [lambda x: [0, x], lambda x: {"a": x}], ids=["lists", "objects"])
+def test_nesting_is_bounded_anywhere(simulation, wrap):
+    assert simulation.fetch(TEXT, GOOD[TEXT] | {"metadata": nested(63, wrap)})[0] == 200
+    deep = nested(64, wrap)
+    for path, fields in [
+        (TEXT, {"metadata": deep}),
+        (TEXT, {"prompt": deep}),
+        (TEXT, {"logit_bias": deep}),
+        (CHAT, {"messages": [{"role": "user", "content": deep}]}),
+        (CHAT, {"chat_template_kwargs": {"tools": nested(900, wrap)}}),
+    ]:
+        assert "nested more than 64" in refusal(simulation.fetch(path, GOOD[path] | fields))
 
 
 _JSON = st.recursive(

@@ -18,7 +18,7 @@ ECHO = {"prompt": "", "echo": True, "max_tokens": 0}
 def fit(fields, lengths=(1000,)):
     body = (ChatBody if "messages" in fields else CompletionBody).read(fields)
     prompts = [Prompt(None, [1] * length) for length in lengths]
-    return body.fit_logprobs(body.params(), prompts, max_model_len=101_000).max_tokens
+    return body.fit_logprobs(body.params({}), prompts, max_model_len=101_000).max_tokens
 
 
 @pytest.mark.parametrize(
@@ -61,7 +61,7 @@ def test_an_echoed_prompt_is_decoded_once_for_all_its_answers():
     llm, body = SimulatedLLM(), CompletionBody.read(ECHO | {"n": 50})
     tokenizer, decoded = llm.engine.tokenizer, []
     prompts = [Prompt(None, tokenizer.encode(letter * 100)) for letter in "ab"]
-    groups = [llm.engine.submit(prompt, body.params()) for prompt in prompts]
+    groups = [llm.engine.submit(prompt, body.params({})) for prompt in prompts]
     job = Job(prompts, groups, streamed=False, arrival=0)
     for choice in job.choices:
         choice.count = 1

@@ -37,10 +37,10 @@ def write_model(folder):
     return folder
 
 
-def start_server(folder, *more, **limits):
+def start_server(folder, *more, env=None, **limits):
     options = [f"--{name.replace('_', '-')}={value}" for name, value in (LIMITS | limits).items()]
     options += ["--port=0", f"--served-model-name={NAME}", *more]
-    env = {"JAX_LOG_COMPILES": "1"}
+    env = {"JAX_LOG_COMPILES": "1"} | (env or {})
     return Server("mojax", "serve", folder, *options, env=env)
 
 
