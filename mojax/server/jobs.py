@@ -9,7 +9,7 @@ from mojax.outputs import FinishReason
 from mojax.server.errors import ApiError
 from mojax.text.prompts import Prompt
 
-_TOKEN_BYTES, _LOGPROB_BYTES = 64, 256  # roughly, as Python's objects
+_POINTER_BYTES, _TOKEN_BYTES, _LOGPROB_BYTES = 8, 48, 256  # roughly, as Python's objects
 
 
 @dataclass(eq=False, slots=True)
@@ -52,13 +52,14 @@ class Job:
     @property
     def nbytes(self) -> int:
         """About how much memory the prompts and the answers take."""
-        tokens = logprobs = 0
+        total = 0
         for choice in self.choices:
-            answer = choice.request.answer
-            tokens += choice.request.prompt_length + choice.count
+            answer, prompt = choice.request.answer, choice.request.prompt_length
+            total += prompt * (_TOKEN_BYTES if self.first_of(choice) is choice else _POINTER_BYTES)
+            total += choice.count * 2 * _TOKEN_BYTES  # the id and the text
             if (top := answer.params.logprobs) is not None:
-                logprobs += (1 + top) * (choice.count + len(answer.prompt_logprobs))
-        return tokens * _TOKEN_BYTES + logprobs * _LOGPROB_BYTES
+                total += (1 + top) * (choice.count + len(answer.prompt_logprobs)) * _LOGPROB_BYTES
+        return total
 
     def first_of(self, choice: Choice) -> Choice:
         """The first choice of the same prompt, which is the one that scores the prompt."""

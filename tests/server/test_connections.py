@@ -133,7 +133,7 @@ def test_tokens_that_wait_for_a_reader_and_parts_of_bodies_count(connect):
     with Server.simulated(**options | LARGE) as server:
         # One reply may be over the limit: here, by its prompt.
         alone = server.ready().send(TEXT, {"prompt": [1] * 60_000, "stream": True})
-        wait_until(lambda: server.metrics()["unread_bytes"] > 4 * MIB)
+        wait_until(lambda: server.metrics()["unread_bytes"] > 3 * MIB)
         assert not is_cut(alone)
 
         parts = [connect(server, post(4 * MIB) + b" " * 2 * MIB) for _ in range(3)]
