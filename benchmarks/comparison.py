@@ -19,7 +19,6 @@ LABELS = {
     r"first_token_(\d+)": "First token, prompt of {:,}",
     r"sampling_top_k_top_p_batch_(\d+)": "Decode with top-k and top-p, batch {}",
     r"sampling_top_p_batch_(\d+)": "Decode with top-p, batch {}",
-    "prefill": "Prefill",
     "turns": "Agents' turns",
     "rollouts": "Rollouts",
     "long_rollouts": "Rollouts of long prompts",
@@ -39,6 +38,8 @@ class Row(NamedTuple):
 
     @property
     def label(self) -> str:
+        if self.name == "prefill" and (tokens := (self.ours | self.theirs).get("prompt_tokens")):
+            return f"Prefill of {tokens:,}"
         for pattern, text in LABELS.items():
             if match := re.fullmatch(pattern, self.name):
                 return text.format(*map(int, match.groups()))

@@ -33,7 +33,7 @@ def unit_of(record: Record) -> Unit | None:
 
 
 def number(figure: float) -> str:
-    """To three digits, since runs differ by more than a fourth."""
+    """To three significant digits: a fourth would be noise."""
     rounded = float(f"{figure:.3g}")
     return f"{rounded:,.0f}" if abs(rounded) >= 100 else f"{rounded:#.3g}"
 

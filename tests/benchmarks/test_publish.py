@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 from benchmarks import chart, publish
+from benchmarks.comparison import Row
 
 SETUP = {
     "model": "moe", "gpu": "H100", "dtype": "bfloat16", "quantization": None, "repeats": 2,
@@ -81,6 +82,10 @@ def test_the_headline_keeps_every_loss_and_the_caveat(root):
     assert text.startswith("Before\n") and text.endswith("\nAfter\n") and "stale" not in text
     assert "vLLM 0.36.0" in text and "not quite vLLM's best" in text
     assert all(path.read_text("utf-8") == page for path, page in publish.pages(root).items())
+
+
+def test_prefill_is_labelled_with_its_length():
+    assert Row("prefill", {"skipped": ""}, {"prompt_tokens": 8192}).label == "Prefill of 8,192"
 
 
 def test_other_models_get_a_row_each(root):
