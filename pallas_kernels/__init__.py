@@ -4,13 +4,15 @@ from .attention import flash_attention, paged_attention
 from .dispatch import Implementation
 from .grouped_matmul import grouped_matmul
 from .kv_cache import write_kv
-from .moe import ClampedSwiglu, fused_moe
+from .moe import fused_moe
+from .moe.activation import ClampedSwiglu, Geglu
 from .quantized import Quantized, dequantize, pack_mxfp4, quantize
 from .route import route
 from .softmax import softmax
 
 __all__ = [
     "ClampedSwiglu",
+    "Geglu",
     "Implementation",
     "Quantized",
     "dequantize",

@@ -135,7 +135,8 @@ def multiply_groups(
     `shared_rows`: every group is all of `x`, and the result is [G * M, N].
 
     Quantized weights and a `bias` [G, N] need `spaced`. FP8 weights take `Rounded` rows, with the
-    result's `dtype`; or, if the tiles have one consumer, 16-bit rows that it rounds.
+    result's `dtype`; or, if the tiles have one consumer, 16-bit rows that it rounds. Those that are
+    widened take 16-bit rows.
     """
     t, steps = tiles, x.shape[1] // tiles.depth
     width = w.shape[1 if transposed else 2] // (2 if gated else 1)

@@ -1,7 +1,8 @@
 """How the grouped matmul fetches and multiplies one tile, for each format of the weights."""
 
 import functools
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,7 +14,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from ..mosaic import PER_COLUMN, Ref, full, load, operand, spread
 from ..quantized import Weight, hopper_mxfp4, mxfp4
-from ..quantized.hopper_fp8 import Rounded, products, round_tile
+from ..quantized.activations import is_widened
+from ..quantized.hopper_fp8 import Rounded, left_operand, pieces_of, products, round_tile
 from ..quantized.weight import FP8, FP8_BLOCK, format_of
 from ..streaming import copy_in
 from .hopper_tiles import Tiles
@@ -100,9 +102,11 @@ class Rescaled(Product):
     That is so for weights in blocks, and for 16-bit rows, which are rounded here step by step.
     """
 
+    rounds_rows = True
+
     def scratch(self, dtype: Any) -> Any:
         t, (x_smem, _), (_, w_smem) = self.t, super().scratch(dtype), super().scratch(FP8)
-        if dtype == FP8:
+        if dtype == FP8 or not self.rounds_rows:
             return x_smem, w_smem, None
         assert t.consumers == 1
         rounded = Rounded(operand((t.rows, t.depth), FP8), plgpu.SMEM((t.rows,), jnp.float32))
@@ -114,8 +118,9 @@ class Rescaled(Product):
         blocks = w.format == "fp8_block"
         size = FP8_BLOCK if blocks else t.depth
         pieces = [(slab, i) for slab in range(t.slabs) for i in range(t.depth // size)]
-        # A tall tile has registers for one piece's sums at a time.
-        batches = [pieces] if tile.height <= 32 else [[piece] for piece in pieces]
+        # A tall tile has registers for one piece's sums at a time, and none for 3 widened pieces.
+        at_once = 1 if tile.height > 32 else len(pieces) if self.rounds_rows else 2
+        batches = list(itertools.batched(pieces, at_once))
         block_rows = [lax.div(tile.column(slab), FP8_BLOCK) for slab in range(t.slabs)]
 
         def add_step(step: jax.Array, totals: list[jax.Array]) -> list[jax.Array]:
@@ -137,6 +142,8 @@ class Rescaled(Product):
                 parts = [(slab, pl.ds(i * size, size)) for slab, i in batch]
                 sums = products([(w_smem.at[stage, s, own, d], rows.at[:, d]) for s, d in parts])
                 if batch is batches[-1]:
+                    if not self.rounds_rows:
+                        plgpu.commit_smem()
                     tile.release(step)
                 for (slab, i), part in zip(batch, sums, strict=True):
                     totals[slab] += part * (scales[slab, i] * row_scales)
@@ -145,8 +152,51 @@ class Rescaled(Product):
         return lax.fori_loop(0, tile.steps(), add_step, [full((64, tile.height), 0)] * t.slabs)
 
 
-class Unpacked(Product):
-    """MXFP4, which each warpgroup turns into bfloat16 in its registers."""
+class WidenedBlocks(Rescaled):
+    """FP8 in blocks, which each warpgroup casts to the 16-bit type of the rows in its registers."""
+
+    rounds_rows = False
+
+
+class InRegisters(Product):
+    """Weights that each warpgroup decodes, piece by piece, while it multiplies the piece before."""
+
+    def operands(self, smem: Any, stage: jax.Array, tile: Tile) -> Iterator[tuple[int, Any, Ref]]:
+        """For each piece of a stage: its slab, its decoded weights and its rows."""
+        raise NotImplementedError
+
+    def _accumulate(self, smem: Any, tile: Tile, *accumulators: Ref) -> list[jax.Array]:
+        @pl.loop(0, tile.steps())
+        def _(step: jax.Array) -> None:
+            for slab, weights, rows in self.operands(smem, tile.acquire(step), tile):
+                plgpu.wgmma(accumulators[slab], weights, rows.transpose((1, 0)))
+                plgpu.wgmma_wait(1)  # frees the registers of the operand before
+            plgpu.wgmma_wait(0)
+            plgpu.commit_smem()  # orders the loads before the next copy
+            tile.release(step)
+
+        return [self.rescale(acc[...]) for acc in accumulators]
+
+    def rescale(self, sums: jax.Array) -> jax.Array:
+        return sums
+
+
+class Widened(InRegisters):
+    """FP8 with a scale a row, cast to the 16-bit type of the rows."""
+
+    def scratch(self, dtype: Any) -> Any:
+        return super().scratch(dtype)[0], super().scratch(FP8)[1]
+
+    def operands(self, smem: Any, stage: jax.Array, tile: Tile) -> Iterator[tuple[int, Any, Ref]]:
+        (x_smem, w_smem), own = smem, pl.ds(tile.warpgroup * 64, 64)
+        for columns in pieces_of(self.t.depth):
+            rows = x_smem.at[stage, pl.ds(0, tile.height), columns]
+            for slab in range(self.t.slabs):
+                yield slab, left_operand(w_smem.at[stage, slab, own, columns], rows), rows
+
+
+class Unpacked(InRegisters):
+    """MXFP4, turned into bfloat16."""
 
     copies = 2
 
@@ -164,25 +214,17 @@ class Unpacked(Product):
         for source, stages in zip((w.values, w.scales), smem[1:], strict=True):
             copy_in(source.at[group, rows, blocks], stages.at[slot], ready, once=self.reads_once)
 
-    def _accumulate(self, smem: Any, tile: Tile, *accumulators: Ref) -> list[jax.Array]:
+    def operands(self, smem: Any, stage: jax.Array, tile: Tile) -> Iterator[tuple[int, Any, Ref]]:
         x_smem, *packed = smem
+        for first in range(0, self.t.depth, 64):
+            rows = x_smem.at[stage, pl.ds(0, tile.height), pl.ds(first, 64)]
+            blocks = pl.ds(first // mxfp4.BLOCK, 64 // mxfp4.BLOCK)
+            for slab in range(self.t.slabs):
+                words, exponents = (r.at[stage, slab, tile.warpgroup, blocks] for r in packed)
+                yield slab, hopper_mxfp4.unpack(words, exponents, self.interpret), rows
 
-        @pl.loop(0, tile.steps())
-        def _(step: jax.Array) -> None:
-            stage = tile.acquire(step)
-            for first in range(0, self.t.depth, 64):
-                rows = x_smem.at[stage, pl.ds(0, tile.height), pl.ds(first, 64)]
-                blocks = pl.ds(first // mxfp4.BLOCK, 64 // mxfp4.BLOCK)
-                for slab, acc in enumerate(accumulators):
-                    words, exponents = (r.at[stage, slab, tile.warpgroup, blocks] for r in packed)
-                    weights = hopper_mxfp4.unpack(words, exponents, self.interpret)
-                    plgpu.wgmma(acc, weights, rows.transpose((1, 0)))
-                    plgpu.wgmma_wait(1)  # frees the registers of the operand before
-            plgpu.wgmma_wait(0)
-            plgpu.commit_smem()  # orders the loads before the next copy
-            tile.release(step)
-
-        return [acc[...] * hopper_mxfp4.REMAINDER for acc in accumulators]
+    def rescale(self, sums: jax.Array) -> jax.Array:
+        return sums * hopper_mxfp4.REMAINDER
 
 
 def product_type(x: jax.Array | Rounded, w: Weight) -> type[Product]:
@@ -190,7 +232,9 @@ def product_type(x: jax.Array | Rounded, w: Weight) -> type[Product]:
         case "mxfp4":
             return Unpacked
         case "fp8_block":
-            return Rescaled
+            return WidenedBlocks if is_widened(w) else Rescaled
+        case "fp8" if is_widened(w):
+            return Widened
         case "fp8" if not isinstance(x, Rounded):
             return Rescaled
     return Product

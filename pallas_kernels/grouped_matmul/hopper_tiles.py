@@ -49,6 +49,7 @@ def choose_tiles(
     *,
     gated: bool,
     format: str | None = None,
+    widened: bool = False,
 ) -> Tiles:
     """Tiles for `groups` of about `rows_per_group` rows, and matrices of `width` by `depth`."""
     likely_most = rows_per_group + 3 * math.sqrt(rows_per_group)
@@ -62,10 +63,14 @@ def choose_tiles(
         if heights[-1] <= FEW_ROWS:
             return _streamed(staged(heights, 1, slabs, math.gcd(depth, 128), 2, 2), 2)
         return staged(heights, consumers, slabs, 64, 2, 2)
+    if widened and rows_per_group:  # like unpacking, widening gains from a second warpgroup
+        return _widened_tiles(groups, heights, consumers, slabs, depth, format)
     if heights[-1] <= FEW_ROWS:
         # Long rows make few tiles, and one token's experts would leave multiprocessors idle.
         if not gated and depth > width:
             slabs = 1
+        if widened:
+            return _widened_tiles(groups, heights, 1, slabs, depth, format)
         step = math.gcd(depth, 512 if gated or slabs == 1 else 256)
         row_bytes = 1 if gated and rows_per_group else 2  # the scatter rounds what it moves
         t = _streamed(staged(heights, 1, slabs, step, 1, row_bytes), 1)
@@ -94,10 +99,27 @@ def _mxfp4_tiles(
     return _staged(groups, heights, consumers, slabs, step, MXFP4_BYTES, 2)
 
 
-def dense_tiles(rows: int, width: int, depth: int, format: str, blocks: int) -> Tiles:
+def _widened_tiles(
+    groups: int, heights: tuple[int, ...], consumers: int, slabs: int, depth: int, format: str
+) -> Tiles:
+    """For FP8 weights and 16-bit rows. The widened weights take registers from the sums."""
+    tallest = (64, 96) if format == "fp8_block" else HEIGHTS[128]
+    if heights[-1] > tallest[-1]:
+        heights = tallest[-len(heights) :]
+    least = 128 if format == "fp8_block" else 64  # tall tiles have room for few longer stages
+    step = 256 // consumers if heights[-1] <= FEW_ROWS else least
+    t = _staged(groups, heights, consumers, slabs, math.gcd(depth, step), 1, 2)
+    return _streamed(t, consumers)  # each consumer has its own 64 rows of a slab
+
+
+def dense_tiles(
+    rows: int, width: int, depth: int, format: str, blocks: int, widened: bool = False
+) -> Tiles:
     """For one FP8 matrix: the tiles with which the busiest of the `blocks` fetches least."""
     options = [
-        _staged(1, (height,), consumers, slabs, math.gcd(depth, 128), 1, 1)
+        _widened_tiles(1, (height,), consumers, slabs, depth, format)
+        if widened
+        else _staged(1, (height,), consumers, slabs, math.gcd(depth, 128), 1, 1)
         for height in ((192, 128) if format == "fp8" else (128,))
         for consumers, slabs in ((2, 2), (2, 1), (1, 1))
         if width % (64 * consumers * slabs) == 0

@@ -12,10 +12,10 @@ from jax.typing import DTypeLike
 
 from ..dispatch import needs_half_precision, needs_multiple
 from ..linear.hopper import Share, Total, project
-from ..linear.hopper_tiles import Tiles, head_tiles
-from ..mosaic import Ref, launch, load, pad_rows, rows_layout, spread, store, whole
+from ..linear.hopper_tiles import Tiles, head_tiles, widened_tiles
+from ..mosaic import Ref, launch, load, multiprocessors, pad_rows, rows_layout, spread, store, whole
 from ..quantized import Weight
-from ..quantized.activations import takes_fp8
+from ..quantized.activations import is_widened, takes_fp8
 from .reference import for_cache
 
 # The epilogue takes tokens one by one; with more, a second launch is faster.
@@ -168,7 +168,11 @@ def project_and_write_kv(
 ) -> tuple[jax.Array, jax.Array]:
     """The few-token matmul with one head as its tile, so that its epilogue can do the rest."""
     dim, padded = cache.shape[4], pad_rows(x, 8)
-    half = dim // 2
+    half, sizes = dim // 2, (len(padded), x.shape[1])
+    if is_widened(weights[0]):
+        t = widened_tiles(*sizes, sum(map(len, weights)), multiprocessors(interpret), dim)
+    else:
+        t = head_tiles(*sizes, dim, takes_fp8(weights[0]))
 
     def epilogue(
         share: Share, cache: Ref, slots: Ref, cos: Ref, sin: Ref, *rest: Ref
@@ -216,7 +220,7 @@ def project_and_write_kv(
         "project_and_write_kv",
         padded,
         weights,
-        tiles or head_tiles(len(padded), x.shape[1], dim, takes_fp8(weights[0])),
+        tiles or t,
         epilogue,
         [*operands, *(norms or ()), kv_scales],
         [jax.ShapeDtypeStruct((len(padded), len(weights[0]) // dim, dim), x.dtype)],

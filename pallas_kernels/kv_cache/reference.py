@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from ..norm.reference import rms_norm
-from ..quantized.weight import FP8, FP8_MAX
+from ..quantized.weight import FP8, FP8_MAX, widen_fp8
 
 # An FP8 cache holds float8_e4m3fn as bytes. To write one row of an array of that dtype itself,
 # XLA's CPU backend converts all of it, there and back.
@@ -24,9 +24,7 @@ def for_cache(x: jax.Array, dtype: DTypeLike, scale: jax.Array | None = None) ->
 def from_cache(x: jax.Array, dtype: DTypeLike) -> jax.Array:
     """Entries of a cache as `dtype`, exactly."""
     if x.dtype == FP8_CACHE:
-        x = jax.lax.bitcast_convert_type(x, FP8)
-        if dtype == jnp.bfloat16:  # Hopper has no instruction for that
-            x = x.astype(jnp.float32)
+        return widen_fp8(jax.lax.bitcast_convert_type(x, FP8), dtype)
     return x.astype(dtype)
 
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from ..dispatch import (
@@ -17,10 +18,10 @@ from ..dispatch import (
     select,
 )
 from ..quantized import Quantized, Weight
-from ..quantized.activations import is_widened, round_for, takes_fp8
+from ..quantized.activations import is_fp8, is_widened, round_for
 from ..quantized.weight import FP8_BLOCK, format_of
 from . import hopper, xla
-from .hopper_tiles import beats_cublas
+from .hopper_tiles import MAX_SPLIT_FP8_TOKENS, beats_cublas
 
 
 def linear(
@@ -32,17 +33,17 @@ def linear(
 ) -> tuple[jax.Array, ...]:
     """`x @ w.T` for each `w` [out, in] of `weights`, in one launch for few tokens.
 
-    The results have `dtype`, or else that of `x`. FP8 weights multiply `x` rounded to FP8.
+    The results have `dtype`, or else that of `x`. `Quantized` says which weights round `x` to FP8.
     """
     check_weights("linear", x, weights)
     widths = [len(w) for w in weights]
-    is_faster = any(map(takes_fp8, weights)) or beats_cublas(len(x), x.shape[-1], widths)
+    is_faster = any(map(is_fp8, weights)) or beats_cublas(len(x), x.shape[-1], widths)
     return select(
         "linear",
         implementation,
         kernel=functools.partial(hopper.linear, dtype=dtype),
         portable=functools.partial(portable_linear, dtype=dtype),
-        lacks=lacks(x, weights),
+        lacks=lacks(x, weights) or _lacks_dtype(x, weights, dtype),
         slower=None if is_faster else "cuBLAS is faster for many tokens",
     )(x, tuple(weights))
 
@@ -56,11 +57,11 @@ def check_weights(operation: str, x: jax.Array, weights: Sequence[Any]) -> None:
 
 def lacks(x: jax.Array, weights: Sequence[Weight]) -> str | None:
     """Why the kernel cannot take these arguments, if it cannot."""
-    if any(map(is_widened, weights)):
-        return "the kernel rounds the rows that meet FP8 weights"
     formats = {format_of(w) for w in weights}
     if len(formats) > 1 or "mxfp4" in formats:
         return "the kernel takes weights that are all of 16 bits or all of one FP8 format"
+    if len(set(map(is_widened, weights))) > 1:
+        return "the kernel takes weights that all round their rows, or of which none does"
     sizes = {f"width {i}": w.shape[0] for i, w in enumerate(weights)}
     return (
         needs_half_precision(x, *(w for w in weights if not isinstance(w, Quantized)))
@@ -68,6 +69,13 @@ def lacks(x: jax.Array, weights: Sequence[Weight]) -> str | None:
         or needs_multiple(64, **sizes)
         or needs_at_most(64 * MAX_GRID, outputs=sum(sizes.values()))
     )
+
+
+def _lacks_dtype(x: jax.Array, weights: Sequence[Weight], dtype: DTypeLike | None) -> str | None:
+    """The grouped matmul, which takes FP8 weights for many tokens, stores only 16 bits."""
+    if not any(map(is_fp8, weights)) or jnp.dtype(dtype or x.dtype).itemsize == 2:
+        return None
+    return needs_at_most(MAX_SPLIT_FP8_TOKENS, **{"rows of float32 results": len(x)})
 
 
 @functools.partial(jax.jit, static_argnames="dtype")

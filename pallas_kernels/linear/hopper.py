@@ -37,7 +37,7 @@ from ..mosaic import (
 )
 from ..prefetch import BY_ROUTER, prefetch
 from ..quantized import Weight
-from ..quantized.activations import takes_fp8
+from ..quantized.activations import is_fp8, is_widened, takes_fp8
 from ..quantized.hopper_fp8 import Rounded, flat_scales, round_rows
 from ..streaming import copy_in
 from . import hopper_fp8
@@ -49,6 +49,7 @@ from .hopper_tiles import (
     Tiles,
     even_tiles,
     few_token_tiles,
+    widened_tiles,
 )
 
 
@@ -128,12 +129,12 @@ def project(
 
     `epilogue(share, *operands, *outputs)` runs first, so that what it loads arrives while the
     weights do. The function that it returns is called with the products. FP8 weights, which
-    must share a format, take `Rounded` rows or round 16-bit ones. The router passes what is
+    must share a format, take `Rounded` rows or 16-bit ones. The router passes what is
     `upcoming`, to be prefetched once its own weights have arrived.
     """
     bounds = [0, *itertools.accumulate(-(-len(w) // t.rows) for w in weights)]
     token_tiles, own_tokens = x.shape[0] // t.tokens, t.tokens // t.splits
-    fp8, once = takes_fp8(weights[0]), token_tiles == 1 and not interpret
+    fp8, once = is_fp8(weights[0]), token_tiles == 1 and not interpret
 
     def body(upcoming: Ref | None, x: Ref, *refs: Ref) -> None:
         ws, (*others, buffer, barrier, w_smem, x_smem, ready) = (
@@ -164,12 +165,13 @@ def project(
 
     clusters = bounds[-1] * token_tiles
     extra, exchange = Exchange.types((t.tokens, t.rows), clusters, t.splits, interpret)
+    scratch = hopper_fp8.scratch(x, weights[0], t) if fp8 else _scratch(x, t)
     return launch(
         body,
         name,
         interpret=interpret,
         out_type=[*out_type, *extra],
-        scratch_types=[*exchange, *(hopper_fp8.scratch if fp8 else _scratch)(x, t)],
+        scratch_types=[*exchange, *scratch],
         grid=(bounds[-1], token_tiles),
         grid_names=("tile", "token_tile"),
         cluster=(t.splits,),
@@ -177,15 +179,18 @@ def project(
     )(upcoming, x, *map(flat_scales, weights), *operands)[: len(out_type)]
 
 
-def _as_one_group(x: Rounded, w: Any, dtype: Any, tiles: Any, interpret: bool) -> jax.Array:
-    """Many FP8 rows, by the grouped matmul. A copy drops what its last tile has too many."""
+def _as_one_group(
+    x: jax.Array | Rounded, w: Any, dtype: Any, tiles: Any, interpret: bool
+) -> jax.Array:
+    """Many rows by an FP8 weight, in the grouped matmul. TMA drops its last tile's spare rows."""
     tokens, depth = x.shape
 
     def read() -> list[jax.Array]:
         group = iota((WARPGROUP,), 0, block_layout(WARPGROUP))
         return [group * 0, (group == 0).astype(jnp.int32) * tokens]
 
-    tiles = tiles or dense_tiles(tokens, len(w), depth, w.format, multiprocessors(interpret))
+    blocks = multiprocessors(interpret)
+    tiles = tiles or dense_tiles(tokens, len(w), depth, w.format, blocks, is_widened(w))
     return multiply_groups(
         x, w[None], Groups(WARPGROUP, (), read), tiles,
         name="linear_fp8", spaced=True, dtype=dtype, interpret=interpret,
@@ -206,15 +211,17 @@ def linear(
     rows: Any = pad_rows(x, 64 if len(x) > FEW_TOKENS else 8)
     tokens = len(rows)
     sizes = tokens, depth, widths, multiprocessors(interpret)
-    if fp8 or tokens > FEW_TOKENS:
+    if is_widened(weights[0]):
+        t = tiles or widened_tiles(tokens, depth, sum(widths), multiprocessors(interpret))
+    elif fp8 or tokens > FEW_TOKENS:
         t = tiles or even_tiles(*sizes, itemsize=1 if fp8 else 2)
     else:
         t = tiles or few_token_tiles(*sizes)
     if fp8 and (tokens > MAX_ROUNDED_TOKENS or depth // t.splits > MAX_ROUNDED_COLUMNS):
         rows = round_rows(rows, interpret)
-        if tokens > MAX_SPLIT_FP8_TOKENS:
-            outs = [_as_one_group(rows, w, dtype, tiles, interpret) for w in weights]
-            return tuple(out[: len(x)] for out in outs)
+    if is_fp8(weights[0]) and tokens > MAX_SPLIT_FP8_TOKENS:
+        outs = [_as_one_group(rows, w, dtype, tiles, interpret) for w in weights]
+        return tuple(out[: len(x)] for out in outs)
 
     def epilogue(share: Share, *outs: Ref) -> Callable[[Total], None]:
         def finish(total: Total) -> None:

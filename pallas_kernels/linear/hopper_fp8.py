@@ -11,7 +11,9 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from ..mosaic import PER_COLUMN, PER_ROW, Ref, full, load, operand, spread
-from ..quantized.hopper_fp8 import Rounded, products, round_tile
+from ..quantized import Weight
+from ..quantized.activations import is_widened
+from ..quantized.hopper_fp8 import Rounded, left_operand, pieces_of, products, round_tile
 from ..quantized.weight import FP8, FP8_BLOCK
 from ..streaming import copy_in
 from .hopper_tiles import Tiles
@@ -20,11 +22,11 @@ from .hopper_tiles import Tiles
 ROUNDED_AT_ONCE = 128 * 128
 
 
-def scratch(x: jax.Array | Rounded, t: Tiles) -> list[Any]:
-    """Rows that are FP8 already pass through the stages. Others are rounded once, and stay."""
-    staged = isinstance(x, Rounded)
+def scratch(x: jax.Array | Rounded, w: Weight, t: Tiles) -> list[Any]:
+    """Rows that need no rounding pass through the stages. Others are rounded once, and stay."""
+    staged = isinstance(x, Rounded) or is_widened(w)
     rows = (
-        operand((t.stages, t.tokens, t.depth), FP8)
+        operand((t.stages, t.tokens, t.depth), jax.tree.leaves(x)[0].dtype)
         if staged
         else Rounded(
             operand((t.tokens, x.shape[1] // t.splits), FP8), plgpu.SMEM((t.tokens,), jnp.float32)
@@ -46,7 +48,8 @@ def multiply(
 ) -> jax.Array:
     """This block's slice of the product of `x[tokens]` and one tile of weights, [rows, tokens]."""
     w_smem, x_smem, ready = scratch
-    staged, steps = isinstance(x, Rounded), x.shape[1] // t.splits // t.depth
+    widened = is_widened(ws[0])
+    staged, steps = widened or isinstance(x, Rounded), x.shape[1] // t.splits // t.depth
     first_step = lax.axis_index("split") * steps
 
     def fetch(step: jax.Array) -> None:
@@ -59,7 +62,8 @@ def multiply(
         for w, own in zip(ws, matrix, strict=True):
             pl.when(own)(functools.partial(fetch_weights, w))
         if staged:
-            plgpu.copy_gmem_to_smem(x.values.at[tokens, columns], x_smem.at[stage], ready.at[stage])
+            source = (x if widened else x.values).at[tokens, columns]
+            plgpu.copy_gmem_to_smem(source, x_smem.at[stage], ready.at[stage])
 
     def acquire(step: jax.Array) -> tuple[Ref, Ref]:
         stage = lax.rem(step, t.stages)
@@ -69,6 +73,8 @@ def multiply(
 
     def refill(step: jax.Array) -> None:
         if steps > t.stages:
+            if widened:
+                plgpu.commit_smem()
             pl.when(step + t.stages < steps)(lambda: fetch(step + t.stages))
 
     def own_scales(read: Callable[[Ref, jax.Array], jax.Array]) -> jax.Array:
@@ -80,7 +86,13 @@ def multiply(
         @pl.loop(0, steps)
         def _(step: jax.Array) -> None:
             weights, rows = acquire(step)
-            plgpu.wgmma(acc, weights, rows.transpose((1, 0)))
+            if widened:
+                for columns in pieces_of(t.depth):
+                    piece = left_operand(weights.at[:, columns], rows)
+                    plgpu.wgmma(acc, piece, rows.at[:, columns].transpose((1, 0)))
+                    plgpu.wgmma_wait(1)  # frees the registers of the piece before
+            else:
+                plgpu.wgmma(acc, weights, rows.transpose((1, 0)))
             plgpu.wgmma_wait(0)
             refill(step)
 
@@ -105,13 +117,14 @@ def multiply(
         scale = own_scales(lambda scales, row: load(scales.at[pl.ds(row, t.rows)], PER_ROW))
     if not staged:  # while the weights are on their way
         _round(x.at[tokens, pl.ds(first_step * t.depth, steps * t.depth)], x_smem)
-    of_tokens = load(x.scales.at[tokens] if staged else x_smem.scales, PER_COLUMN)
+    if not widened:
+        of_tokens = load(x.scales.at[tokens] if staged else x_smem.scales, PER_COLUMN)
     if per_channel:
         total = pl.run_scoped(accumulate, plgpu.ACC((t.rows, t.tokens), jnp.float32))
         total *= spread(scale, total, 0)
     else:
         total = lax.fori_loop(0, steps, add_blocks, full((t.rows, t.tokens), 0))
-    return total * spread(of_tokens, total, 1)
+    return total if widened else total * spread(of_tokens, total, 1)
 
 
 def _round(rows: Ref, out: Rounded) -> None:

@@ -56,6 +56,19 @@ def head_tiles(tokens: int, depth: int, head_dim: int, fp8: bool) -> Tiles:
     return Tiles(head_dim, tokens, splits, step, min(depth // splits // step, 768 // step))
 
 
+def widened_tiles(
+    tokens: int, depth: int, outputs: int, multiprocessors: int, rows: int = 64
+) -> Tiles:
+    """For FP8 weights and 16-bit rows: two blocks a multiprocessor, which share the widening."""
+    height = math.gcd(tokens, 64)
+    clusters = outputs // rows * (tokens // height)
+    step = math.gcd(depth, 256 if rows == 64 and height <= FEW_TOKENS else 128)
+    wanted = next((s for s in (8, 4, 2) if clusters * s <= 2 * multiprocessors), 1)
+    splits = math.gcd(depth // step, wanted)
+    fitting = (110 * 1024 - 4 * rows * height) // ((rows + 2 * height) * step)
+    return Tiles(rows, height, splits, step, min(depth // splits // step, fitting, 4))
+
+
 def even_tiles(
     tokens: int, depth: int, widths: list[int], multiprocessors: int, itemsize: int
 ) -> Tiles:

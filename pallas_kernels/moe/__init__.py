@@ -18,10 +18,9 @@ from ..dispatch import (
 )
 from ..norm.reference import add_rms_norm
 from ..quantized import Quantized, Weight
-from ..quantized.activations import is_widened
 from ..quantized.weight import FP8_BLOCK, format_of
 from . import hopper, hopper_backward, xla
-from .activation import ClampedSwiglu
+from .activation import Activation, check_activation
 
 type Biases = tuple[jax.Array | None, jax.Array | None]
 
@@ -35,20 +34,21 @@ def fused_moe(
     *,
     num_tokens: jax.Array | int | None = None,
     biases: Biases = (None, None),
-    activation: ClampedSwiglu | None = None,
+    activation: Activation = None,
     fill: float = 1.0,
     implementation: Implementation = "auto",
 ) -> jax.Array:
-    """Send each row of `x` through its SwiGLU experts and sum their outputs by `weights`.
+    """Send each row of `x` through its gated experts and sum their outputs by `weights`.
 
     `x` is [T, H], `gate_up` [E, 2, I, H], `down` [E, H, I], `weights` and `expert_ids` [T, k].
     No token is dropped. An id outside [0, E) adds zero and touches no expert, as does every row
     from `num_tokens` on. That is any integer, or an array whose product with k fits an int32.
 
-    `gate_up` and `down` may be `Quantized`; FP8 weights multiply rows rounded to FP8. Their
-    `biases` are [E, 2, I] and [E, H]. `activation` replaces `silu(gate) * up`. `fill` is the share
-    of `expert_ids` that is expected to name an expert, and only steers the choice of tiles.
+    `gate_up` and `down` may be `Quantized`. Their `biases` are [E, 2, I] and [E, H]. `activation`,
+    a `ClampedSwiglu` or a `Geglu`, replaces `silu(gate) * up`. `fill` is the share of `expert_ids`
+    that is expected to name an expert, and only steers the choice of tiles.
     """
+    check_activation(activation)
     arrays = _checked(x, gate_up, down, weights, expert_ids, num_tokens, biases, fill)
     return select(
         "fused_moe",
@@ -71,7 +71,7 @@ def moe_add_rms_norm(
     *,
     num_tokens: jax.Array | int | None = None,
     biases: Biases = (None, None),
-    activation: ClampedSwiglu | None = None,
+    activation: Activation = None,
     fill: float = 1.0,
     eps: float,
     scale: float,
@@ -84,6 +84,7 @@ def moe_add_rms_norm(
         branch = _portable(*moe_arrays, activation=activation)
         return add_rms_norm(stream, branch, norm_weight, eps=eps, scale=scale)
 
+    check_activation(activation)
     arrays = _checked(x, gate_up, down, weights, expert_ids, num_tokens, biases, fill)
     return select(
         "fused_moe",
@@ -100,8 +101,6 @@ def moe_add_rms_norm(
 def lacks(x: jax.Array, gate_up: Weight, down: Weight) -> str | None:
     """Why the kernels cannot take these experts, if they cannot."""
     _, hidden, width = down.shape
-    if is_widened(gate_up) or is_widened(down):
-        return "the kernel rounds the rows that meet FP8 weights"
     formats = format_of(gate_up), format_of(down)
     if "mxfp4" in formats and x.dtype != jnp.bfloat16:
         return f"the kernel unpacks mxfp4 to bfloat16, not {x.dtype}"
@@ -110,7 +109,7 @@ def lacks(x: jax.Array, gate_up: Weight, down: Weight) -> str | None:
 
 
 def _gradient(
-    gate_up: Weight, down: Weight, biases: Biases, activation: ClampedSwiglu | None, **options: Any
+    gate_up: Weight, down: Weight, biases: Biases, activation: Activation, **options: Any
 ) -> Gradient | None:
     """The backward kernels, if they take these experts."""
     if format_of(gate_up) or format_of(down) or jax.tree.leaves(biases) or activation:
@@ -164,7 +163,7 @@ def _portable(
     count: jax.Array,
     biases: Biases,
     *,
-    activation: ClampedSwiglu | None,
+    activation: Activation,
 ) -> jax.Array:
     expert_ids = jnp.where(jnp.arange(len(x))[:, None] < count, expert_ids, -1)
     return xla.fused_moe(x, gate_up, down, weights, expert_ids, biases, activation)

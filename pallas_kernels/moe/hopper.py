@@ -5,6 +5,7 @@ was chosen gets them all, and the sum picks out the rows that count.
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -31,10 +32,10 @@ from ..mosaic import (
 from ..norm.hopper import add_and_norm
 from ..prefetch import worth_prefetching
 from ..quantized import Weight
-from ..quantized.activations import takes_fp8
+from ..quantized.activations import is_widened, takes_fp8
 from ..quantized.hopper_fp8 import round_rows
 from ..quantized.weight import format_of
-from .activation import ClampedSwiglu
+from .activation import Activation, Geglu
 from .hopper_permute import scatter
 
 HANDFUL = 8
@@ -55,7 +56,16 @@ def _chosen_groups(ids: jax.Array, num_tokens: jax.Array, experts: int) -> Group
     return Groups(count, (pad_rows(ids, HANDFUL, -1).reshape(-1), num_tokens), read)
 
 
-def _clamped(activation: ClampedSwiglu, gate: jax.Array, up: jax.Array) -> jax.Array:
+def _activate(activation: Activation, gate: jax.Array, up: jax.Array) -> jax.Array:
+    """`activate`, in the operations that Mosaic lowers."""
+    if activation is None:
+        return swiglu(gate, up)
+    if isinstance(activation, Geglu):
+        if activation.approximate:
+            erf = jnp.tanh(math.sqrt(2 / math.pi) * (gate + 0.044715 * gate * gate * gate))
+        else:
+            erf = lax.erf(gate * math.sqrt(0.5))
+        return 0.5 * gate * (erf + 1) * up
     limit, alpha = activation
     gate, up = jnp.minimum(gate, limit), jnp.maximum(jnp.minimum(up, limit), -limit)
     return swiglu(alpha * gate, (up + 1) * (1 / alpha))
@@ -73,7 +83,7 @@ def fused_moe(
     num_tokens: jax.Array,
     biases: tuple[jax.Array | None, jax.Array | None] = (None, None),
     *stream_and_gain: jax.Array,
-    activation: ClampedSwiglu | None = None,
+    activation: Activation = None,
     fill: float = 1.0,
     eps: float = 0.0,
     scale: float = 1.0,
@@ -86,8 +96,8 @@ def fused_moe(
     rows_per_expert = 0 if unsorted else fill * expert_ids.size / experts
     choose = functools.partial(choose_tiles, experts, rows_per_expert)
     up_tiles, down_tiles = tiles or (
-        choose(width, hidden, gated=True, format=format_of(gate_up)),
-        choose(hidden, width, gated=False, format=format_of(down)),
+        choose(width, hidden, gated=True, format=format_of(gate_up), widened=is_widened(gate_up)),
+        choose(hidden, width, gated=False, format=format_of(down), widened=is_widened(down)),
     )
     rows: Any
     if unsorted:
@@ -110,7 +120,7 @@ def fused_moe(
     )
     rows = multiply(
         rows, gate_up, groups, up_tiles, name="experts_gate_up", gated=True, shared_rows=unsorted,
-        bias=bias, activation=functools.partial(_clamped, activation) if activation else swiglu,
+        bias=bias, activation=functools.partial(_activate, activation),
     )  # fmt: skip
     if takes_fp8(down) and down_tiles.rows > FEW_ROWS:  # the matmul rounds fewer itself
         rows = round_rows(rows, interpret)

@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from .activation import ClampedSwiglu, activate
+from .activation import Activation, activate
 
 
 def fused_moe(
@@ -13,7 +13,7 @@ def fused_moe(
     weights: jax.Array,
     expert_ids: jax.Array,
     biases: tuple[jax.Array | None, jax.Array | None] = (None, None),
-    activation: ClampedSwiglu | None = None,
+    activation: Activation = None,
 ) -> jax.Array:
     def add_expert(total: jax.Array, expert: jax.Array) -> tuple[jax.Array, None]:
         first, second = (0 if bias is None else bias[expert][..., None, :] for bias in biases)

@@ -7,7 +7,7 @@ from ..dispatch import is_empty
 from ..grouped_matmul.xla import grouped_matmul
 from ..quantized import Quantized, Weight
 from ..quantized.activations import round_for
-from .activation import ClampedSwiglu, activate
+from .activation import Activation, activate
 
 
 def fused_moe(
@@ -17,7 +17,7 @@ def fused_moe(
     weights: jax.Array,
     expert_ids: jax.Array,
     biases: tuple[jax.Array | None, jax.Array | None] = (None, None),
-    activation: ClampedSwiglu | None = None,
+    activation: Activation = None,
 ) -> jax.Array:
     """The weighted sum of each token's chosen experts. An id that names no expert adds 0."""
     experts, _, width, hidden = gate_up.shape

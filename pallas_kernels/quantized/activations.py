@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from .weight import FP8, Quantized, Weight
+from .weight import FP8, Quantized, Weight, format_of
 
 
 def scale_for(largest: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -22,14 +22,18 @@ def scale_for(largest: jax.Array) -> tuple[jax.Array, jax.Array]:
     return scale, inverse
 
 
+def is_fp8(w: Weight) -> bool:
+    return format_of(w) in ("fp8", "fp8_block")
+
+
 def takes_fp8(w: Weight) -> bool:
     """Whether the rows that meet `w` are rounded to FP8."""
-    return isinstance(w, Quantized) and w.format != "mxfp4" and w.rounds_rows
+    return isinstance(w, Quantized) and is_fp8(w) and w.rounds_rows
 
 
 def is_widened(w: Weight) -> bool:
     """Whether `w` is FP8 that meets 16-bit rows, and so is cast to their type."""
-    return isinstance(w, Quantized) and w.format != "mxfp4" and not w.rounds_rows
+    return is_fp8(w) and not takes_fp8(w)
 
 
 def round_for(w: Weight, x: jax.Array) -> jax.Array:

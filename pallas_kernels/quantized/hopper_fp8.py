@@ -1,6 +1,7 @@
-"""FP8 on Hopper: rounding activations, and products that each have their own scale."""
+"""FP8 on Hopper: rounding activations, widening weights, and products with their own scales."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from ..mosaic import Ref, block_layout, launch, load, spread, store, tile_layout
 from .activations import scale_for
-from .weight import FP8, format_of
+from .weight import FP8, format_of, widen_fp8
 
 SCALE_WINDOW = 256  # a tile reads this many rows' scales, so that many spare ones follow the last
 SHORT_ROW = 1024
@@ -81,12 +82,28 @@ def round_rows(x: jax.Array, interpret: bool) -> Rounded:
     )(x)
 
 
+def left_operand(weights: Ref, rows: Ref) -> Any:
+    """FP8 `weights` in shared memory as wgmma takes them: in registers, if `rows` are wider.
+
+    Such loads need a `commit_smem` before the next copy to their stage starts.
+    """
+    if rows.dtype == FP8:
+        return weights
+    return widen_fp8(load(weights, plgpu.Layout.WGMMA), rows.dtype)
+
+
+def pieces_of(depth: int) -> list[Any]:
+    """The columns of a stage of FP8 that are widened at once: the width of its swizzle."""
+    size = math.gcd(depth, 128)
+    return [pl.ds(first, size) for first in range(0, depth, size)]
+
+
 def products(pairs: Sequence[tuple[Ref, Ref]]) -> list[jax.Array]:
     """`weights @ rows.T` for each pair in shared memory, in flight together but summed apart."""
 
     def multiply(*accumulators: Ref) -> list[jax.Array]:
         for acc, (weights, rows) in zip(accumulators, pairs, strict=True):
-            plgpu.wgmma(acc, weights, rows.transpose((1, 0)))
+            plgpu.wgmma(acc, left_operand(weights, rows), rows.transpose((1, 0)))
         return [acc[...] for acc in accumulators]
 
     types = [plgpu.ACC((weights.shape[0], rows.shape[0]), jnp.float32) for weights, rows in pairs]

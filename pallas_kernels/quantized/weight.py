@@ -195,6 +195,11 @@ def dequantize(w: Weight, dtype: DTypeLike = jnp.float32) -> jax.Array:
     return (w.values.astype(jnp.float32) * _per_entry(w.scales, w.format, w.shape)).astype(dtype)
 
 
+def widen_fp8(x: jax.Array, dtype: DTypeLike) -> jax.Array:
+    """FP8 as `dtype`, exactly. Hopper has no instruction that casts it straight to bfloat16."""
+    return (x.astype(jnp.float32) if dtype == jnp.bfloat16 else x).astype(dtype)
+
+
 def _per_entry(scales: jax.Array, format: Format, shape: tuple[int, ...]) -> jax.Array:
     if format == "fp8":
         return scales

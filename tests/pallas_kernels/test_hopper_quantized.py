@@ -27,7 +27,7 @@ GPT_OSS = 32, 4, 2880, 2880
 FP8_FORMATS = "fp8", "fp8_block"
 
 
-def weight(format, *shape):
+def weight(format, *shape, rounds_rows=True):
     """Neighbouring rows and blocks get scales that differ by up to 4 times."""
     w = normal(*shape, std=shape[-1] ** -0.5)
     if format is None:
@@ -36,7 +36,7 @@ def weight(format, *shape):
     steps = np.random.default_rng(0).integers(3, size=w.scales.shape, dtype=np.uint8)
     scales = np.asarray(w.scales)
     scales = scales + steps - 1 if format == "mxfp4" else np.ldexp(scales / 2, steps)
-    return Quantized(w.values, jnp.asarray(scales), format)
+    return Quantized(w.values, jnp.asarray(scales), format, rounds_rows)
 
 
 def activations(tokens, width):
@@ -186,7 +186,9 @@ def test_mxfp4_is_read_before_its_stage_is_filled_again(implementation, experts)
 def test_the_experts_always_have_room_to_fetch_while_they_multiply(format):
     widths, loads = (64, 192, 768, 2048, 2880, 7168), (0, 1, 4, 12, 30, 80, 500)
     for *sizes, gated in itertools.product((8, 256, 512), loads, widths, widths, (False, True)):
-        assert choose_tiles(*sizes, gated=gated, format=format).stages >= 2, (sizes, gated)
+        for widened in {False, format in FP8_FORMATS}:
+            tiles = choose_tiles(*sizes, gated=gated, format=format, widened=widened)
+            assert tiles.stages >= 2, (sizes, gated, widened)
 
 
 @cases(
@@ -342,3 +344,5 @@ def test_what_the_kernels_lack_is_named():
         lowered(fused_moe, x, *matrices, *routing)
     with pytest.raises(ValueError, match="all of 16 bits or all of one FP8 format"):
         lowered(linear, x, [stored("fp8", 64, 128), half(64, 128)])
+    with pytest.raises(ValueError, match="513 rows of float32 results exceed 512"):
+        lowered(linear, half(513, 128), [stored("fp8", 64, 128)], dtype=jnp.float32)
