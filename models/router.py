@@ -1,6 +1,7 @@
 """The module that chooses each token's experts."""
 
 from collections.abc import Sequence
+from dataclasses import asdict
 from typing import Any
 
 import jax
@@ -8,16 +9,21 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
-from pallas_kernels import Implementation, route
+from pallas_kernels import Implementation, RoutingRule, route
+from pallas_kernels.route.rule import Score
 
-from .layers import normal, zeros
+from .layers import normal, ones, zeros
+from .quantized import Frozen
 from .routing import Routed
 
 
 class Router(nnx.Module):
     """Maps `x` [T, hidden_size] to weights [T, k], expert ids [T, k] and logits [T, experts].
 
+    The keywords are those of `route`; where that takes a vector, a flag here creates it.
+
     Any module with that call can take its place. To replay `routed_experts`, it needs `weigh` too.
+    The balance loss takes a softmax of its logits, unless it has a `RoutingRule` as its `rule`.
     """
 
     def __init__(
@@ -28,6 +34,12 @@ class Router(nnx.Module):
         *,
         normalize: bool = True,
         bias: bool = False,
+        score: Score = "softmax",
+        selection_bias: bool = False,
+        groups: int = 1,
+        kept_groups: int = 1,
+        routing_scale: float = 1.0,
+        expert_scale: bool = False,
         dtype: DTypeLike = jnp.float32,
         implementation: Implementation = "auto",
         rngs: nnx.Rngs,
@@ -38,11 +50,23 @@ class Router(nnx.Module):
                 f"got {experts_per_token}"
             )
         self.experts_per_token = experts_per_token
-        self.normalize = normalize
+        self.score, self.groups, self.kept_groups = score, groups, kept_groups
+        self.normalize, self.routing_scale = normalize, routing_scale
+        self.rule.check(num_experts, experts_per_token)
         self.implementation = implementation
         self.weight = normal((num_experts, hidden_size), dtype, rngs)
         # In bfloat16, biases that are close would merge, and tokens would go to other experts.
         self.bias = zeros((num_experts,), jnp.float32) if bias else None
+        self.selection_bias = (
+            Frozen(jnp.zeros(num_experts, jnp.float32)) if selection_bias else None
+        )
+        self.expert_scale = ones((num_experts,), dtype) if expert_scale else None
+
+    @property
+    def rule(self) -> RoutingRule:
+        return RoutingRule(
+            self.score, self.groups, self.kept_groups, self.normalize, self.routing_scale
+        )
 
     def __call__(self, x: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
         return route(x, self.weight[...], **self.options())
@@ -51,16 +75,20 @@ class Router(nnx.Module):
         """The arguments of `route`, and of the kernel that fuses it with a norm."""
         return {
             "k": self.experts_per_token,
-            "normalize": self.normalize,
-            "bias": None if self.bias is None else self.bias[...],
+            **asdict(self.rule),
+            "bias": _value(self.bias),
+            "selection_bias": _value(self.selection_bias),
+            "expert_scale": _value(self.expert_scale),
             "implementation": self.implementation,
         }
 
     def weigh(self, logits: jax.Array, expert_ids: jax.Array) -> jax.Array:
         """The weights [T, k] that these experts would have got, had they been chosen."""
-        if self.normalize:
-            return jax.nn.softmax(jnp.take_along_axis(logits, expert_ids, axis=1))
-        return jnp.take_along_axis(jax.nn.softmax(logits), expert_ids, axis=1)
+        return self.rule.weigh(logits, expert_ids, _value(self.expert_scale))
+
+
+def _value(variable: nnx.Variable | None) -> jax.Array | None:
+    return None if variable is None else variable[...]
 
 
 def settle(
@@ -83,4 +111,5 @@ def settle(
         weights = router.weigh(logits, ids)
     if is_live is not None:
         ids = jnp.where(is_live[:, None], ids, -1)
-    return weights, Routed(ids, logits)
+    rule = getattr(router, "rule", None)
+    return weights, Routed(ids, logits, rule if isinstance(rule, RoutingRule) else RoutingRule())

@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from pallas_kernels import RoutingRule
+
 from .sharding import Axes, psum
 
 
@@ -15,12 +17,14 @@ class Routed(NamedTuple):
 
     ids: Array  # [T, k]; -1 for padding
     logits: Array  # [T, E]
+    rule: RoutingRule = RoutingRule()  # static: it adds no leaf to the pytree
 
 
 class Routing(NamedTuple):
     """The routing of a batch, without its padding. L counts the sparse layers.
 
-    `balance_loss` is Mixtral's, over all layers at once: even routing gives k.
+    `balance_loss` is Mixtral's, over all layers at once: even routing gives k. A sigmoid
+    router's probabilities are its scores divided by their sum, as in DeepSeek-V3.
     """
 
     balance_loss: Array
@@ -33,8 +37,9 @@ def stack_ids(layers: Sequence[Routed], tokens: int) -> Array:
     """All choices as [T, L, k]. A user's router may choose fewer than the others: -1 fills up."""
     if not layers:
         return jnp.zeros((tokens, 0, 0), jnp.int32)
-    k = max(ids.shape[1] for ids, _ in layers)
-    padded = [jnp.pad(i, ((0, 0), (0, k - i.shape[1])), constant_values=-1) for i, _ in layers]
+    ids = [layer.ids for layer in layers]
+    k = max(i.shape[1] for i in ids)
+    padded = [jnp.pad(i, ((0, 0), (0, k - i.shape[1])), constant_values=-1) for i in ids]
     return jnp.stack(padded, 1, dtype=jnp.int32)
 
 
@@ -50,7 +55,7 @@ def summarize(layers: Sequence[Routed], is_live: Array, num_experts: int, data: 
     probability, z = jnp.zeros(num_experts), jnp.zeros(())
     for layer in layers:
         logits = jnp.where(live, layer.logits.astype(jnp.float32), 0)
-        probability += jnp.where(live, jax.nn.softmax(logits), 0).sum(0)
+        probability += jnp.where(live, layer.rule.shares(logits), 0).sum(0)
         z += jnp.where(live[:, 0], jax.nn.logsumexp(logits, 1) ** 2, 0).sum()
     counts, probability, z, tokens = psum(
         (count_tokens(ids, num_experts), probability, z, live.sum()), data

@@ -7,7 +7,7 @@ from .kv_cache import write_kv
 from .moe import fused_moe
 from .moe.activation import ClampedSwiglu, Geglu
 from .quantized import Quantized, dequantize, pack_mxfp4, quantize
-from .route import route
+from .route import RoutingRule, route
 from .softmax import softmax
 
 __all__ = [
@@ -15,6 +15,7 @@ __all__ = [
     "Geglu",
     "Implementation",
     "Quantized",
+    "RoutingRule",
     "dequantize",
     "flash_attention",
     "fused_moe",

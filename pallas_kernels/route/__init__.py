@@ -19,7 +19,8 @@ from ..norm import add_rms_norm, check_norm
 from ..norm import reference as norm_reference
 from ..prefetch import worth_prefetching
 from ..quantized import Weight
-from . import backward, hopper, hopper_norm, reference
+from . import backward, hopper, hopper_norm
+from .rule import PerExpert, RoutingRule, Score
 
 
 def route(
@@ -29,37 +30,47 @@ def route(
     *,
     normalize: bool = True,
     bias: jax.Array | None = None,
+    score: Score = "softmax",
+    selection_bias: jax.Array | None = None,
+    groups: int = 1,
+    kept_groups: int = 1,
+    routing_scale: float = 1.0,
+    expert_scale: jax.Array | None = None,
     implementation: Implementation = "auto",
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Choose `k` experts for each row of `x` [T, H], by its products with `router_weight` [E, H].
 
     Returns float32 weights [T, k], expert ids [T, k] from the best down, and float32 logits [T, E].
-    The weights are a softmax over the chosen experts if `normalize`, else over all. Ties go to
-    the lower id, and a row of NaN still gets `k` distinct ids. `bias` [E] is added to the logits,
-    in float32.
+    Ties go to the lower id, and a row of NaN still gets `k` distinct ids. In float32:
+
+    1. `bias` [E] is added to the logits. The scores are their softmax or sigmoid.
+    2. Experts are ranked by score plus `selection_bias` [E], which gets no gradient. Of `groups`
+       equal runs of ids, only the `kept_groups` whose best two have the largest sums take part.
+    3. The weights are the chosen experts' scores, divided by their sum if `normalize`, times
+       `routing_scale` and each expert's `expert_scale` [E].
     """
-    _check(x, router_weight, k, bias)
-    bias = None if bias is None else bias.astype(jnp.float32)
-    return _route(x, router_weight, bias, None, k, normalize, implementation)
+    rule = RoutingRule(score, groups, kept_groups, normalize, routing_scale)
+    vectors = _checked(x, router_weight, PerExpert(bias, selection_bias, expert_scale), k, rule)
+    return _route(x, router_weight, vectors, None, k, rule, implementation)
 
 
 def _route(
     x: jax.Array,
     router_weight: jax.Array,
-    bias: jax.Array | None,
+    vectors: PerExpert,
     upcoming: jax.Array | None,
     k: int,
-    normalize: bool,
+    rule: RoutingRule,
     implementation: Implementation,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     return select(
         "route",
         implementation,
-        kernel=functools.partial(hopper.route, k=k, normalize=normalize),
-        portable=functools.partial(_portable, k=k, normalize=normalize),
-        lacks=_lacks(router_weight, x),
-        gradient=backward.gradient(k=k, normalize=normalize),
-    )(x, router_weight, bias, upcoming)
+        kernel=functools.partial(hopper.route, k=k, rule=rule),
+        portable=functools.partial(_portable, k=k, rule=rule),
+        lacks=_lacks(x, router_weight, vectors, rule),
+        gradient=backward.gradient(k=k, rule=rule),
+    )(x, router_weight, vectors, upcoming)
 
 
 def norm_and_route(
@@ -71,28 +82,30 @@ def norm_and_route(
     *,
     eps: float,
     scale: float = 1.0,
-    normalize: bool = True,
-    bias: jax.Array | None = None,
     gate_up: Weight | None = None,
     implementation: Implementation = "auto",
+    **options: Any,
 ) -> tuple[jax.Array, ...]:
     """The results of `add_rms_norm`, then those of `route` for the normed rows. For inference.
 
     For few tokens it is one kernel. If the experts' `gate_up` is read next, some may be prefetched.
+    `options` are the keywords of `route`.
     """
     check_norm(stream, branch, norm_weight)
-    _check(stream, router_weight, k, bias)
+    vectors = PerExpert(*(options.pop(name, None) for name in PerExpert._fields))
+    rule = RoutingRule(**options)
+    vectors = _checked(stream, router_weight, vectors, k, rule)
     norming: dict[str, Any] = {"eps": eps, "scale": scale}
-    routing: dict[str, Any] = {"k": k, "normalize": normalize}
+    routing: dict[str, Any] = {"k": k, "rule": rule}
 
     def in_two_steps(norm: Any, choose: Any, *arrays: Any) -> tuple[jax.Array, ...]:
         total, x = norm(*arrays[:3], **norming)
         return total, x, *choose(x, *arrays[3:], **routing)
 
-    bias = None if bias is None else bias.astype(jnp.float32)
     upcoming = worth_prefetching(gate_up, len(stream) * k)
-    arrays = stream, branch, norm_weight, router_weight, bias, upcoming
-    if _lacks(router_weight, stream) or not hopper_norm.takes(len(stream), *router_weight.shape):
+    arrays = stream, branch, norm_weight, router_weight, vectors, upcoming
+    lacks = _lacks(stream, router_weight, vectors, rule)
+    if lacks or not hopper_norm.takes(len(stream), *router_weight.shape):
         steps = (
             functools.partial(f, implementation=implementation) for f in (add_rms_norm, _route)
         )
@@ -106,19 +119,28 @@ def norm_and_route(
     )(*arrays)
 
 
-def _check(x: jax.Array, router_weight: jax.Array, k: int, bias: jax.Array | None) -> None:
+def _checked(
+    x: jax.Array, router_weight: jax.Array, vectors: PerExpert, k: int, rule: RoutingRule
+) -> PerExpert:
+    """Check the arguments, and return the vectors in float32."""
     check_shapes(
         "route",
         x=(x, "tokens width"),
         router_weight=(router_weight, "experts width"),
-        bias=(bias, "experts"),
+        **{name: (vector, "experts") for name, vector in vectors._asdict().items()},
     )
     if not 1 <= k <= (experts := len(router_weight)):
         raise ValueError(f"route: k must be between 1 and the {experts} experts; got {k}")
+    rule.check(experts, k)
+    return PerExpert(*(v if v is None else v.astype(jnp.float32) for v in vectors))
 
 
-def _lacks(router_weight: jax.Array, x: jax.Array) -> str | None:
+def _lacks(
+    x: jax.Array, router_weight: jax.Array, vectors: PerExpert, rule: RoutingRule
+) -> str | None:
     experts, width = router_weight.shape
+    if rule.score == "softmax" and (rule.drops_groups or vectors.selection_bias is not None):
+        return "the kernel takes groups and a selection_bias only with sigmoid scores"
     return (
         needs_half_precision(x, router_weight)
         or needs_multiple(64, width=width)
@@ -127,15 +149,12 @@ def _lacks(router_weight: jax.Array, x: jax.Array) -> str | None:
     )
 
 
-@functools.partial(jax.jit, static_argnames=("k", "normalize"))
+@functools.partial(jax.jit, static_argnames=("k", "rule"))
 def _portable(
-    x: jax.Array,
-    router_weight: jax.Array,
-    bias: jax.Array | None,
-    _: Any,
-    *,
-    k: int,
-    normalize: bool,
+    x: jax.Array, router_weight: jax.Array, vectors: PerExpert, _: Any, *, k: int, rule: RoutingRule
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     logits = linear(x, router_weight, jnp.dtype("float32"))
-    return reference.choose(logits if bias is None else logits + bias, k, normalize)
+    if vectors.bias is not None:
+        logits += vectors.bias
+    ids = rule.choose(logits, k, vectors.selection_bias)
+    return rule.weigh(logits, ids, vectors.expert_scale), ids, logits

@@ -7,37 +7,32 @@ import functools
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from ..dispatch import Gradient
 from ..linear.xla import einsum
 from . import hopper
+from .rule import PerExpert, RoutingRule
 
 
-def gradient(*, k: int, normalize: bool) -> Gradient:
+def gradient(*, k: int, rule: RoutingRule) -> Gradient:
     def forward(*arrays: Any, interpret: bool) -> tuple[Any, Any]:
-        results = hopper.route(*arrays, k=k, normalize=normalize, interpret=interpret)
-        return results, (arrays, results)
+        weights, ids, logits = hopper.route(*arrays, k=k, rule=rule, interpret=interpret)
+        return (weights, ids, logits), (arrays, ids, logits)
 
-    return Gradient(forward, lambda saved, cotangents, **_: _backward(saved, cotangents, normalize))
+    return Gradient(forward, lambda saved, cotangents, **_: _backward(saved, cotangents, rule))
 
 
 @functools.partial(jax.jit, static_argnums=2)
-def _backward(saved: Any, cotangents: Any, normalize: bool) -> tuple[Any, ...]:
-    (x, router_weight, bias, _), (weights, ids, logits) = saved
+def _backward(saved: Any, cotangents: Any, rule: RoutingRule) -> tuple[Any, ...]:
+    (x, router_weight, vectors, _), ids, logits = saved
     d_weights, _, d_logits = cotangents
-    d_chosen = weights * d_weights
-    total = d_chosen.sum(axis=1, keepdims=True)
-    if normalize:
-        d_chosen -= total * weights
-    else:
-        d_logits -= total * jax.nn.softmax(logits)
-    chosen = ids[:, :, None] == jnp.arange(len(router_weight))
-    d_logits += jnp.where(chosen, d_chosen[:, :, None], 0).sum(axis=1)
+    _, pull = jax.vjp(lambda at, scale: rule.weigh(at, ids, scale), logits, vectors.expert_scale)
+    through_weights, d_scale = pull(d_weights)
+    d_logits += through_weights
     rounded = d_logits.astype(x.dtype)
     return (
         einsum("te,eh->th", rounded, router_weight, x.dtype),
         einsum("te,th->eh", rounded, x).astype(x.dtype),
-        None if bias is None else d_logits.sum(axis=0),
+        PerExpert(None if vectors.bias is None else d_logits.sum(axis=0), None, d_scale),
         None,  # what was prefetched
     )

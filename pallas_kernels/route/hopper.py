@@ -1,7 +1,7 @@
 """`route` on Hopper: one launch for few tokens; for many, cuBLAS and then the selection."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +11,10 @@ from jax.experimental import pallas as pl
 from ..linear.hopper import Share, Total, project
 from ..linear.hopper_tiles import choose_tiles
 from ..mosaic import Ref, iota, launch, load, pad_rows, put, round_up, store, warp_layout
+from .rule import LOWEST, SIGMOID_EPS, PerExpert, RoutingRule, sortable
 
-MAX_EXPERTS = 256  # the most rows of one bulk copy
+MAX_EXPERTS = 512  # a warp holds a token's logits in its registers
+FUSED_EXPERTS = 256  # the most rows of one bulk copy
 FUSED_TOKENS = 256  # every 8 tokens read all of the router's weights again
 _TAKEN = -(2**31)
 
@@ -22,39 +24,83 @@ def _in_order(bits: jax.Array) -> jax.Array:
     return jnp.where(bits < 0, _TAKEN - bits, bits)
 
 
-def _choose(logits: jax.Array, weights_out: Ref, ids_out: Ref, normalize: bool) -> None:
-    """Write one token's top k. Mosaic has no argmax, so a maximum is followed by a search."""
+def _as_keys(values: jax.Array) -> jax.Array:
+    """A warp finds the largest integer in one instruction, and the largest float in five rounds."""
+    return _in_order(lax.bitcast_convert_type(values, "int32"))
+
+
+def _as_float(key: jax.Array) -> jax.Array:
+    return lax.bitcast_convert_type(_in_order(key), jnp.float32)
+
+
+def _take_best(keys: jax.Array, labels: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The largest key, its lowest label, and the keys without that label. Mosaic has no argmax."""
+    key = keys.max()
+    label = jnp.where(keys == key, labels, len(labels)).min()
+    return key, label, put(keys, labels == label, _TAKEN)
+
+
+def _pick(values: jax.Array, index: jax.Array, expert: jax.Array) -> jax.Array:
+    """`values[expert]`, which one lane holds."""
+    return _as_float(put(_as_keys(values), index != expert, _TAKEN).max())
+
+
+def _drop_groups(keys: jax.Array, index: jax.Array, rule: RoutingRule) -> jax.Array:
+    """Take out the experts of all groups but those whose best two have the largest sums."""
+    group = lax.div(index, jnp.int32(len(keys) // rule.groups))
+    sums = index.astype(jnp.float32)  # each expert gets its group's
+    for g in range(rule.groups):
+        best, _, others = _take_best(put(keys, group != g, _TAKEN), index)
+        sums = put(sums, group == g, _as_float(best) + _as_float(others.max()))
+    left = _as_keys(sortable(sums))
+    for _ in range(rule.kept_groups):
+        left = _take_best(left, group)[2]
+    return put(keys, left != _TAKEN, _TAKEN)
+
+
+def _choose(
+    logits: jax.Array, vectors: PerExpert, weights_out: Ref, ids_out: Ref, rule: RoutingRule
+) -> None:
+    """Write one token's `rule.choose` and `rule.weigh`. A softmax must be ranked by its logits."""
     (experts,), (k,) = logits.shape, ids_out.shape
     index = iota(logits.shape, 0, warp_layout(experts))
     choice = iota((k,), 0, warp_layout(k))
-    lowest = jnp.finfo(jnp.float32).min  # stands in for NaN and -inf
-    # A warp finds the largest integer in one instruction, and the largest float in five rounds.
-    left = _in_order(lax.bitcast_convert_type(jnp.where(logits > lowest, logits, lowest), "int32"))
+    left = _as_keys(rule.merits(logits, vectors.selection_bias))
+    if rule.drops_groups:
+        left = _drop_groups(left, index, rule)
+    sigmoids = rule.scores(logits) if rule.score == "sigmoid" else None
     ids, chosen = choice, choice.astype(jnp.float32)
-    total = jnp.float32(0)
+    scales, total = chosen, jnp.float32(0)
     for j in range(k):
-        key = left.max()
-        expert = jnp.where(left == key, index, experts).min()
-        left = put(left, index == expert, _TAKEN)
-        best = lax.bitcast_convert_type(_in_order(key), jnp.float32)
+        key, expert, left = _take_best(left, index)
+        best = _as_float(key) if sigmoids is None else _pick(sigmoids, index, expert)
         ids, chosen = put(ids, choice == j, expert), put(chosen, choice == j, best)
-        if j == 0:
-            top = jnp.where(best == lowest, jnp.nan, best)
-        total += jnp.exp(best - top)
-    if not normalize:
-        total = jnp.exp(logits - top).sum()
-    store(weights_out, jnp.exp(chosen - top) / total)
+        if vectors.expert_scale is not None:
+            scales = put(scales, choice == j, _pick(vectors.expert_scale, index, expert))
+        if sigmoids is None and j == 0:
+            top = jnp.where(best == LOWEST, jnp.nan, best)
+        total += jnp.exp(best - top) if sigmoids is None else best
+    if sigmoids is None:
+        total = total if rule.normalize else jnp.exp(logits - top).sum()
+        weights = jnp.exp(chosen - top) / total
+    else:
+        weights = chosen / (total + SIGMOID_EPS) if rule.normalize else chosen
+    store(weights_out, rule.scaled(weights, None if vectors.expert_scale is None else scales))
     store(ids_out, ids)
 
 
+def load_vectors(refs: Sequence[Ref | None]) -> PerExpert:
+    return PerExpert(*(ref if ref is None else load(ref, warp_layout(*ref.shape)) for ref in refs))
+
+
 def choose_for_token(
-    products: jax.Array, bias: jax.Array | None, token: jax.Array, outs: Ref, normalize: bool
+    products: jax.Array, vectors: PerExpert, token: jax.Array, outs: Ref, rule: RoutingRule
 ) -> None:
     """Write one token's row of each of the `output_types`."""
     weights, ids, logits_out = (out.at[token] for out in outs)
-    logits = products if bias is None else products + bias
+    logits = products if vectors.bias is None else products + vectors.bias
     store(logits_out, logits)
-    _choose(logits, weights, ids, normalize)
+    _choose(logits, vectors, weights, ids, rule)
 
 
 def output_types(tokens: int, k: int, experts: int) -> list[jax.ShapeDtypeStruct]:
@@ -66,38 +112,40 @@ def output_types(tokens: int, k: int, experts: int) -> list[jax.ShapeDtypeStruct
 def _route_few(
     x: jax.Array,
     w: jax.Array,
-    bias: jax.Array | None,
+    vectors: PerExpert,
     upcoming: jax.Array | None,
     k: int,
-    normalize: bool,
+    rule: RoutingRule,
     interpret: bool,
 ) -> list[jax.Array]:
     experts = len(w)
     tiles = choose_tiles(8, x.shape[1], rows=round_up(experts, 64), slice_size=64 * 128)
 
     def epilogue(share: Share, *refs: Ref) -> Callable[[Total], None]:
-        offsets = None if bias is None else load(refs[0], warp_layout(experts))
+        loaded = load_vectors(refs[:-3])
 
         def finish(total: Total) -> None:
             @pl.loop(0, share.tokens)
             def _(i: jax.Array) -> None:
                 products = total((i, pl.ds(0, experts)), warp_layout(experts))
-                choose_for_token(products, offsets, share.first_token + i, refs[-3:], normalize)
+                choose_for_token(products, loaded, share.first_token + i, refs[-3:], rule)
 
         return finish
 
     out_type = output_types(len(x), k, experts)
-    operands = [] if bias is None else [bias]
-    return project("route", x, [w], tiles, epilogue, operands, out_type, interpret, upcoming)
+    return project("route", x, [w], tiles, epilogue, vectors, out_type, interpret, upcoming)
 
 
-def _choose_each(logits: jax.Array, k: int, normalize: bool, interpret: bool) -> list[jax.Array]:
+def _choose_each(
+    logits: jax.Array, vectors: PerExpert, k: int, rule: RoutingRule, interpret: bool
+) -> list[jax.Array]:
     tokens, experts = logits.shape
 
-    def body(logits: Ref, weights: Ref, ids: Ref) -> None:
+    def body(logits: Ref, *refs: Ref) -> None:
+        *vectors, weights, ids = refs
         token = lax.axis_index("token")
         row = load(logits.at[token], warp_layout(experts))
-        _choose(row, weights.at[token], ids.at[token], normalize)
+        _choose(row, load_vectors(vectors), weights.at[token], ids.at[token], rule)
 
     return launch(
         body,
@@ -106,24 +154,24 @@ def _choose_each(logits: jax.Array, k: int, normalize: bool, interpret: bool) ->
         out_type=output_types(tokens, k, experts)[:2],
         grid=(tokens,),
         grid_names=("token",),
-    )(logits)
+    )(logits, *vectors)
 
 
-@functools.partial(jax.jit, static_argnames=("k", "normalize", "interpret"))
+@functools.partial(jax.jit, static_argnames=("k", "rule", "interpret"))
 def route(
     x: jax.Array,
     w: jax.Array,
-    bias: jax.Array | None,
+    vectors: PerExpert,
     upcoming: jax.Array | None,
     *,
     k: int,
-    normalize: bool,
+    rule: RoutingRule,
     interpret: bool,
 ) -> tuple[jax.Array, ...]:
-    if len(x) <= FUSED_TOKENS and len(w) % 8 == 0:
-        outs = _route_few(pad_rows(x, 8), w, bias, upcoming, k, normalize, interpret)
+    if len(x) <= FUSED_TOKENS and len(w) <= FUSED_EXPERTS and len(w) % 8 == 0:
+        outs = _route_few(pad_rows(x, 8), w, vectors, upcoming, k, rule, interpret)
         return tuple(out[: len(x)] for out in outs)
     logits = jnp.einsum("th,eh->te", x, w, preferred_element_type=jnp.float32)
-    if bias is not None:
-        logits += bias
-    return (*_choose_each(logits, k, normalize, interpret), logits)
+    if vectors.bias is not None:
+        logits += vectors.bias
+    return (*_choose_each(logits, vectors._replace(bias=None), k, rule, interpret), logits)

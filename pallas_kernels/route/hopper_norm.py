@@ -29,7 +29,8 @@ from ..mosaic import (
 )
 from ..prefetch import BY_ROUTER, prefetch
 from ..streaming import copy_in
-from .hopper import choose_for_token, output_types
+from .hopper import FUSED_EXPERTS, choose_for_token, load_vectors, output_types
+from .rule import PerExpert, RoutingRule
 
 TOKENS = 8  # of a cluster
 MAX_TOKENS = 128  # for more, two launches are faster
@@ -43,20 +44,21 @@ def _splits(width: int) -> int:
 def takes(tokens: int, experts: int, width: int) -> bool:
     """Whether the kernel takes these sizes, given that `route`'s does."""
     weights = round_up(experts, 64) * width // _splits(width)
-    return tokens <= MAX_TOKENS and experts % 8 == 0 and weights <= MAX_SLICE
+    fits = experts <= FUSED_EXPERTS and weights <= MAX_SLICE
+    return tokens <= MAX_TOKENS and experts % 8 == 0 and fits
 
 
-@functools.partial(jax.jit, static_argnames=("k", "normalize", "eps", "scale", "interpret"))
+@functools.partial(jax.jit, static_argnames=("k", "rule", "eps", "scale", "interpret"))
 def norm_and_route(
     stream: jax.Array,
     branch: jax.Array,
     gain: jax.Array,
     w: jax.Array,
-    bias: jax.Array | None,
+    vectors: PerExpert,
     upcoming: jax.Array | None,
     *,
     k: int,
-    normalize: bool,
+    rule: RoutingRule,
     eps: float,
     scale: float,
     interpret: bool,
@@ -72,7 +74,7 @@ def norm_and_route(
         branch: Ref,
         gain: Ref,
         w: Ref,
-        bias: Ref | None,
+        vectors: Ref,
         *refs: Ref,
     ) -> None:
         total_out, normed_out, *routed, buffer, barrier, w_smem, x_smem, ready = refs
@@ -84,7 +86,7 @@ def norm_and_route(
         copy_in(w.at[:, own[1]], w_smem.at[pl.ds(0, experts)], ready, once=once)
         loaded = [load(ref.at[own], layout) for ref in (stream, branch)]
         loaded.append(load(gain.at[own[1]], layout.reduce(0)))
-        offsets = None if bias is None else load(bias, warp_layout(experts))
+        per_expert = load_vectors(vectors)
         before, added, gains = (x.astype(jnp.float32) for x in loaded)
         total = (before + scale * added).astype(total_out.dtype)
         wide, squares = total.astype(jnp.float32), (TOKENS, pl.ds(0, TOKENS))
@@ -112,7 +114,7 @@ def norm_and_route(
         def _(i: jax.Array) -> None:
             row = split * own_tokens + i
             logits = partials.total((row, pl.ds(0, experts)), warp_layout(experts))
-            choose_for_token(logits, offsets, cluster * TOKENS + row, routed, normalize)
+            choose_for_token(logits, per_expert, cluster * TOKENS + row, routed, rule)
 
         partials.sync()
 
@@ -134,5 +136,5 @@ def norm_and_route(
         grid_names=("cluster",),
         cluster=(splits,),
         cluster_names=("split",),
-    )(upcoming, pad_rows(stream, TOKENS), pad_rows(branch, TOKENS), gain, w, bias)
+    )(upcoming, pad_rows(stream, TOKENS), pad_rows(branch, TOKENS), gain, w, vectors)
     return tuple(out[: len(stream)] for out in outs[: len(out_type)])
