@@ -46,6 +46,7 @@ class Tiles(NamedTuple):
 
 def choose_tiles(queries: int, kv_heads: int, head_dim: int, fp8: bool) -> Tiles:
     """Split until there are about two blocks for each multiprocessor."""
+    # Cluster sizes stay powers of two: size 7 gave intermittent CUDA_ERROR_LAUNCH_FAILED.
     splits = next((s for s in (8, 4, 2) if queries * kv_heads * s <= 256), 1)
     # Clusters of 8 all find room at once only if three blocks fit a multiprocessor.
     return Tiles(keys=8192 // head_dim, stages=2 if splits == 8 and not fp8 else 3, splits=splits)
