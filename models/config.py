@@ -1,9 +1,9 @@
 """The sizes and options that define a decoder, whatever its family."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from numbers import Integral, Real
-from typing import Literal, get_args
+from typing import Any, Literal, Self, get_args
 
 RopeKind = Literal["default", "linear", "llama3", "yarn"]
 
@@ -132,6 +132,25 @@ class Config:
     def window(self, layer: int) -> int | None:
         """How many tokens this layer's attention sees, or None for all."""
         return None if layer in self.full_attention_layers else self.sliding_window
+
+    def normalized(self) -> Self:
+        """The same model, with one value for each field that makes no difference to it."""
+        full = tuple(layer for layer in range(self.num_layers) if not self.window(layer))
+        changes: dict[str, Any] = {
+            "attention_scale": self.attention_scale or self.head_dim**-0.5,
+            "dense_layers": tuple(sorted(set(self.dense_layers))) if self.num_experts else (),
+            "full_attention_layers": full,
+            "sliding_window": self.sliding_window if len(full) < self.num_layers else None,
+            "qkv_bias": self.qkv_bias and not self.attention_bias,
+        }
+        if not self.num_experts:
+            changes |= {"expert_size": 0, "shared_expert_size": 0, "normalize_routing": True}
+            changes |= {"router_bias": False, "expert_bias": False, "swiglu_limit": None}
+        elif not self.dense_layers:
+            changes |= {"mlp_size": 0, "mlp_bias": False}
+        if not (self.num_experts and self.swiglu_limit):
+            changes["swiglu_alpha"] = Config.swiglu_alpha
+        return replace(self, **changes)
 
 
 def _check_integers(owner: object, *names: str, least: int = 1) -> None:

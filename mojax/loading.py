@@ -222,11 +222,16 @@ def find_tokenizer(given: Folder | Tokenizer | None, folder: Folder | None) -> T
 
 
 def find_eos_ids(tokenizer: Tokenizer | None, folder: Folder | None, vocab_size: int) -> set[int]:
-    """Every token that the model's files or its tokenizer call the end of a sequence."""
-    ids = set(checkpoint.eos_token_ids(Path(folder))) if folder else set()
-    if tokenizer and tokenizer.eos_token_id is not None:
-        ids.add(tokenizer.eos_token_id)
-    return {token for token in ids if 0 <= token < vocab_size}
+    """The tokens that end a sequence, by the model's files and its tokenizer."""
+
+    def is_special(token: int) -> bool:
+        if tokenizer is None or token >= vocab_size:
+            return False
+        return tokenizer.decode([token]) != tokenizer.decode([token], skip_special_tokens=True)
+
+    own = tokenizer.eos_token_id if tokenizer else None
+    ids = checkpoint.eos_token_ids(folder, own, is_special) if folder else [own]
+    return {token for token in ids if token is not None and 0 <= token < vocab_size}
 
 
 def find_sampling_defaults(source: Folder, folder: Folder | None) -> dict[str, Any]:

@@ -2,22 +2,30 @@
 
 import fnmatch
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from pallas_kernels.quantized.weight import FP8_BLOCK, Format
 
-from ..families import Settings, family_of
-from ..families.family import ExpertNames
-from .names import Shape, parts_of
+from ..families import Family, Naming, Settings, family_of
+from ..families.naming import Shape
 
 type Formats = Callable[[str, Shape], Format | None]  # from a parameter's path and stored shape
 
+SECTIONS = ("quantization_config", "compression_config")  # the second is the older name
 METHODS = ("fp8", "compressed-tensors", "mxfp4")
 
 EXPERTS = ("moe.gate_up", "moe.down")
 # Routers, norms, biases, the embedding and the head keep their precision.
 _PROJECTIONS = ("qkv.q", "qkv.k", "qkv.v", "out.weight", "gate_up.weight", "down.weight")
+
+
+@dataclass(frozen=True)
+class Group:
+    """Modules, by name or by class, and whether the checkpoint has their inputs in FP8."""
+
+    targets: tuple[str, ...] = ("Linear",)
+    rounds_rows: bool = True
 
 
 @dataclass(frozen=True)
@@ -27,11 +35,19 @@ class Scheme:
     method: str
     format: Format
     skipped: tuple[str, ...] = ()
+    groups: tuple[Group, ...] = (Group(),)
 
     def skips(self, tensor: str) -> bool:
         """Whether the tensor of this name belongs to a skipped module."""
-        parents = [tensor[: dot.start()] for dot in re.finditer(r"\.|$", tensor)]
-        return any(_matches(entry, parent) for entry in self.skipped for parent in parents)
+        return _covers(self.skipped, tensor)
+
+    def rounds_rows(self, tensors: Iterable[str]) -> bool:
+        """Whether the inputs of all these tensors are in FP8. A name outranks a class."""
+        if len({group.rounds_rows for group in self.groups}) == 1:
+            return self.groups[0].rounds_rows
+        chosen = [g for name in tensors for g in self.groups if _covers(g.targets, name)]
+        by_class = [g for g in self.groups if any(target[:1].isupper() for target in g.targets)]
+        return {group.rounds_rows for group in chosen or by_class} == {True}
 
 
 def can_take(path: str, format: Format) -> bool:
@@ -39,16 +55,27 @@ def can_take(path: str, format: Format) -> bool:
     return path.endswith(EXPERTS if format == "mxfp4" else EXPERTS + _PROJECTIONS)
 
 
-def formats_under(scheme: Scheme | None, experts: ExpertNames | None = None) -> Formats:
-    """The formats that a scheme gives. Its skip list needs the spelling of the `experts`."""
+def formats_under(scheme: Scheme | None, naming: Naming | None = None) -> Formats:
+    """The formats that a scheme gives. Its skip list needs the checkpoint's `naming`."""
 
     def format_of(path: str, shape: Shape) -> Format | None:
         if not scheme or not can_take(path, scheme.format):
             return None
-        is_skipped = scheme.skipped and scheme.skips(parts_of(path, shape, experts).names[0])
+        is_skipped = naming and scheme.skipped and scheme.skips(naming.parts(path, shape).names[0])
         return None if is_skipped else scheme.format
 
     return format_of
+
+
+def rounding_under(scheme: Scheme | None, family: Family) -> Callable[[str, Shape], bool]:
+    """Whether the activations that a quantized parameter multiplies are rounded to FP8."""
+    namings = family.namings  # a group's targets may be in any spelling
+
+    def rounds_rows(path: str, shape: Shape) -> bool:
+        names = (name for naming in namings for name in naming.parts(path, shape).names)
+        return not scheme or scheme.rounds_rows(names)
+
+    return rounds_rows
 
 
 def choose_scheme(stated: Scheme | None, quantization: str | None) -> Scheme | None:
@@ -71,8 +98,8 @@ def choose_scheme(stated: Scheme | None, quantization: str | None) -> Scheme | N
 
 
 def stated_scheme(settings: Settings) -> Scheme | None:
-    """The scheme of a config.json. Its scales for activations and for the cache are not needed."""
-    scheme = _scheme_of(settings.section("quantization_config"))
+    """The scheme of a config.json."""
+    scheme = _scheme_of(settings.section(next(filter(settings.has, SECTIONS), SECTIONS[0])))
     if scheme and not _can_read(scheme, family_of(settings).published):
         raise ValueError(
             f"{settings.text('model_type')} checkpoints in {scheme.format.removesuffix('_block')} "
@@ -81,34 +108,46 @@ def stated_scheme(settings: Settings) -> Scheme | None:
     return scheme
 
 
-def _can_read(scheme: Scheme, experts: ExpertNames | None) -> bool:
+def _can_read(scheme: Scheme, naming: Naming) -> bool:
     """Interleaved experts are read in MXFP4 or plain, and nothing else is read in MXFP4."""
-    if experts is None or not experts.interleaved:
+    if (experts := naming.experts) is None or not experts.interleaved:
         return scheme.format != "mxfp4"
-    return scheme.format == "mxfp4" or scheme.skips(f"model.layers.0.{experts.down}")
+    return scheme.format == "mxfp4" or scheme.skips(naming.in_layer(0, experts.down))
 
 
 def _scheme_of(section: Settings) -> Scheme | None:
     if not section.values:
         return None
     method = section.text("quant_method")
-    keys = "modules_to_not_convert", "ignored_layers", "ignore"
-    skipped = tuple(entry for key in keys for entry in section.texts(key))
-    for entry in skipped:
-        _matches(entry, "")  # which refuses a bad pattern
+    skipped = _modules(section, "modules_to_not_convert", "ignored_layers", "ignore")
     match method:
         case "mxfp4":
             return Scheme(method, "mxfp4", skipped)
         case "fp8":
-            return Scheme(method, _fp8_format(section, "weight_block_size"), skipped)
+            rounds = section.values.get("activation_scheme", "dynamic") in ("dynamic", "static")
+            format = _fp8_format(section, "weight_block_size")
+            return Scheme(method, format, skipped, (Group(rounds_rows=rounds),))
         case "compressed-tensors":
             listed = section.section("config_groups")
-            groups = map(listed.section, listed.values)
             # A group without weights quantizes only activations or the cache.
-            formats = [_group_format(group) for group in groups if group.has("weights")]
-            return Scheme(method, max(formats), skipped) if formats else None
+            groups = [g for g in map(listed.section, listed.values) if g.has("weights")]
+            format = max(map(_group_format, groups), default="fp8")
+            return Scheme(method, format, skipped, tuple(map(_group, groups))) if groups else None
     known = ", ".join(METHODS)
     raise ValueError(f"quantization {method!r} is not supported; the methods are {known}")
+
+
+def _modules(section: Settings, *keys: str) -> tuple[str, ...]:
+    entries = tuple(entry for key in keys for entry in section.texts(key))
+    for entry in entries:
+        _matches(entry, "")  # which refuses a bad pattern
+    return entries
+
+
+def _group(group: Settings) -> Group:
+    inputs = group.section("input_activations")
+    is_fp8 = (inputs.values.get("type"), inputs.values.get("num_bits")) == ("float", 8)
+    return Group(_modules(group, "targets"), is_fp8)
 
 
 def _group_format(group: Settings) -> Format:
@@ -132,6 +171,11 @@ def _fp8_format(settings: Settings, key: str) -> Format:
     return "fp8_block" if block else "fp8"
 
 
+def _covers(entries: tuple[str, ...], tensor: str) -> bool:
+    parents = [tensor[: dot.start()] for dot in re.finditer(r"\.|$", tensor)]
+    return any(_matches(entry, parent) for entry in entries for parent in parents)
+
+
 def _matches(entry: str, module: str) -> bool:
     """A name counts only whole: `mlp.gate`, the router, is not `mlp.gate_proj`."""
     if not entry.startswith("re:"):
@@ -139,7 +183,7 @@ def _matches(entry: str, module: str) -> bool:
     try:
         return re.match(entry.removeprefix("re:"), module) is not None
     except re.error as error:
-        raise ValueError(f"the skip list's {entry!r} is no regular expression: {error}") from None
+        raise ValueError(f"the module {entry!r} is no regular expression: {error}") from None
 
 
 def _globs(entry: str, module: str) -> bool:

@@ -1,17 +1,21 @@
 """From a model's name to a folder on this machine."""
 
+import contextlib
 import difflib
 import glob
 import os
+import re
+import uuid
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
-from huggingface_hub import errors, utils
+from huggingface_hub import constants, errors, utils
 from tqdm import tqdm
 
 from .metadata import CONFIG, GENERATION_CONFIG, INDEX, read_config, weight_files
+from .tensors import find_tensors
 
 Progress = Callable[[int, int], None]  # bytes done, bytes in all
 
@@ -51,9 +55,14 @@ def resolve(
         raise FileNotFoundError(f"there is no folder {path}{_suggestion(path)}")
 
     folder = _download(name_or_folder, revision, SMALL_FILES, lambda done, total: None)
+    reference = _reference(folder, revision)
+    if not (reference.is_file() and _holds_weights(folder.parent / reference.read_text())):
+        keep_for_offline(name_or_folder, revision, folder)
     if weights:
         read_config(folder)
         download_weights(name_or_folder, folder, progress)
+        find_tensors(folder)
+        keep_for_offline(name_or_folder, revision, folder)
     return folder
 
 
@@ -63,9 +72,56 @@ def download_weights(
     """Complete the folder that `resolve` gave, if it is from the Hub and lacks weights."""
     if Path(name_or_folder).expanduser().is_dir():
         return
-    if absent := [glob.escape(n) for n in weight_files(folder) if not (folder / n).exists()]:
-        # A snapshot's folder is named after its commit: a branch may have moved meanwhile.
-        _download(str(name_or_folder), folder.name, absent, progress)
+    # A snapshot's folder is named after its commit: a branch may have moved meanwhile.
+    name, commit, listed = str(name_or_folder), folder.name, set()
+    with contextlib.suppress(errors.CachedRepoTreeNotFoundError):
+        listed = {x.path for x in huggingface_hub.get_cached_repo_tree(name, revision=commit)}
+    if absent := [n for n in weight_files(folder, listed) if not (folder / n).exists()]:
+        _download(name, commit, list(map(glob.escape, absent)), progress)
+
+
+def keep_for_offline(
+    name_or_folder: str | os.PathLike[str], revision: str | None, folder: Path
+) -> None:
+    """Make the folder that `resolve` gave the one that the revision means without the Hub.
+
+    huggingface_hub would do so before a download, and so hide a whole model behind a part of one.
+    """
+    if Path(name_or_folder).expanduser().is_dir() or revision == folder.name:
+        return
+    reference = _reference(folder, revision)
+    draft = reference.with_name(f"{reference.name}.{uuid.uuid4().hex}.tmp")
+    with contextlib.suppress(OSError):  # a cache may be read-only
+        if not reference.exists() or reference.read_text() != folder.name:
+            reference.parent.mkdir(parents=True, exist_ok=True)
+            draft.write_text(folder.name)
+            draft.replace(reference)
+
+
+def _reference(snapshot: Path, revision: str | None) -> Path:
+    """The file in the Hub's cache that holds the commit of a branch or a tag."""
+    return snapshot.parents[1] / "refs" / (revision or constants.DEFAULT_REVISION)
+
+
+def _holds_weights(snapshot: Path) -> bool:
+    """In any format, since other libraries share the cache."""
+    files = (str(x.relative_to(snapshot)) for x in snapshot.rglob("*") if not x.is_dir())
+    return any(utils.filter_repo_objects(files, ignore_patterns=SMALL_FILES))
+
+
+def _commit(name: str, revision: str | None) -> str | None:
+    """What a revision means on the Hub, or else in the cache. Neither look-up changes the cache."""
+    if revision and re.fullmatch("[0-9a-f]{40}", revision):
+        return revision
+    hub = huggingface_hub.HfApi()
+    try:
+        return hub.repo_info(name, revision=revision).sha
+    except errors.RevisionNotFoundError:
+        raise
+    except Exception:  # out of reach; with nothing cached, the download says why
+        with contextlib.suppress(errors.RevisionResolutionError):
+            return hub.resolve_revision(name, revision=revision, local_files_only=True).resolved
+        return revision
 
 
 def _could_be_hub_name(name: str) -> bool:
@@ -82,7 +138,7 @@ def _download(name: str, revision: str | None, files: list[str], progress: Progr
         bars = _reporting_to(progress) if progress else None
         return Path(
             huggingface_hub.snapshot_download(
-                name, revision=revision, allow_patterns=files, tqdm_class=bars
+                name, revision=_commit(name, revision), allow_patterns=files, tqdm_class=bars
             )
         )
     except errors.GatedRepoError as error:

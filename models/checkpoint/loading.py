@@ -17,14 +17,15 @@ from jax.typing import DTypeLike
 from pallas_kernels import Implementation
 from pallas_kernels.quantized.weight import Format
 
+from .. import hosts
 from ..decoder import Decoder
 from ..mesh import DATA, TENSOR, check_layout
 from ..offload import on_host
-from ..quantized import QuantizedWeight
+from ..quantized import Frozen, QuantizedWeight
 from .dummy import draw_weights
-from .formats import can_take, choose_scheme, formats_under
-from .hub import Progress, download_weights, resolve
-from .matching import Stored, match_tensors
+from .formats import can_take, choose_scheme, formats_under, rounding_under
+from .hub import Progress, download_weights, keep_for_offline, resolve
+from .matching import Matched, Stored, match_tensors
 from .memory import Budget
 from .metadata import CONFIG, read_config, read_family, read_scheme, stated_dtype
 from .outline import Parameter, formats_of, outline, parameters_of, stored_shapes, total_bytes
@@ -58,32 +59,49 @@ def load(
     needs only config.json, and draws random weights. Both callbacks get bytes done and in all.
     A model that is unsupported or too large is refused before its weights are downloaded, and a
     faulty checkpoint before they are loaded. A `budget` may ask for room beside the weights.
+    On a mesh of several hosts, all call this, and what one refuses is raised on all.
     """
-    if load_format not in ("auto", "dummy"):
-        raise ValueError(f"load_format must be 'auto' or 'dummy', got {load_format!r}")
-    folder = resolve(name_or_folder, revision=revision, weights=False)
-    options: dict[str, Any] = {
-        "mesh": mesh,
-        "enable_expert_parallel": enable_expert_parallel,
-        "fully_sharded": fully_sharded,
-        "dtype": choose_dtype(dtype, folder),
-        "quantization": quantization,
-        "cpu_offload_gb": cpu_offload_gb,
-        "implementation": implementation,
-    }
+    # Each block ends before a longer one, so that no host reads on after another has given up.
+    together = functools.partial(hosts.agreeing, "checkpoints", hosts.are_several(mesh))
     name, budget = str(name_or_folder), budget or Budget()
-    model = budget.admit(name, functools.partial(read_outline, folder, **options))
-    shapes = stored_shapes(model)
-    if load_format == "dummy":
-        _fill(model, _drawn(model), progress, {})
-    else:
-        download_weights(name_or_folder, folder, download_progress)
-        scheme, family = read_scheme(folder), read_family(folder)
-        found = match_tensors(shapes, find_tensors(folder), model.config, family, scheme, folder)
-        formats = {p: x.format for p, x in found.items() if x.format and can_take(p, x.format)}
-        if scheme and (not formats or formats != formats_of(model)):  # the tensors know better
-            model = budget.admit(name, functools.partial(_as_stored, folder, formats, **options))
-        _fill(model, _read(model, found), progress, formats)
+    with together() as alike:
+        if load_format not in ("auto", "dummy"):
+            raise ValueError(f"load_format must be 'auto' or 'dummy', got {load_format!r}")
+        folder = resolve(name_or_folder, revision=revision, weights=False)
+        options: dict[str, Any] = {
+            "mesh": mesh,
+            "enable_expert_parallel": enable_expert_parallel,
+            "fully_sharded": fully_sharded,
+            "dtype": choose_dtype(dtype, folder),
+            "quantization": quantization,
+            "cpu_offload_gb": cpu_offload_gb,
+            "implementation": implementation,
+        }
+        model = budget.admit(name, functools.partial(read_outline, folder, **options))
+        alike += model.config, options["dtype"], bool(enable_expert_parallel), bool(fully_sharded)
+
+    with together() as alike:
+        found, formats = Matched({}, {}), {}
+        if load_format == "auto":
+            download_weights(name_or_folder, folder, download_progress)
+            scheme, family, tensors = read_scheme(folder), read_family(folder), find_tensors(folder)
+            shapes = stored_shapes(model)
+            found = match_tensors(shapes, tensors, model.config, family, scheme, folder)
+            stored = found.parameters.items()
+            formats = {p: x.format for p, x in stored if x.format and can_take(p, x.format)}
+            if scheme and (not formats or formats != formats_of(model)):  # the tensors know better
+                model = budget.admit(
+                    name, functools.partial(_as_stored, folder, formats, **options)
+                )
+        alike += formats_of(model), {i: x.tolist() for i, x in found.cache_scales.items()}
+
+    with together():
+        readers = _read(model, found.parameters) if load_format == "auto" else _drawn(model)
+        _fill(model, readers, progress, formats)
+        for layer, scales in found.cache_scales.items():
+            model.layers[layer].attention.cache_scales = _replicated(scales, model)
+    if load_format == "auto":
+        keep_for_offline(name_or_folder, revision, folder)
     model.source = str(folder)
     return model
 
@@ -97,8 +115,9 @@ def read_outline(
         # The decoder's own refusal would list layouts that only plain weights can take.
         sizes = mesh.shape.get(DATA, 1), mesh.shape.get(TENSOR, 1)
         check_layout(config, *sizes, bool(options.get("enable_expert_parallel")), scheme.format)
-    formats = formats_under(scheme, read_family(folder).published)
-    return outline(config, formats, dtype=choose_dtype(dtype, folder), **options)
+    family, dtype = read_family(folder), choose_dtype(dtype, folder)
+    formats, rounding = formats_under(scheme, family.published), rounding_under(scheme, family)
+    return outline(config, formats, rounds_rows=rounding, dtype=dtype, **options)
 
 
 def _as_stored(
@@ -106,10 +125,16 @@ def _as_stored(
 ) -> Decoder:
     """The `outline` of tensors in these formats. With none, `quantization` acts while loading."""
     config = read_config(folder)
-    choose_scheme(read_scheme(folder), quantization)  # which refuses a conflict
+    scheme = choose_scheme(read_scheme(folder), quantization)  # which refuses a conflict
     if formats:
-        return outline(config, lambda path, shape: formats.get(path), **options)
+        rounding = rounding_under(scheme, read_family(folder))
+        return outline(config, lambda path, _: formats.get(path), rounds_rows=rounding, **options)
     return outline(config, formats_under(choose_scheme(None, quantization)), **options)
+
+
+def _replicated(values: np.ndarray, model: Decoder) -> Frozen:
+    like = jax.ShapeDtypeStruct(values.shape, values.dtype, sharding=model.layout.sharding())
+    return Frozen(place(lambda index, device: values, like, values.shape))
 
 
 def _drawn(model: Decoder) -> Iterator[tuple[str, Reader]]:

@@ -13,20 +13,17 @@ from pallas_kernels.quantized.weight import FP8_BLOCK, Format
 
 from ..config import Config
 from ..families import Family
+from ..families.naming import Parts, Shape
+from .cache_scales import take_cache_scales
 from .formats import Scheme
-from .names import EMBEDDING, HEAD, Parts, Shape, parts_of
-from .tensors import FLOATS, Tensor
+from .tensors import FLOATS, SCALES, Tensor
 
 _FP8 = "F8_E4M3"
-_SCALE_DTYPES = (*FLOATS, "F8_E8M0", "U8")
-# RoPE's frequencies follow from the config. Activations are scaled as they come, the cache never.
+# Activations are scaled as they come, and the cache is symmetric.
 _UNUSED = (
-    "rotary_emb.inv_freq",
-    *(
-        f"{scaled}_{part}"
-        for scaled in ("input", "output", "activation", ".q", ".k", ".v", "kv")
-        for part in ("scale", "zero_point")
-    ),
+    *(f"{x}_scale" for x in ("input", "output", "activation", ".q", ".prob")),
+    *(f"{x}_zero_point" for x in ("input", "output", "activation", ".q", ".k", ".v", "kv")),
+    ".q.scale",
 )
 
 
@@ -39,6 +36,11 @@ class Stored(NamedTuple):
     scales: Sequence[Tensor] = ()
 
 
+class Matched(NamedTuple):
+    parameters: dict[str, Stored]  # by path
+    cache_scales: dict[int, np.ndarray]  # by layer
+
+
 def match_tensors(
     shapes: Mapping[str, Shape],
     tensors: Mapping[str, Tensor],
@@ -46,29 +48,33 @@ def match_tensors(
     family: Family,
     scheme: Scheme | None,
     folder: Path,
-) -> dict[str, Stored]:
+) -> Matched:
     """The tensors of each parameter in `shapes`. Any that is amiss is refused by name.
 
     `scheme` says how a checkpoint's quantized tensors are stored, and they say which they are.
     """
-    present = {name: tensor for name, tensor in tensors.items() if not name.endswith(_UNUSED)}
-    head = present.pop(HEAD, None) if config.tie_embeddings else None
+    layouts = [{p: naming.parts(p, s) for p, s in shapes.items()} for naming in family.namings]
+    naming, layout = max(
+        zip(family.namings, layouts),
+        key=lambda pair: sum(name in tensors for x in pair[1].values() for name in x.names),
+    )
+    present = {name: tensor for name, tensor in tensors.items() if not naming.skips(name)}
+    scales = {i: take_cache_scales(present, naming, i) for i in range(config.num_layers)}
+    present = {name: tensor for name, tensor in present.items() if not name.endswith(_UNUSED)}
+    head = present.pop(naming.head, None) if config.tie_embeddings else None
     if head:
-        present.setdefault(EMBEDDING, head)
+        present.setdefault(naming.embedding, head)
 
-    spellings = family.spellings or (None,)
-    layouts = [{p: parts_of(p, s, names) for p, s in shapes.items()} for names in spellings]
-    layout = max(layouts, key=lambda x: sum(n in present for p in x.values() for n in p.names))
     matcher = _Matcher(present, scheme.format if scheme else None)
     found = {path: matcher.match(parts, shapes[path]) for path, parts in layout.items()}
     if faults := matcher.faults():
         raise ValueError(f"the tensors in {folder} do not match its config.json: {faults}")
-    if head and not _same_values(head, present[EMBEDDING]):
+    if head and not _same_values(head, present[naming.embedding]):
         raise ValueError(
-            f"{HEAD} in {folder} differs from {EMBEDDING}, but config.json ties them; "
-            "set tie_word_embeddings to false to use both"
+            f"{naming.head} in {folder} differs from {naming.embedding}, but config.json ties "
+            "them; set tie_word_embeddings to false to use both"
         )
-    return found
+    return Matched(found, {layer: x for layer, x in scales.items() if x is not None})
 
 
 class _Matcher:
@@ -108,10 +114,10 @@ class _Matcher:
         # Beside weights in blocks, others may have a scale a row or a tensor.
         first = self._left[names[0]].shape if names[0] in self._left else grid
         if self._format == "fp8" or (first != grid and first in by_row):
-            return Stored(values, None, "fp8", self._take(names, by_row, _SCALE_DTYPES))
+            return Stored(values, None, "fp8", self._take(names, by_row, SCALES))
         if out != shape[-2] and shape[-2] % FP8_BLOCK:
             self._faults["a block of scales spans gate and up"] += names
-        return Stored(values, None, "fp8_block", self._take(names, [grid], _SCALE_DTYPES))
+        return Stored(values, None, "fp8_block", self._take(names, [grid], SCALES))
 
     def _has_any(self, names: list[str], *suffixes: str) -> bool:
         return any(name + suffix in self._left for name in names for suffix in suffixes)

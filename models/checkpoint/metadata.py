@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path, PurePath
 from typing import Any
@@ -15,6 +15,7 @@ CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+ADAPTER_CONFIG = "adapter_config.json"
 _SAMPLING = (
     *("temperature", "top_k", "top_p", "min_p", "max_tokens", "skip_special_tokens"),
     *("repetition_penalty", "presence_penalty", "frequency_penalty"),
@@ -24,8 +25,10 @@ _SAMPLING = (
 def read_config(folder: str | os.PathLike[str]) -> Config:
     """The architecture that a folder's config.json describes."""
     with _reading(Path(folder, CONFIG)) as settings:
+        if (weights := settings.text("transformers_weights", WEIGHTS)) not in (WEIGHTS, INDEX):
+            raise ValueError(f"transformers_weights names {weights}; only {WEIGHTS} is read")
         stated_scheme(settings)  # which refuses one that is not supported
-        return family_of(settings).translate(settings)
+        return family_of(settings).read(settings)
 
 
 def read_scheme(folder: Path) -> Scheme | None:
@@ -52,14 +55,30 @@ def stated_dtype(folder: Path) -> str:
         return settings.text("dtype", settings.text("torch_dtype", "bfloat16"))
 
 
-def eos_token_ids(folder: str | os.PathLike[str]) -> tuple[int, ...]:
-    """Every token that config.json or generation_config.json says ends an answer."""
-    ids: list[int] = []
-    for path in (Path(folder, CONFIG), Path(folder, GENERATION_CONFIG)):
-        if path.exists():
-            with _reading(path) as settings:
-                ids += settings.indices("eos_token_id")
-    return tuple(dict.fromkeys(ids))
+def eos_token_ids(
+    folder: str | os.PathLike[str],
+    of_tokenizer: int | None = None,
+    is_special: Callable[[int], bool] = lambda token: False,
+) -> tuple[int, ...]:
+    """The tokens that end an answer, by config.json, generation_config.json and the tokenizer.
+
+    config.json may hold its class's default, such as 2, which is ordinary text in most
+    vocabularies. Beside another source's, a token that only it names counts if it `is_special`.
+    """
+    stated, _ = _stated_eos(Path(folder, CONFIG))
+    chosen, is_copy = _stated_eos(Path(folder, GENERATION_CONFIG))
+    own = () if of_tokenizer is None else (of_tokenizer,)
+    sure = {*own, *(token for token in chosen if not (own and is_copy and token in stated))}
+    named = dict.fromkeys([*stated, *chosen, *own])
+    return tuple(token for token in named if not sure or token in sure or is_special(token))
+
+
+def _stated_eos(path: Path) -> tuple[tuple[int, ...], bool]:
+    """A file's EOS tokens, and whether transformers made the file from config.json."""
+    if not path.exists():
+        return (), False
+    with _reading(path) as settings:
+        return settings.indices("eos_token_id"), settings.flag("_from_model_config")
 
 
 def sampling_defaults(folder: Path) -> dict[str, Any]:
@@ -69,10 +88,35 @@ def sampling_defaults(folder: Path) -> dict[str, Any]:
     return {name: given[name] for name in _SAMPLING if given.get(name) is not None}
 
 
-def weight_files(folder: Path) -> list[str]:
-    """The names of the files that should hold the weights. They need not be there yet."""
-    if (folder / WEIGHTS).exists() or not (folder / INDEX).exists():
-        return [WEIGHTS]
+def weight_files(folder: Path, coming: Collection[str] = ()) -> list[str]:
+    """The names of the files that should hold the weights. They need not be there yet.
+
+    `coming` are the files that a download would add. Two sets of weights are refused.
+    """
+    present = {*coming, *(path.name for path in folder.glob("*"))}
+    if adapter := adapter_among(present):
+        raise ValueError(
+            f"{folder} has {ADAPTER_CONFIG} and {adapter} beside the model, whose weights may or "
+            "may not include them; merge the adapter, or load a folder without it"
+        )
+    shards = _shards(folder) if (folder / INDEX).exists() else [WEIGHTS]
+    if WEIGHTS in present and WEIGHTS not in shards:
+        if any(name in coming or (folder / name).exists() for name in shards):
+            raise ValueError(
+                f"{folder} has both {WEIGHTS} and the shards that {INDEX} lists, as after two "
+                "saves; load a folder that has only the one that is meant"
+            )
+        return [WEIGHTS]  # transformers deletes the shards that it replaces, but not their index
+    return shards
+
+
+def adapter_among(files: Collection[str]) -> str | None:
+    """The file of a PEFT adapter's weights. Its config alone is what a merge leaves behind."""
+    weights = (name for name in files if name.startswith("adapter_model."))
+    return min(weights, default=None) if ADAPTER_CONFIG in files else None
+
+
+def _shards(folder: Path) -> list[str]:
     with _reading(folder / INDEX) as settings:
         shards = settings.section("weight_map")
         names = sorted({shards.text(tensor) for tensor in shards.values})
@@ -88,9 +132,10 @@ def weight_files(folder: Path) -> list[str]:
 def _reading(path: Path) -> Iterator[Settings]:
     """Parse a JSON file, and put its path before any complaint about its contents."""
     if not path.is_file():
-        raise FileNotFoundError(f"{path.parent} has no {path.name}")
-    try:
-        values = json.loads(path.read_bytes())  # from bytes, json detects a BOM and UTF-16
+        adapter = ": it holds an adapter" if path.with_name(ADAPTER_CONFIG).exists() else ""
+        raise FileNotFoundError(f"{path.parent} has no {path.name}{adapter}")
+    try:  # from bytes, json detects a BOM and UTF-16
+        values = json.loads(path.read_bytes(), object_pairs_hook=_without_conflicts)
     except ValueError as error:
         raise ValueError(f"{path} is not valid JSON: {error}") from None
     if not isinstance(values, dict):
@@ -99,3 +144,14 @@ def _reading(path: Path) -> Iterator[Settings]:
         yield Settings(values)
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
+
+
+def _without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """json would keep the last of a key's values, and lose one that was pasted above it."""
+    values: dict[str, Any] = {}
+    for key, value in pairs:
+        if (first := values.setdefault(key, value)) is not value and first != value:
+            raise ValueError(
+                f"{key} is there twice, as {json.dumps(first)} and {json.dumps(value)}"
+            )
+    return values

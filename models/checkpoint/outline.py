@@ -1,7 +1,9 @@
 """A decoder before it has weights: the shape, the format and the place of each."""
 
+import dataclasses
 import functools
 import math
+from collections.abc import Callable
 from numbers import Real
 from typing import Any
 
@@ -15,13 +17,13 @@ from pallas_kernels.quantized.weight import FP8_BLOCK, Format
 
 from ..config import Config
 from ..decoder import Decoder
+from ..families.naming import Shape
 from ..mesh import TILE, check_layout
 from ..offload import host_sharding
 from ..quantized import QuantizedWeight
 from ..sharding import variables_and_specs
 from ..state import variables
 from .formats import Formats
-from .names import Shape, stored_shape
 
 type Parameter = Any  # an `nnx.Param`, or a `QuantizedWeight` in its place
 
@@ -30,16 +32,19 @@ def outline(
     config: Config,
     formats: Formats = lambda path, shape: None,
     cpu_offload_gb: float = 0,
+    rounds_rows: Callable[[str, Shape], bool] = lambda path, shape: True,
     **options: Any,
 ) -> Decoder:
     """`Decoder(config, **options)` with `ShapeDtypeStruct`s, which have shardings, for arrays."""
     model: Decoder = nnx.eval_shape(lambda: Decoder(config, rngs=nnx.Rngs(0), **options))
-    chosen = {path: formats(path, shape) for path, shape in stored_shapes(model).items()}
+    stored = stored_shapes(model)
+    chosen = {path: formats(path, shape) for path, shape in stored.items()}
     for used in filter(None, set(chosen.values())):
         _check_layout(model, used)
     for path, (owner, name) in _owners(model).items():
         if format := chosen[path]:
             shapes = _quantized_shapes(getattr(owner, name).shape, format)
+            shapes = dataclasses.replace(shapes, rounds_rows=rounds_rows(path, stored[path]))
             weight = QuantizedWeight(shapes, owner.roles[name], model.dtype)
             weight.layout = model.layout
             setattr(owner, name, weight)
@@ -65,7 +70,7 @@ def formats_of(model: Decoder) -> dict[str, Format]:
 
 def stored_shapes(model: Decoder) -> dict[str, Shape]:
     """The shape that each parameter has in a checkpoint."""
-    return {p: stored_shape(p, x.shape, model.config) for p, x in parameters_of(model).items()}
+    return {p: _stored_shape(p, x.shape, model.config) for p, x in parameters_of(model).items()}
 
 
 def expert_matrices(model: Decoder) -> list[tuple[Parameter, Parameter]]:
@@ -108,6 +113,15 @@ def default_device() -> Any:
     """Where new arrays go, which `jax.default_device` can change."""
     [device] = jax.device_put(np.float32(0)).devices()
     return device
+
+
+def _stored_shape(path: str, shape: Shape, config: Config) -> Shape:
+    """A parameter's shape without the zeros that let devices share it."""
+    if path in ("embedding.weight", "head.weight"):
+        return config.vocab_size, *shape[1:]
+    if path.endswith(("moe.gate_up", "moe.gate_up_bias", "moe.down")):
+        return *shape[:2], config.expert_size, *shape[3:]
+    return shape
 
 
 def _owners(model: nnx.Module) -> dict[str, tuple[Any, str]]:

@@ -6,17 +6,15 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from pallas_kernels.quantized import Quantized, dequantize, mxfp4, pack_mxfp4, quantize
 from pallas_kernels.quantized.weight import FP8, FP8_BLOCK, Format
 
+from ..families.naming import Shape
 from .matching import Stored
-from .names import Shape
 from .shards import Index, Reader
-from .tensors import Tensor
 
 _pack_mxfp4 = jax.jit(pack_mxfp4)
 
@@ -89,19 +87,11 @@ def _quantize(weight: jax.Array, format: Format) -> Quantized:
 
 def _fp8_scales(stored: Stored, shape: Shape) -> np.ndarray:
     """The scales of a whole parameter. Each of its tensors keeps its own."""
-    each = [_scale_values(tensor) for tensor in stored.scales]
+    each = [tensor.as_scales() for tensor in stored.scales]
     if stored.format == "fp8_block":
         return np.concatenate(each).reshape(*shape[:-2], *(-(-n // FP8_BLOCK) for n in shape[-2:]))
     rows = math.prod(shape[:-1]) // len(each)
     return np.concatenate([x.repeat(rows // len(x)) for x in each]).reshape(*shape[:-1], 1)
-
-
-def _scale_values(tensor: Tensor) -> np.ndarray:
-    values = tensor.map()
-    values = values.view(jnp.float8_e8m0fnu) if values.dtype == np.uint8 else values
-    if not np.isfinite(values := values.astype(np.float32)).all():
-        raise ValueError(f"{tensor.name} in {tensor.file} has a scale that is not finite")
-    return values
 
 
 def _divided(part: slice, unit: int) -> slice:

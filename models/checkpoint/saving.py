@@ -14,18 +14,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jax.experimental import multihost_utils
 from jax.sharding import NamedSharding, PartitionSpec
 
 from pallas_kernels.quantized import dequantize
 
+from .. import hosts
 from ..decoder import Decoder
-from ..families import FAMILIES
-from ..families.reverse import settings_for
+from ..families import FAMILIES, settings_for
+from ..families.naming import Parts, Shape
 from ..offload import fetch
 from ..quantized import QuantizedWeight
-from .metadata import CONFIG, GENERATION_CONFIG, INDEX, WEIGHTS, read_config, read_settings
-from .names import Parts, Shape, parts_of
+from .cache_scales import cache_scale_parts
+from .formats import SECTIONS
+from .metadata import CONFIG, GENERATION_CONFIG, INDEX, WEIGHTS, adapter_among, read_settings
 from .outline import Parameter, outline, parameters_of, stored_shapes
 from .staging import staged
 from .tensors import DTYPES
@@ -45,8 +46,10 @@ TOKENIZER_FILES = (
     "chat_template.json",
     "additional_chat_templates",
 )
-_WEIGHT_FILES = (WEIGHTS, INDEX, "model-*-of-*.safetensors")
-_TOKEN_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")
+_WEIGHT_FILES = (WEIGHTS, INDEX, "model-*-of-*.safetensors", "hf_quant_config.json")
+# Keys about the source's own files, of which none is copied.
+_NOT_CARRIED = (*SECTIONS, "auto_map", "transformers_weights")
+_SAVED_APART = ("cache_scales",)  # which a new model lacks
 _NO_PART_OF_THE_MODEL = ("layout", "implementation", "source", "training", "deterministic")
 
 
@@ -66,8 +69,36 @@ def save(model: Decoder, folder: str | os.PathLike[str]) -> None:
 
     Quantized weights are written in the model's dtype, like the rest. A model that is already in
     the folder is replaced once the new one is whole, and other files stay. With several hosts,
-    all call this, and the first one writes.
+    all call this, the first one writes, and what fails on one is raised on all.
     """
+    several = jax.process_count() > 1
+    with hosts.agreeing("models", several) as alike:
+        target, source = _check_arguments(model, folder)
+        settings = _settings(model, source)
+        entries = _entries(model, settings["model_type"])
+        alike += model.config, [(entry.shape, entry.dtype) for entry in entries]
+    arrays = (_gather(entry) for entry in entries)
+    failure = None
+    if jax.process_index() == 0:
+        try:
+            _write(target, settings, source, entries, arrays)
+        except Exception as error:
+            if not several:
+                raise
+            failure = error
+    for _ in arrays:  # every host takes part in every gathering, whatever has happened
+        pass
+    try:
+        with hosts.agreeing("models", several):
+            if failure:
+                raise failure
+    except ValueError as error:  # of the same kind on all hosts, for a script that catches it
+        reason = str(error).partition("its own: ")[2]
+        raise failure or OSError(f"the first host could not save {folder}: {reason}") from None
+
+
+def _check_arguments(model: Decoder, folder: str | os.PathLike[str]) -> tuple[Path, Path | None]:
+    """The folders to save to and to copy from."""
     if not isinstance(model, Decoder):
         raise ValueError(f"save takes a model and then a folder, got {type(model).__name__} first")
     if not isinstance(folder, str | os.PathLike) or folder == "":
@@ -80,21 +111,7 @@ def save(model: Decoder, folder: str | os.PathLike[str]) -> None:
             f"the {model.quantization} weights would replace those in {folder} that they were "
             "loaded from; save to another folder"
         )
-    settings = _settings(model, source)
-    entries = _entries(model, settings["model_type"])
-    arrays = (_gather(entry) for entry in entries)
-    failure = None
-    if jax.process_index() == 0:
-        try:
-            _write(target, settings, source, entries, arrays)
-        except Exception as error:
-            if jax.process_count() == 1:
-                raise
-            failure = error
-    for _ in arrays:  # every host takes part in every gathering, whatever has happened
-        pass
-    if jax.process_count() > 1 and multihost_utils.broadcast_one_to_all(failure is not None):
-        raise failure or OSError(f"the first host could not save {folder}")
+    return target, source
 
 
 def _check_structure(own: Any, wanted: Any, path: str) -> None:
@@ -105,7 +122,7 @@ def _check_structure(own: Any, wanted: Any, path: str) -> None:
         return
     if isinstance(wanted, nnx.Module) and type(own) is type(wanted):
         for name in vars(own) | vars(wanted):
-            if not name.startswith("_pytree__") and name not in _NO_PART_OF_THE_MODEL:
+            if not (name.startswith("_pytree__") or name in _NO_PART_OF_THE_MODEL + _SAVED_APART):
                 _check_structure(vars(own).get(name), vars(wanted).get(name), f"{path}.{name}")
     elif type(own) is not type(wanted) or own != wanted:
         found, expected = (
@@ -126,22 +143,16 @@ def _find_source(model: Decoder) -> Path | None:
 
 
 def _settings(model: Decoder, source: Path | None) -> dict[str, Any]:
-    """The source's config.json if it still describes the model, or else a new one."""
-    settings: dict[str, Any] = {}
-    is_current = False
+    """The model's config.json, with the source's other keys if it is still of that family."""
+    given: dict[str, Any] = {}
     with contextlib.suppress(OSError, ValueError):
-        if source:
-            settings = read_settings(source)
-            is_current = read_config(source) == model.config
-    if not is_current:
-        settings = settings_for(model.config) | {key: settings.get(key) for key in _TOKEN_KEYS}
-    for key in ("quantization_config", "auto_map"):
-        settings.pop(key, None)
+        given = read_settings(source) if source else {}
+    settings = settings_for(model.config, {k: v for k, v in given.items() if k not in _NOT_CARRIED})
     return settings | {"dtype": model.dtype.name, "torch_dtype": model.dtype.name}
 
 
 def _entries(model: Decoder, family: str) -> list[_Entry]:
-    spelling = FAMILIES[family].published
+    naming = FAMILIES[family].published
     parameters, shapes = parameters_of(model), stored_shapes(model)
     # A layer may be in the model twice, so the paths are those of a new one.
     new = outline(model.config, mesh=model.mesh, enable_expert_parallel=bool(model.layout.experts))
@@ -154,8 +165,12 @@ def _entries(model: Decoder, family: str) -> list[_Entry]:
                 f"transformers cannot hold this model: model.{path} is {found}, where its config "
                 f"has {list(wanted.shape)}"
             )
-        parts = parts_of(path, shapes[path], spelling)
+        parts = naming.parts(path, shapes[path])
         entries.append(_Entry(own, shapes[path], jnp.dtype(own.dtype), parts))
+    for index, layer in enumerate(model.layers):
+        if (scales := layer.attention.cache_scales) is not None:
+            parts = cache_scale_parts(naming, index)
+            entries.append(_Entry(scales, (2,), jnp.dtype(scales.dtype), parts))
     return entries
 
 
@@ -181,6 +196,8 @@ def _write(
     entries: list[_Entry],
     arrays: Iterator[np.ndarray],
 ) -> None:
+    if adapter := adapter_among([path.name for path in target.glob("*")]):
+        raise FileExistsError(f"{target} holds {adapter}, which would be applied to this model")
     copied = [n for n in (*TOKENIZER_FILES, GENERATION_CONFIG) if source and (source / n).exists()]
     # Another tokenizer's template would override that of the new one.
     replaced = _WEIGHT_FILES + (TOKENIZER_FILES if set(copied) & set(TOKENIZER_FILES) else ())
@@ -193,7 +210,7 @@ def _write(
     names = [f"model-{i + 1:05}-of-{len(files):05}.safetensors" for i in range(len(files))]
     total = sum(entry.bytes for entry in entries)
 
-    with staged(target, replaced) as folder:
+    with staged(target, replaced, source) as folder:
         if total > (free := shutil.disk_usage(folder).free):
             raise OSError(f"the model takes {total:,} bytes, but {target} has room for {free:,}")
         for name in copied:

@@ -11,8 +11,8 @@ import numpy as np
 
 from pallas_kernels.quantized import Quantized
 
+from ..families.naming import Shape
 from ..offload import on_host
-from .names import Shape
 from .outline import default_device, shard_shape
 from .tensors import Tensor
 

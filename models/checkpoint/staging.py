@@ -1,6 +1,11 @@
-"""Putting a model's files into a folder all together, or not at all."""
+"""Putting a model's files into a folder all together, or not at all.
+
+A save writes to `new/` in a hidden work folder, and moves the files that it replaces to `old/`.
+It holds a lock beside that folder, so a work folder without one is that of a killed save.
+"""
 
 import contextlib
+import fcntl
 import glob
 import json
 import os
@@ -12,82 +17,147 @@ from pathlib import Path
 from .metadata import CONFIG
 
 _SUFFIX = "[0-9a-f]" * 8  # of a work folder's name
+_COMING = "coming"  # in a work folder: the names in `new/`, once they may have begun to move
 
 
 @contextlib.contextmanager
-def staged(target: Path, replaced: Sequence[str]) -> Iterator[Path]:
+def staged(target: Path, replaced: Sequence[str], source: Path | None) -> Iterator[Path]:
     """An empty folder whose files, unless there is an error, then move to `target`.
 
     If a model is there, they take the place of the files that have their names or match a pattern
-    in `replaced`. Elsewhere such files are someone else's, and are refused.
+    in `replaced`. Elsewhere such files are someone else's, and are refused. What killed saves
+    have left is cleared first, unless it holds the `source` of this one.
     """
-    _check_target(target, replaced)
-    exists = target.exists()
-    home, prefix = (target, ".saving-") if exists else (target.parent, f".{target.name}.saving-")
+    _check_place(target)
+    homes = (target.parent, f".{target.name}.saving-"), (target, ".saving-")
+    with _taking_turns(target):
+        for home, prefix in homes:
+            for other in list(home.glob(glob.escape(prefix) + _SUFFIX)):
+                if not (source and source.resolve().is_relative_to(other)):
+                    _clear_if_killed(target, other)
+        _check_contents(target, replaced)
+    home, prefix = homes[target.exists()]
+    home.mkdir(parents=True, exist_ok=True)
     work = home / f"{prefix}{uuid.uuid4().hex[:8]}"
-    new, old = work / "new", work / "old"
-    new.mkdir(parents=True)
-    try:
-        yield new
-        for file in filter(Path.is_file, new.rglob("*")):
-            _sync(file)
-        if exists:
-            _exchange(target, new, old, replaced)
-        else:
-            new.rename(target)
-    except BaseException:
-        if not (old.exists() and any(old.iterdir())):  # or else they could not be put back
-            shutil.rmtree(work, ignore_errors=True)
-        raise
-    _sync(home)
-    # Also what killed saves have left. After the renaming, none can be finished in part.
-    for other in set(home.glob(glob.escape(prefix) + _SUFFIX)) - {work}:
-        with contextlib.suppress(OSError):
-            other.rename(work / other.name)
-    shutil.rmtree(work, ignore_errors=True)
+    with _owning(work):
+        try:
+            (new := work / "new").mkdir(parents=True)
+            yield new
+            for file in filter(Path.is_file, new.rglob("*")):
+                _sync(file)
+            if target.exists():
+                _exchange(target, work, replaced)
+            else:
+                new.rename(target)
+            _sync(home)
+        finally:
+            if not (work / _COMING).exists():  # or else the old files could not be put back
+                shutil.rmtree(work, ignore_errors=True)
 
 
-def _check_target(target: Path, replaced: Sequence[str]) -> None:
+def _check_place(target: Path) -> None:
     if target.exists() and not target.is_dir():
         raise NotADirectoryError(f"{target} is a file; a model is saved as a folder")
     if target.parent.name == "snapshots" and target.parent.parent.name.startswith("models--"):
         raise FileExistsError(f"{target} is the Hub's cached copy of a model; save it elsewhere")
+
+
+def _check_contents(target: Path, replaced: Sequence[str]) -> None:
     if (target / CONFIG).exists():
         with contextlib.suppress(ValueError, TypeError):
             if "model_type" in json.loads((target / CONFIG).read_bytes()):
                 return
         raise FileExistsError(f"{target / CONFIG} is not a model's, and saving would replace it")
-    if any(target.glob(f".saving-{_SUFFIX}/old/{CONFIG}")):  # killed while replacing a model
-        return
     if others := sorted(path.name for pattern in replaced for path in target.glob(pattern)):
         raise FileExistsError(
             f"{target} holds no model, but saving would replace its {', '.join(others)}"
         )
 
 
-def _exchange(target: Path, new: Path, old: Path, replaced: Sequence[str]) -> None:
+def _clear_if_killed(target: Path, work: Path) -> None:
+    """A model that the save was replacing goes back to its place first."""
+    with contextlib.suppress(OSError), _lock_path(work).open("a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # which raises while the save runs
+        _lock_path(work).unlink()
+        if not (target / CONFIG).exists():
+            _undo(target, work)
+        (work / _COMING).unlink(missing_ok=True)
+        shutil.rmtree(work)
+
+
+def _exchange(target: Path, work: Path, replaced: Sequence[str]) -> None:
     """config.json leaves first and comes last, so that a mixture of two models never loads."""
-    coming = sorted((path.name for path in new.iterdir()), key=lambda name: name == CONFIG)
-    stale = [path.name for pattern in replaced for path in target.glob(pattern)]
-    leaving = [
-        name for name in dict.fromkeys(coming[::-1] + stale) if os.path.lexists(target / name)
-    ]
-    moves = [(target / name, old / name) for name in leaving]
-    moves += [(new / name, target / name) for name in coming]
-    old.mkdir()
+    new, old = work / "new", work / "old"
+    coming = _config_last(new)
+    with _taking_turns(target):
+        stale = [path.name for pattern in replaced for path in target.glob(pattern)]
+        old.mkdir()
+        try:
+            (work / _COMING).write_text("\n".join(coming))
+            for name in dict.fromkeys(coming[::-1] + stale):
+                if os.path.lexists(target / name):
+                    (target / name).rename(old / name)
+            for name in coming:
+                (new / name).rename(target / name)
+        except BaseException:
+            _undo(target, work)
+            raise
+        (work / _COMING).unlink()
+
+
+def _undo(target: Path, work: Path) -> None:
+    """Take back as much of `_exchange` as has happened. It may itself be killed, and repeated."""
+    new, old, coming = work / "new", work / "old", work / _COMING
+    for name in reversed(coming.read_text().splitlines() if coming.exists() else []):
+        if not os.path.lexists(new / name) and os.path.lexists(target / name):
+            (target / name).rename(new / name)
+    for name in _config_last(old):
+        (old / name).rename(target / name)
+    coming.unlink(missing_ok=True)
+
+
+def _config_last(folder: Path) -> list[str]:
+    return sorted((path.name for path in folder.glob("*")), key=lambda name: name == CONFIG)
+
+
+def _lock_path(work: Path) -> Path:
+    return work.with_name(f"{work.name}.lock")
+
+
+@contextlib.contextmanager
+def _owning(work: Path) -> Iterator[None]:
+    """The lock is on a file that is open for writing, as other hosts see no other over NFS."""
     try:
-        for source, destination in moves:
-            source.rename(destination)
-    except BaseException:
-        for source, destination in reversed(moves):
-            if os.path.lexists(destination) and not os.path.lexists(source):
-                destination.rename(source)
-        raise
+        with _lock_path(work).open("a") as file:
+            _lock(file.fileno())
+            yield
+    finally:
+        _lock_path(work).unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def _taking_turns(target: Path) -> Iterator[None]:
+    """Keep other saves from moving the target's files."""
+    with contextlib.ExitStack() as stack:
+        if target.exists():
+            _lock(stack.enter_context(_opened(target)))
+        yield
+
+
+def _lock(descriptor: int) -> None:
+    with contextlib.suppress(OSError):  # on a file system without locks, nothing is cleared
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
 
 
 def _sync(path: Path) -> None:
+    with _opened(path) as descriptor:
+        os.fsync(descriptor)
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[int]:
     descriptor = os.open(path, os.O_RDONLY)
     try:
-        os.fsync(descriptor)
+        yield descriptor
     finally:
         os.close(descriptor)

@@ -1,6 +1,7 @@
 """Where each tensor of a checkpoint lies, from the headers of its safetensors files.
 
-The safetensors package reads by copying, and does not say which tensor a cut file has lost.
+The safetensors package is not used: without torch it cannot read FP8, it gives no offsets to map,
+and its errors do not say which tensor a file has lost.
 """
 
 import json
@@ -24,6 +25,7 @@ DTYPES: dict[str, np.dtype] = {
     "U8": np.dtype(np.uint8),
 }
 FLOATS = ("BF16", "F16", "F32", "F64")
+SCALES = (*FLOATS, "F8_E8M0", "U8")
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 
 
@@ -46,6 +48,16 @@ class Tensor:
         """The values, flat, as a memory map that closes with its last reference."""
         stored = np.memmap(self.file, np.uint8, "r", self.start, self.end - self.start)
         return np.asarray(stored).view(DTYPES[self.dtype])
+
+    def as_scales(self) -> np.ndarray:
+        """The values, flat, in float32. Bytes are exponents."""
+        if self.dtype not in SCALES:
+            raise ValueError(f"{self.name} in {self.file} is {self.dtype}, which is no scale")
+        values = self.map()
+        values = values.view(jnp.float8_e8m0fnu) if values.dtype == np.uint8 else values
+        if not np.isfinite(values := values.astype(np.float32)).all():
+            raise ValueError(f"{self.name} in {self.file} has a scale that is not finite")
+        return values
 
 
 def find_tensors(folder: Path) -> dict[str, Tensor]:

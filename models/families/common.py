@@ -1,29 +1,30 @@
-"""The keys of config.json that mean the same in every family."""
+"""The keys of config.json that families share. `*_fields` read what `*_keys` write."""
 
+import json
 import math
 from collections.abc import Callable
-from typing import Any, cast
+from numbers import Real
+from typing import Any
 
-from ..config import Rope, RopeKind
+from ..config import Config
+from .rotary import ROPE_KEYS, longest, read_rope, rope_keys
 from .settings import Settings
 
 # transformers reads any of these, and may save the count under another than it read.
 EXPERT_COUNT_KEYS = ("num_local_experts", "num_experts", "n_routed_experts")
+# Keys that repeat what others say, and so are not carried over to a saved model.
+REPEATING_KEYS = (*ROPE_KEYS, *EXPERT_COUNT_KEYS, "experts_per_token", "layer_types")
 FULL, SLIDING = LAYER_TYPES = "full_attention", "sliding_attention"
 
 
 def decoder_fields(settings: Settings) -> dict[str, Any]:
     """The `Config` fields that all families share."""
-    activation = settings.text("hidden_act", "silu")
-    if activation not in ("silu", "swish"):
-        raise ValueError(f"hidden_act {activation!r} is not supported; only 'silu' is")
+    for key in ("hidden_act", "hidden_activation"):
+        if (activation := settings.text(key, "silu")) not in ("silu", "swish"):
+            raise ValueError(f"{key} {activation!r} is not supported; only 'silu' is")
     hidden_size = settings.integer("hidden_size")
     num_heads = settings.integer("num_attention_heads")
-    rope = _rope(settings)
-    max_length = settings.integer("max_position_embeddings")
-    if rope.kind == "yarn":
-        # Qwen's way to a longer context is to add YaRN and leave the stated length as it is.
-        max_length = max(max_length, int(rope.original_length * rope.factor))
+    rope = read_rope(settings)
     return {
         "vocab_size": settings.integer("vocab_size"),
         "hidden_size": hidden_size,
@@ -31,10 +32,25 @@ def decoder_fields(settings: Settings) -> dict[str, Any]:
         "num_heads": num_heads,
         "num_kv_heads": settings.integer("num_key_value_heads", num_heads),
         "head_dim": settings.integer("head_dim", hidden_size // num_heads),
-        "max_length": max_length,
+        "max_length": longest(rope, settings.integer("max_position_embeddings")),
         "rope": rope,
         "norm_eps": settings.number("rms_norm_eps", 1e-6),
         "tie_embeddings": settings.flag("tie_word_embeddings"),
+    }
+
+
+def decoder_keys(config: Config) -> dict[str, Any]:
+    return {
+        "vocab_size": config.vocab_size,
+        "hidden_size": config.hidden_size,
+        "num_hidden_layers": config.num_layers,
+        "num_attention_heads": config.num_heads,
+        "num_key_value_heads": config.num_kv_heads,
+        "head_dim": config.head_dim,
+        "max_position_embeddings": config.max_length,
+        "rope_parameters": rope_keys(config.rope),
+        "rms_norm_eps": config.norm_eps,
+        "tie_word_embeddings": config.tie_embeddings,
     }
 
 
@@ -45,10 +61,21 @@ def expert_fields(settings: Settings, *, size_key: str) -> dict[str, Any]:
         raise ValueError(f"the number of experts is missing: {' or '.join(EXPERT_COUNT_KEYS)}")
     if len(set(counts.values())) > 1:
         raise ValueError(f"the numbers of experts disagree: {counts}")
+    # gpt-oss has both. transformers trains with the first, and saves the second as it found it.
+    spellings = "num_experts_per_tok", "experts_per_token"
+    chosen = next(filter(settings.stated.has, spellings), spellings[0])
     return {
         "num_experts": next(iter(counts.values())),
-        "experts_per_token": settings.integer("num_experts_per_tok"),
+        "experts_per_token": settings.integer(chosen),
         "expert_size": settings.integer(size_key),
+    }
+
+
+def expert_keys(config: Config, *, count_key: str, size_key: str) -> dict[str, Any]:
+    return {
+        count_key: config.num_experts,
+        "num_experts_per_tok": config.experts_per_token,
+        size_key: config.expert_size,
     }
 
 
@@ -65,20 +92,38 @@ def qwen_expert_fields(settings: Settings) -> dict[str, Any]:
     }
 
 
+def qwen_expert_keys(config: Config) -> dict[str, Any]:
+    return expert_keys(config, count_key="num_experts", size_key="moe_intermediate_size") | {
+        "norm_topk_prob": config.normalize_routing,
+        "decoder_sparse_step": 1,
+        "mlp_only_layers": list(config.dense_layers),
+        **({"intermediate_size": config.mlp_size} if config.mlp_size else {}),
+    }
+
+
 def window_fields(settings: Settings, *, slides: Callable[[int], bool]) -> dict[str, Any]:
     """The window, and the layers without it: by `layer_types`, or else by the family's rule."""
     if not (window := sliding_window(settings)):
         return {}
     layers = range(settings.integer("num_hidden_layers"))
-    types = settings.values.get("layer_types")
-    if types is None:
-        types = [SLIDING if slides(layer) else FULL for layer in layers]
-    if not isinstance(types, list) or [t in LAYER_TYPES for t in types] != [True] * len(layers):
+    by_rule = [SLIDING if slides(layer) else FULL for layer in layers]
+    types = _stated_layer_types(settings, len(layers)) or by_rule
+    if SLIDING not in types and SLIDING in by_rule and settings.flag("use_sliding_window"):
         raise ValueError(
-            f"layer_types must list {FULL} or {SLIDING} for {len(layers)} layers, got {types}"
+            "use_sliding_window and max_window_layers give some layers a window, "
+            "but layer_types gives it to none; correct one, or remove layer_types"
         )
     full = tuple(layer for layer in layers if types[layer] == FULL)
     return {"sliding_window": window, "full_attention_layers": full}
+
+
+def window_keys(config: Config) -> dict[str, Any]:
+    return {"sliding_window": config.sliding_window, "layer_types": _layer_types(config)}
+
+
+def switched_window_keys(config: Config) -> dict[str, Any]:
+    """`window_keys` for the families whose window is off unless a switch turns it on."""
+    return window_keys(config) | {"use_sliding_window": config.sliding_window is not None}
 
 
 def sliding_window(settings: Settings) -> int | None:
@@ -86,50 +131,71 @@ def sliding_window(settings: Settings) -> int | None:
     return settings.integer("sliding_window", 0, least=0) or None
 
 
-def _rope(settings: Settings) -> Rope:
-    inner = settings.section("rope_scaling")
-    if not inner.values:
-        inner = settings.section("rope_parameters")
-    if nested := [key for key, value in inner.values.items() if isinstance(value, dict)]:
-        raise ValueError(f"RoPE that differs by type of layer is not supported, got {nested}")
-    share = inner.number("partial_rotary_factor", settings.number("partial_rotary_factor", 1))
-    if share != 1:
-        raise ValueError(f"partial_rotary_factor {share} is not supported; only 1 is")
+def usual_keys(config: Config) -> dict[str, Any]:
+    """The config.json of a family that has no keys of its own."""
+    experts = qwen_expert_keys(config) | {"num_local_experts": config.num_experts}
+    return {
+        **decoder_keys(config),
+        **switched_window_keys(config),
+        **(experts if config.num_experts else {}),
+        "intermediate_size": config.mlp_size or config.expert_size,
+        "attention_bias": config.attention_bias,
+        "mlp_bias": config.mlp_bias,
+    }
 
-    kind = inner.text("rope_type", inner.text("type", "default"))
-    theta = inner.number("rope_theta", settings.number("rope_theta", 10_000))
-    length = settings.integer("max_position_embeddings")
-    key = "original_max_position_embeddings"
-    original = settings.integer(key, inner.integer(key, length))
-    match kind:
-        case "linear":
-            return Rope(kind=kind, theta=theta, factor=inner.number("factor"))
-        case "llama3":
-            return Rope(
-                kind=kind,
-                theta=theta,
-                factor=inner.number("factor"),
-                original_length=original,
-                low_freq_factor=inner.number("low_freq_factor"),
-                high_freq_factor=inner.number("high_freq_factor"),
+
+def check_unread_keys(settings: Settings, config: Config) -> None:
+    """Refuse a key that changes the maths where it is read, if `config` says something else.
+
+    transformers passes over the keys of other families, and computes another model in silence.
+    """
+    window = config.normalized().sliding_window
+    computed: dict[str, Any] = {
+        "attention_multiplier": config.attention_scale or config.head_dim**-0.5,
+        "embedding_multiplier": config.embedding_scale,
+        "residual_multiplier": config.residual_scale,
+        "logits_scaling": 1 / config.logit_scale,
+        "clip_qkv": config.clip_qkv,
+        "attn_logit_softcapping": None,
+        "final_logit_softcapping": None,
+        "is_causal": True,
+        "use_bidirectional_attention": False,
+        "rotary_pct": 1,
+        "rotary_dim": config.head_dim,
+        **({"use_sliding_window": True} if window else {}),
+    }
+    if config.num_experts:
+        computed |= {
+            "norm_topk_prob": config.normalize_routing,
+            "swiglu_limit": config.swiglu_limit,
+            "scoring_func": "softmax",
+            "routed_scaling_factor": 1,
+        }
+    # Qwen2-MoE's switch also empties the window, and then two keys outweigh the list.
+    is_off = not (sliding_window(settings) or settings.flag("use_sliding_window", True))
+    if _stated_layer_types(settings, config.num_layers) and not is_off:
+        computed["layer_types"] = _layer_types(config)
+    for key, own in computed.items():
+        if settings.has(key) and not is_same(value := settings.values[key], own):
+            raise ValueError(
+                f"{key} is {json.dumps(value)}, but the family and the other keys mean "
+                f"{json.dumps(own)}; remove {key} if the model was trained without it"
             )
-        case "yarn":
-            factor = inner.number("factor", length / original)
-            return Rope(
-                kind=kind,
-                theta=theta,
-                factor=factor,
-                original_length=original,
-                beta_fast=inner.number("beta_fast", 32),
-                beta_slow=inner.number("beta_slow", 1),
-                truncate=inner.flag("truncate", True),
-                amplitude=inner.number("attention_factor", _yarn_amplitude(inner, factor)),
-            )
-    return Rope(kind=cast(RopeKind, kind), theta=theta)  # which refuses an unknown kind
 
 
-def _yarn_amplitude(inner: Settings, factor: float) -> float:
-    growth = 0.1 * math.log(max(factor, 1))
-    if inner.values.get("mscale") and inner.values.get("mscale_all_dim"):
-        return (1 + growth * inner.number("mscale")) / (1 + growth * inner.number("mscale_all_dim"))
-    return 1 + growth
+def is_same(a: Any, b: Any) -> bool:
+    """Equality, but for the rounding of a float, such as a reciprocal's."""
+    return math.isclose(a, b) if isinstance(a, Real) and isinstance(b, Real) else bool(a == b)
+
+
+def _layer_types(config: Config) -> list[str]:
+    return [SLIDING if config.window(layer) else FULL for layer in range(config.num_layers)]
+
+
+def _stated_layer_types(settings: Settings, count: int) -> list[str]:
+    types = settings.texts("layer_types")
+    if settings.has("layer_types") and [t in LAYER_TYPES for t in types] != [True] * count:
+        raise ValueError(
+            f"layer_types must list {FULL} or {SLIDING} for {count} layers, got {types}"
+        )
+    return types

@@ -1,39 +1,55 @@
 """What a family has to say about itself."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import dataclasses
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
 from ..config import Config
+from .common import check_unread_keys, is_same, usual_keys
+from .naming import ExpertNames, Naming
+from .rotary import longest, rope_keys
 from .settings import Settings
-
-
-@dataclass(frozen=True, kw_only=True)
-class ExpertNames:
-    """One spelling of a sparse layer's tensors, below `model.layers.N.`.
-
-    A name with `{expert}` in it stands for one tensor an expert; any other holds them all.
-    """
-
-    router: str
-    gate_up: tuple[str, ...]  # gate and up apart, or one tensor with the gate half first
-    down: str
-    interleaved: bool = False  # gate and up alternate, and matrices are [in, out] unless in MXFP4
 
 
 @dataclass(frozen=True)
 class Family:
-    """A class in transformers, a translation of config.json, and the spellings of the experts.
+    """A class in transformers, its config.json both ways, and the names of its tensors.
 
-    The first spelling is the published one, which `save` writes.
+    `spellings` are those of the experts. The first is the published one, which `save` writes.
     """
 
     architecture: str
     translate: Callable[[Settings], Config]
     spellings: tuple[ExpertNames, ...] = ()
+    describe: Callable[[Config], dict[str, Any]] = usual_keys
+    naming: Naming = field(default_factory=Naming)
 
     @property
-    def published(self) -> ExpertNames | None:
-        return next(iter(self.spellings), None)
+    def namings(self) -> list[Naming]:
+        """Each way in which a checkpoint may name its tensors, the published one first."""
+        spellings = self.spellings or (self.naming.experts,)
+        return [dataclasses.replace(self.naming, experts=experts) for experts in spellings]
+
+    @property
+    def published(self) -> Naming:
+        return self.namings[0]
+
+    def read(self, settings: Settings) -> Config:
+        """`translate`, unless a key that it leaves unread describes another model."""
+        config = self.translate(settings)
+        check_unread_keys(settings, config)
+        return config
+
+    def misfits(self, config: Config, keys: Mapping[str, Any]) -> list[str]:
+        """The fields of `config` that would be different once these keys were read."""
+        ours, theirs = map(_facts, (config, self.translate(Settings(keys))))
+        return [f"{k}={getattr(config, k)!r}" for k in ours if not is_same(ours[k], theirs[k])]
+
+
+def _facts(config: Config) -> dict[str, Any]:
+    length = longest(config.rope, config.max_length)
+    return vars(config.normalized()) | {"rope": rope_keys(config.rope), "max_length": length}
 
 
 PER_EXPERT = ExpertNames(

@@ -1,8 +1,18 @@
 """gpt-oss: attention sinks, a window in every other layer, biases, and a clamped activation."""
 
+from typing import Any
+
 from ..config import Config
-from .common import decoder_fields, expert_fields, window_fields
-from .family import ExpertNames, Family
+from .common import (
+    decoder_fields,
+    decoder_keys,
+    expert_fields,
+    expert_keys,
+    window_fields,
+    window_keys,
+)
+from .family import Family
+from .naming import ExpertNames, Naming
 from .settings import Settings
 
 PUBLISHED = ExpertNames(
@@ -11,6 +21,7 @@ PUBLISHED = ExpertNames(
     down="mlp.experts.down_proj",
     interleaved=True,
 )
+NAMING = Naming(layer={"attention.sinks": ("self_attn.sinks",)})
 YARN = {
     "rope_type": "yarn",
     "factor": 32,
@@ -43,4 +54,15 @@ def translate(settings: Settings) -> Config:
     )
 
 
-FAMILY = Family("GptOssForCausalLM", translate, (PUBLISHED,))
+def describe(config: Config) -> dict[str, Any]:
+    return {
+        **decoder_keys(config),
+        **expert_keys(config, count_key="num_local_experts", size_key="intermediate_size"),
+        **window_keys(config),
+        "attention_bias": config.attention_bias,
+        "swiglu_limit": config.swiglu_limit,
+        "swiglu_alpha": config.swiglu_alpha,
+    }
+
+
+FAMILY = Family("GptOssForCausalLM", translate, (PUBLISHED,), describe, NAMING)

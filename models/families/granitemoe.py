@@ -3,9 +3,12 @@
 Its softmax over the chosen logits equals a softmax over all of them, renormalized.
 """
 
+from typing import Any
+
 from ..config import Config
-from .common import decoder_fields, expert_fields
-from .family import ExpertNames, Family
+from .common import decoder_fields, decoder_keys, expert_fields, expert_keys
+from .family import Family
+from .naming import ExpertNames
 from .settings import Settings
 
 PUBLISHED = ExpertNames(
@@ -33,4 +36,16 @@ def translate(settings: Settings) -> Config:
     )
 
 
-FAMILY = Family("GraniteMoeForCausalLM", translate, (PUBLISHED, RENAMED))
+def describe(config: Config) -> dict[str, Any]:
+    return {
+        **decoder_keys(config),
+        **expert_keys(config, count_key="num_local_experts", size_key="intermediate_size"),
+        "attention_bias": config.attention_bias,
+        "attention_multiplier": config.attention_scale,
+        "embedding_multiplier": config.embedding_scale,
+        "residual_multiplier": config.residual_scale,
+        "logits_scaling": 1 / config.logit_scale,
+    }
+
+
+FAMILY = Family("GraniteMoeForCausalLM", translate, (PUBLISHED, RENAMED), describe)

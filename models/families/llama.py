@@ -1,7 +1,9 @@
 """Llama 1 to 3, and models of the same build such as SmolLM2."""
 
+from typing import Any
+
 from ..config import Config
-from .common import decoder_fields
+from .common import decoder_fields, decoder_keys
 from .family import Family
 from .settings import Settings
 
@@ -16,4 +18,13 @@ def translate(settings: Settings) -> Config:
     )
 
 
-FAMILY = Family("LlamaForCausalLM", translate)
+def describe(config: Config) -> dict[str, Any]:
+    return {
+        **decoder_keys(config),
+        "intermediate_size": config.mlp_size,
+        "attention_bias": config.attention_bias,
+        "mlp_bias": config.mlp_bias,
+    }
+
+
+FAMILY = Family("LlamaForCausalLM", translate, describe=describe)

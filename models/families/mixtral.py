@@ -1,8 +1,11 @@
 """Mixtral: a few large experts in every layer."""
 
+from typing import Any
+
 from ..config import Config
-from .common import decoder_fields, expert_fields, sliding_window
-from .family import STACKED, ExpertNames, Family
+from .common import decoder_fields, decoder_keys, expert_fields, expert_keys, sliding_window
+from .family import STACKED, Family
+from .naming import ExpertNames
 from .settings import Settings
 
 PUBLISHED = ExpertNames(
@@ -30,4 +33,12 @@ def translate(settings: Settings) -> Config:
     )
 
 
-FAMILY = Family("MixtralForCausalLM", translate, (PUBLISHED, STACKED))
+def describe(config: Config) -> dict[str, Any]:
+    return {
+        **decoder_keys(config),
+        **expert_keys(config, count_key="num_local_experts", size_key="intermediate_size"),
+        "sliding_window": config.sliding_window,
+    }
+
+
+FAMILY = Family("MixtralForCausalLM", translate, (PUBLISHED, STACKED), describe)

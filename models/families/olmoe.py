@@ -1,7 +1,9 @@
 """OLMoE: queries and keys are normed across all heads, and may be clipped."""
 
+from typing import Any
+
 from ..config import Config
-from .common import decoder_fields, expert_fields
+from .common import decoder_fields, decoder_keys, expert_fields, expert_keys
 from .family import PER_EXPERT, STACKED, Family
 from .settings import Settings
 
@@ -24,4 +26,14 @@ def translate(settings: Settings) -> Config:
     return config
 
 
-FAMILY = Family("OlmoeForCausalLM", translate, (PER_EXPERT, STACKED))
+def describe(config: Config) -> dict[str, Any]:
+    return {
+        **decoder_keys(config),
+        **expert_keys(config, count_key="num_experts", size_key="intermediate_size"),
+        "norm_topk_prob": config.normalize_routing,
+        "attention_bias": config.attention_bias,
+        "clip_qkv": config.clip_qkv,
+    }
+
+
+FAMILY = Family("OlmoeForCausalLM", translate, (PER_EXPERT, STACKED), describe)

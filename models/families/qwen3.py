@@ -1,7 +1,9 @@
 """Dense Qwen3: normed queries and keys, and optionally a window in some layers."""
 
+from typing import Any
+
 from ..config import Config
-from .common import decoder_fields, window_fields
+from .common import decoder_fields, decoder_keys, switched_window_keys, window_fields
 from .family import Family
 from .settings import Settings
 
@@ -21,4 +23,13 @@ def translate(settings: Settings) -> Config:
     )
 
 
-FAMILY = Family("Qwen3ForCausalLM", translate)
+def describe(config: Config) -> dict[str, Any]:
+    return {
+        **decoder_keys(config),
+        **switched_window_keys(config),
+        "intermediate_size": config.mlp_size,
+        "attention_bias": config.attention_bias,
+    }
+
+
+FAMILY = Family("Qwen3ForCausalLM", translate, describe=describe)

@@ -1,7 +1,15 @@
 """Qwen3-MoE: many small experts, in every layer or in some."""
 
+from typing import Any
+
 from ..config import Config
-from .common import decoder_fields, qwen_expert_fields, sliding_window
+from .common import (
+    decoder_fields,
+    decoder_keys,
+    qwen_expert_fields,
+    qwen_expert_keys,
+    sliding_window,
+)
 from .family import PER_EXPERT, STACKED, Family
 from .settings import Settings
 
@@ -22,4 +30,14 @@ def translate(settings: Settings) -> Config:
     )
 
 
-FAMILY = Family("Qwen3MoeForCausalLM", translate, (PER_EXPERT, STACKED))
+def describe(config: Config) -> dict[str, Any]:
+    return {
+        **decoder_keys(config),
+        **qwen_expert_keys(config),
+        "attention_bias": config.attention_bias,
+        "use_sliding_window": config.sliding_window is not None,
+        "sliding_window": config.sliding_window,
+    }
+
+
+FAMILY = Family("Qwen3MoeForCausalLM", translate, (PER_EXPERT, STACKED), describe)

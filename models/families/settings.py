@@ -2,9 +2,8 @@
 
 import json
 import math
-from collections import ChainMap
 from collections.abc import Callable, Mapping
-from typing import Any, cast
+from typing import Any
 
 
 class Settings:
@@ -13,9 +12,21 @@ class Settings:
     A key that is absent or null takes the default, and is an error where there is none.
     """
 
-    def __init__(self, values: Mapping[str, Any], prefix: str = "") -> None:
-        self.values = values
-        self._prefix = prefix
+    def __init__(
+        self, values: Mapping[str, Any], prefix: str = "", defaults: Mapping[str, Any] | None = None
+    ) -> None:
+        self._stated, self._defaults, self._prefix = values, defaults or {}, prefix
+        self.values = {**self._defaults, **values}
+
+    @property
+    def stated(self) -> "Settings":
+        """What the file says, without the defaults."""
+        return Settings(self._stated, self._prefix)
+
+    @property
+    def defaults(self) -> "Settings":
+        """What `with_defaults` was given."""
+        return Settings(self._defaults, self._prefix)
 
     def has(self, key: str) -> bool:
         """Whether the key is there and not null."""
@@ -23,7 +34,7 @@ class Settings:
 
     def with_defaults(self, **defaults: Any) -> "Settings":
         """Fill in absent keys only: for some, null means something else."""
-        return Settings(ChainMap(cast(dict, self.values), defaults), self._prefix)
+        return Settings(self._stated, self._prefix, {**defaults, **self._defaults})
 
     def integer(self, key: str, default: int | None = None, *, least: int = 1) -> int:
         wanted = f"an integer of at least {least}"

@@ -21,6 +21,7 @@ SIZES = {
 
 def _compressed(**weights):
     group = {"targets": ["Linear"], "weights": {"type": "float", "num_bits": 8, **weights}}
+    group["input_activations"] = {"type": "float", "num_bits": 8, "dynamic": True}
     return {"quant_method": "compressed-tensors", "config_groups": {"group_0": group}}
 
 

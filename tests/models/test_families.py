@@ -11,7 +11,7 @@ import pytest
 import mojax
 from mojax.models import Config, Rope
 from mojax.models.checkpoint import eos_token_ids, read_config
-from mojax.models.families import FAMILIES
+from mojax.models.families import FAMILIES, settings_for
 from tests import fixtures
 from tests.models.helpers import ABSENT, write_config
 
@@ -80,6 +80,7 @@ def test_granites_multipliers_default_to_one(read):
 
 
 LINEAR = {"rope_type": "linear", "factor": 2}
+PLAIN = {"rope_type": "default", "rope_theta": 500}
 
 
 @pytest.mark.parametrize(
@@ -87,11 +88,15 @@ LINEAR = {"rope_type": "linear", "factor": 2}
     [
         {"rope_parameters": LINEAR | {"rope_theta": 500}},
         {"rope_parameters": LINEAR, "rope_theta": 500},
-        {"rope_parameters": LINEAR | {"rope_theta": 500}, "rope_theta": 7, "rope_scaling": None},
+        {"rope_parameters": LINEAR | {"rope_theta": 500}, "rope_theta": 1e6, "rope_scaling": None},
         {"rope_parameters": LINEAR | {"rope_theta": 500}, "rope_scaling": {}},
         {"rope_parameters": {"rope_theta": 7}, "rope_theta": 500, "rope_scaling": LINEAR},
         {"rope_theta": 500, "rope_scaling": {"type": "linear", "factor": 2}},
-        {"rope_theta": 500, "rope_scaling": LINEAR | {"type": "dynamic"}},
+        {"rope_theta": 500, "rope_scaling": LINEAR | {"type": "linear"}},
+        {"rope_parameters": PLAIN, "rope_scaling": LINEAR},
+        {"rope_parameters": PLAIN, "rope_scaling": LINEAR, "rope_theta": 1e6},  # Mixtral's default
+        {"rope_parameters": PLAIN | {"rope_type": "yarn", "factor": 8}, "rope_scaling": LINEAR},
+        {"rope_parameters": PLAIN | LINEAR | {"factor": 8}, "rope_scaling": {"factor": 2}},
     ],
 )
 def test_spellings_of_rope(read, spelling):
@@ -104,10 +109,29 @@ def test_yarns_lengths_and_amplitude(read):
     plain = read("qwen3", rope_parameters=yarn)
     assert (plain.rope.original_length, plain.max_length) == (256, 1024)
     assert read("qwen3", rope_parameters=yarn | {key: 32}).rope.original_length == 32
-    assert read("qwen3", rope_parameters=yarn | {key: 32}, **{key: 16}).rope.original_length == 16
+    assert read("qwen3", rope_parameters=yarn, **{key: 16}).rope.original_length == 16
+    with pytest.raises(ValueError, match=f"{key} is 16 but rope_parameters.{key} is 32"):
+        read("qwen3", rope_parameters=yarn | {key: 32}, **{key: 16})
+    halved = read("qwen3", rope_parameters=yarn | {"attn_factor": 0.5})
+    assert halved.rope.amplitude == plain.rope.amplitude / 2
     assert read("qwen3", rope_parameters=yarn | {key: 32, "factor": None}).rope.factor == 8
     assert read("qwen3", rope_parameters=yarn | {"attention_factor": 1.5}).rope.amplitude == 1.5
     assert read("qwen3", rope_parameters=yarn | {"mscale": 2}).rope == plain.rope
+
+
+def test_a_longer_yarn_keeps_what_it_does_not_restate(read):
+    rope = read("gpt_oss", rope_scaling={"type": "yarn", "factor": 8}).rope
+    assert (rope.factor, rope.theta, rope.original_length, rope.truncate) == (8, 1000, 64, False)
+
+
+def test_gpt_osss_second_count_of_chosen_experts_stands_in_for_the_first(read):
+    assert read("gpt_oss", experts_per_token=3).experts_per_token == 2
+    assert read("gpt_oss", experts_per_token=3, num_experts_per_tok=ABSENT).experts_per_token == 3
+
+
+def test_other_families_keys_are_accepted_where_they_change_nothing(read):
+    keys = {"norm_topk_prob": True, "routed_scaling_factor": 1.0, "clip_qkv": None}
+    assert read("mixtral", **keys, layer_types=["sliding_attention"] * 2) == read("mixtral")
 
 
 @pytest.mark.parametrize("key", ["num_experts", "num_local_experts", "n_routed_experts"])
@@ -159,11 +183,31 @@ def test_windows(read, family, changes, wanted):
         ("llama", {"num_attention_heads": 0}, "num_attention_heads must be .* at least 1, got 0"),
         ("llama", {"mlp_bias": "false"}, 'mlp_bias must be true or false, got "false"'),
         ("qwen3", {"layer_types": ["full_attention"]}, "layer_types must list .* for 2 layers"),
+        ("llama", {"rope_theta": 7}, "rope_theta is 7 but rope_parameters.rope_theta is 500000"),
+        ("llama", {"rope_scaling": LINEAR | {"type": "yarn"}}, 'is "linear" but .*type is "yarn"'),
+        ("qwen3", {"rope_scaling": {"factor": 4}}, "factor of 4 needs a rope_type"),
+        ("llama", {"rope_scaling": LINEAR, "rope_parameters": {"partial_rotary_factor": 0.5}},
+         "partial_rotary_factor 0.5"),
+        ("llama", {"hidden_activation": "gelu"}, "hidden_activation 'gelu' is not supported"),
+        ("llama", {"final_logit_softcapping": 30}, "final_logit_softcapping is 30, but"),
+        ("llama", {"embedding_multiplier": 12}, "embedding_multiplier is 12, but"),
+        ("llama", {"is_causal": False}, "is_causal is false, but"),
+        ("llama", {"layer_types": ["linear_attention"] * 2}, "layer_types must list"),
+        ("llama", {"transformers_weights": "mine.safetensors"}, "names mine.safetensors"),
+        ("llama", {"compression_config": {"quant_method": "awq"}}, "quantization 'awq' is not"),
+        ("qwen3", {"use_sliding_window": False}, "layer_types is .*sliding_attention.*, but"),
+        ("qwen3", {"use_sliding_window": ABSENT}, "layer_types is .*sliding_attention.*, but"),
+        ("qwen3", {"layer_types": ["full_attention"] * 2}, "but layer_types gives it to none"),
+        ("gpt_oss", {"sliding_window": None}, "layer_types is .*sliding_attention.*, but"),
+        ("mixtral", {"layer_types": ["full_attention"] * 2}, "layer_types is .*, but"),
+        ("mixtral", {"use_sliding_window": False}, "use_sliding_window is false, but"),
+        ("mixtral", {"norm_topk_prob": False}, "norm_topk_prob is false, but"),
+        ("qwen3_moe", {"scoring_func": "sigmoid"}, 'scoring_func is "sigmoid", but'),
         ("mixtral", {"num_local_experts": ABSENT}, "number of experts is missing"),
         ("mixtral", {"num_experts": 8}, "numbers of experts disagree"),
         ("mixtral", {"num_experts_per_tok": 5}, r"\(5\) must be at most num_experts \(4\)"),
     ],
-)
+)  # fmt: skip
 def test_what_cannot_be_honoured_is_refused_by_name(read, family, changes, message):
     with pytest.raises(ValueError, match=f"config.json: .*{message}"):
         read(family, **changes)
@@ -185,6 +229,36 @@ def test_a_config_that_is_no_json_object(tmp_path, text, message):
         read_config(tmp_path)
 
 
+def test_a_key_that_is_there_twice(tmp_path):
+    text = (fixtures.checkpoint("qwen3") / "config.json").read_text().removeprefix("{")
+    (tmp_path / "config.json").write_text('{"vocab_size": 128,' + text)
+    assert read_config(tmp_path).vocab_size == 128
+    (tmp_path / "config.json").write_text('{"sliding_window": null,' + text)
+    with pytest.raises(ValueError, match="sliding_window is there twice, as null and 7"):
+        read_config(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("stated", "generation", "own", "wanted"),
+    [
+        (2, {"eos_token_id": 101}, 101, {101}),
+        (2, {"eos_token_id": 101}, None, {101}),
+        (2, {}, 101, {101}),
+        (2, {}, None, {2}),
+        (2, {"eos_token_id": 2}, 101, {2, 101}),
+        (2, {"eos_token_id": [2, 3], "_from_model_config": True}, 101, {3, 101}),
+        (2, {"eos_token_id": 2, "_from_model_config": True}, None, {2}),
+        (100, {"eos_token_id": 101}, 102, {100, 101, 102}),
+    ],
+)
+def test_an_ordinary_token_ends_answers_only_if_it_was_chosen(
+    tmp_path, stated, generation, own, wanted
+):
+    write_config(tmp_path, "llama", eos_token_id=stated)
+    (tmp_path / "generation_config.json").write_text(json.dumps(generation))
+    assert set(eos_token_ids(tmp_path, own, lambda token: token >= 100)) == wanted
+
+
 def test_end_tokens_come_from_both_files(tmp_path):
     assert eos_token_ids(write_config(tmp_path, "llama")) == ()
     assert eos_token_ids(write_config(tmp_path, "llama", eos_token_id=0)) == (0,)
@@ -202,5 +276,6 @@ def test_the_documented_family_loads_and_saves(tmp_path):
         model = mojax.load(folder, load_format="dummy")
         mojax.save(model, tmp_path / "saved")
         assert mojax.load(tmp_path / "saved").config == model.config
+        assert settings_for(model.config)["model_type"] == "qwen2"
     assert model.layers[0].attention.qkv.q_bias.shape == (32,)
     assert [model.config.window(layer) for layer in range(2)] == [None, 4096]

@@ -8,10 +8,11 @@ from urllib.parse import urlsplit
 
 import pytest
 from huggingface_hub import constants
+from safetensors.numpy import save
 
 from mojax.models.checkpoint import load, resolve
 from tests import fixtures
-from tests.models.helpers import assert_same_weights, shared_model, write_config
+from tests.models.helpers import assert_same_weights, shared_model, tensors_of, write_config
 
 NAME, COMMIT = "tiny/moe", "c" * 40
 
@@ -19,17 +20,23 @@ NAME, COMMIT = "tiny/moe", "c" * 40
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         path, files = urlsplit(self.path).path, self.server.files
+        commit = self.server.commit
         if self.server.failure:
             self.reply(*self.server.failure)
         elif NAME not in path:
             self.reply(404, "RepoNotFound")
+        elif path.endswith(self.server.lost):
+            self.reply(404, "EntryNotFound")
         elif "/resolve/" in path:
-            self.reply(200, body=files[path.partition(f"{COMMIT}/")[2]])
+            self.reply(200, body=files[path.partition(f"{commit}/")[2]])
         elif "/tree/" in path:
-            tree = [{"type": "file", "path": n, "size": len(files[n]), "oid": n} for n in files]
+            tree = [
+                {"type": "file", "path": n, "size": len(x), "oid": hashlib.sha1(x).hexdigest()}
+                for n, x in files.items()
+            ]
             self.reply(200, body=json.dumps(tree).encode())
-        elif path.endswith((NAME, "/main", COMMIT)):
-            self.reply(200, body=json.dumps({"id": NAME, "sha": COMMIT}).encode())
+        elif path.endswith((NAME, "/main", "/v1", commit)):
+            self.reply(200, body=json.dumps({"id": NAME, "sha": commit}).encode())
         else:
             self.reply(404, "RevisionNotFound")
 
@@ -38,7 +45,7 @@ class Handler(BaseHTTPRequestHandler):
     def reply(self, status, error="", body=b""):
         self.send_response(status)
         self.send_header("X-Error-Code", error)
-        self.send_header("X-Repo-Commit", COMMIT)
+        self.send_header("X-Repo-Commit", self.server.commit)
         self.send_header("ETag", hashlib.sha256(body).hexdigest())
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()
@@ -54,7 +61,7 @@ def hub(tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.files = {f.name: f.read_bytes() for f in fixtures.checkpoint("qwen3_moe").iterdir()}
         server.files |= dict.fromkeys(["tokenizer.json", "consolidated.safetensors"], b"{}")
-        server.failure = None
+        server.failure, server.lost, server.commit = None, (), COMMIT
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         settings = {
             "ENDPOINT": (endpoint := f"http://127.0.0.1:{server.server_port}"),
@@ -92,6 +99,57 @@ def test_a_cached_model_loads_without_the_hub(hub, monkeypatch):
     hub.failure = (503,)
     assert_same_weights(load(NAME), shared_model("qwen3_moe"))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert_same_weights(load(NAME), shared_model("qwen3_moe"))
+
+
+def offline(function, **options):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(constants, "HF_HUB_OFFLINE", True)
+        return function(NAME, **options)
+
+
+SHARD = "model-00002-of-00003.safetensors"
+
+
+@pytest.mark.parametrize("revision", [None, "v1"])
+def test_a_newer_commit_takes_the_place_of_a_cached_model_only_once_it_has_loaded(hub, revision):
+    old, files = resolve(NAME, revision=revision), dict(hub.files)
+    hub.commit = "d" * 40
+    assert resolve(NAME, revision=revision, weights=False).name == hub.commit
+    assert offline(resolve, revision=revision) == old
+    for digit, changes, lost, error in [
+        ("1", {"config.json": b'{"model_type": "gpt2"}'}, (), ValueError),
+        ("2", {SHARD: b"not yet sent"}, (SHARD,), OSError),
+        ("3", {SHARD: files[SHARD][:-1]}, (), ValueError),
+    ]:
+        hub.commit, hub.files, hub.lost = digit * 40, files | changes, lost
+        for attempt in (load, resolve):
+            with pytest.raises(error):
+                attempt(NAME, revision=revision)
+            assert offline(resolve, revision=revision) == old
+    hub.commit, hub.files = "d" * 40, files
+    new = load(NAME, revision=revision).source
+    assert offline(load, revision=revision).source == new != str(old)
+
+
+def test_small_files_alone_are_kept_for_offline_use_too(hub):
+    for hub.commit in (COMMIT, "d" * 40):
+        folder = resolve(NAME, weights=False)
+        assert offline(resolve, weights=False) == folder == folder.with_name(hub.commit)
+
+
+def test_weights_that_an_earlier_upload_left_are_seen_before_the_download(hub, tmp_path):
+    files = hub.files
+    for digit, added, message in [
+        ("1", ["model.safetensors"], "has both"),
+        ("2", ["adapter_config.json", "adapter_model.bin"], "merge the adapter"),
+    ]:
+        hub.commit, hub.files = digit * 40, files | dict.fromkeys(added, b"{}")
+        with pytest.raises(ValueError, match=message):
+            load(NAME)
+    assert not list(tmp_path.rglob("*.safetensors"))
+    hub.commit, hub.files = COMMIT, {n: x for n, x in files.items() if not n.startswith("model-")}
+    hub.files["model.safetensors"] = save(tensors_of("qwen3_moe"))
     assert_same_weights(load(NAME), shared_model("qwen3_moe"))
 
 

@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import shutil
 import tracemalloc
@@ -9,6 +10,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from mojax.models.checkpoint import load, shards
+from mojax.models.families import FAMILIES, Naming
 from tests import fixtures
 from tests.models.helpers import (
     ABSENT,
@@ -49,6 +51,19 @@ def test_stored_rope_frequencies_are_skipped(tmp_path):
     tensors = tensors_of("llama")
     tensors["model.layers.0.self_attn.rotary_emb.inv_freq"] = np.ones(4, np.float32)
     assert_same_weights(load(write_checkpoint(tmp_path, "llama", tensors)), shared_model("llama"))
+
+
+def test_a_family_names_its_own_tensors_and_those_that_it_skips(tmp_path, monkeypatch):
+    wanted = shared_model("llama")
+    layer = {"mlp_norm.weight": ("ffn_norm",)}
+    naming = Naming(prefix="text.", head="text.out", layer=layer, skipped=r"vision\..*")
+    monkeypatch.setitem(FAMILIES, "llama", dataclasses.replace(FAMILIES["llama"], naming=naming))
+    changes = {"model.": "text.", "lm_head.weight": "text.out"}
+    changes["post_attention_layernorm.weight"] = "ffn_norm"
+    tensors = {"vision.weight": np.ones(1)} | tensors_of("llama")
+    for old, new in changes.items():
+        tensors = {name.replace(old, new): tensor for name, tensor in tensors.items()}
+    assert_same_weights(load(write_checkpoint(tmp_path, "llama", tensors)), wanted)
 
 
 def test_a_tied_embedding_may_be_stored_twice_or_as_the_head(tmp_path):
@@ -205,6 +220,31 @@ def sharded(tmp_path):
 def test_only_the_shards_in_the_index_are_read(sharded):
     save_file({"other": np.ones(1)}, sharded / "consolidated.safetensors")
     assert_same_weights(load(sharded), shared_model("qwen3_moe"))
+
+
+def test_a_whole_file_beside_an_index(sharded):
+    save_file(tensors_of("qwen3_moe"), sharded / "model.safetensors")
+    refused(sharded, "has both model.safetensors and the shards")
+    for shard in sharded.glob("model-*"):
+        shard.unlink()
+    assert_same_weights(load(sharded), shared_model("qwen3_moe"))
+
+
+def test_the_shards_know_better_than_the_index_which_holds_what(sharded):
+    first, *_, last = sorted(sharded.glob("*.safetensors"))
+    contents = first.read_bytes()
+    last.replace(first)
+    last.write_bytes(contents)
+    assert_same_weights(load(sharded), shared_model("qwen3_moe"))
+
+
+def test_an_adapter_beside_the_weights(tmp_path):
+    (write_checkpoint(tmp_path, "llama") / "adapter_config.json").write_text("{}")
+    assert_same_weights(load(tmp_path), shared_model("llama"))
+    (tmp_path / "adapter_model.safetensors").touch()
+    refused(tmp_path, "has adapter_config.json and adapter_model.safetensors beside")
+    (tmp_path / "config.json").unlink()
+    refused(tmp_path, "has no config.json: it holds an adapter", FileNotFoundError)
 
 
 def test_a_missing_or_repeated_shard(sharded):

@@ -1,12 +1,15 @@
 """What `save` must not destroy, or leave behind, in a folder that exists."""
 
+import os
 import shutil
+from pathlib import Path
 
 import pytest
 
 import mojax
+from mojax.models.checkpoint import saving
 from tests import fixtures
-from tests.models.helpers import shared_model
+from tests.models.helpers import assert_same_weights, shared_model
 
 
 def contents(folder):
@@ -30,6 +33,73 @@ def test_saving_again_mends_a_replacement_that_was_killed(tmp_path):
     (folder / "config.json").rename(old / "config.json")
     mojax.save(shared_model("llama"), folder)
     assert contents(folder).keys() == contents(fixtures.checkpoint("llama")).keys()
+
+
+@pytest.mark.parametrize("before", ["nothing", "no model", "a model"])
+def test_a_retry_clears_a_killed_save_first_and_keeps_a_whole_model(tmp_path, monkeypatch, before):
+    """A copy of the folders at each step is what a kill would leave: files, but no locks."""
+    target, killed = tmp_path / "live" / "model", []
+    target.parent.mkdir()
+    if before == "a model":
+        shutil.copytree(fixtures.checkpoint("qwen3_moe"), target)
+    elif before == "no model":
+        target.mkdir()
+
+    def state(folder):
+        return contents(folder) if folder.exists() else {}
+
+    def copying(function):
+        def call(*arguments, **options):
+            killed.append(shutil.copytree(target.parent, tmp_path / str(len(killed))))
+            return function(*arguments, **options)
+
+        return call
+
+    old = state(target)
+    with monkeypatch.context() as patch:
+        for owner, name in (Path, "rename"), (os, "fsync"), (shutil, "rmtree"):
+            patch.setattr(owner, name, copying(getattr(owner, name)))
+        mojax.save(shared_model("llama"), target)
+    assert len(killed) > 5
+
+    def measure(folder):
+        assert sum(1 for _ in copy.rglob("*.saving-*/")) == 1  # its own
+        raise OSError("no room")
+
+    monkeypatch.setattr(shutil, "disk_usage", measure)
+    for copy in killed:
+        with pytest.raises(OSError, match="no room"):
+            mojax.save(shared_model("llama"), copy / "model")
+        assert not list(copy.rglob("*.saving-*"))
+        assert state(copy / "model") in (old, state(target))
+
+
+@pytest.mark.parametrize("exists", [False, True])
+def test_a_save_leaves_the_files_of_a_running_one(tmp_path, monkeypatch, exists):
+    target, write = tmp_path if exists else tmp_path / "model", saving._write_json
+
+    def write_after_another_save(*arguments):
+        monkeypatch.undo()
+        mojax.save(shared_model("mixtral"), target)
+        write(*arguments)
+
+    monkeypatch.setattr(saving, "_write_json", write_after_another_save)
+    mojax.save(shared_model("llama"), target)
+    assert_same_weights(mojax.load(target), shared_model("llama"))
+    assert not list(tmp_path.rglob("*.saving-*"))
+
+
+def test_a_model_rescued_from_a_killed_save_keeps_its_source(tmp_path):
+    left = shutil.copytree(fixtures.checkpoint("llama"), tmp_path / ".saving-0123abcd" / "new")
+    mojax.save(mojax.load(left), tmp_path)
+    assert (tmp_path / "generation_config.json").exists()
+
+
+def test_an_adapters_folder_is_not_written(tmp_path):
+    for name in ("adapter_config.json", "adapter_model.safetensors"):
+        (tmp_path / name).touch()
+    with pytest.raises(FileExistsError, match=r"holds adapter_model\.safetensors"):
+        mojax.save(shared_model("llama"), tmp_path)
 
 
 def test_rounded_weights_do_not_replace_their_originals(tmp_path):

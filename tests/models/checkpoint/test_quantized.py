@@ -157,18 +157,60 @@ ATTENTION = {"targets": ["LlamaAttention"], "weights": None, "input_activations"
 
 
 @pytest.mark.parametrize("groups", [{}, None, {"attention": ATTENTION}])
-def test_scales_of_the_cache_alone_are_not_read(tmp_path, groups):
+def test_a_checkpoint_that_quantizes_only_the_cache_has_plain_weights(tmp_path, groups):
     names = "q_scale", "k_scale", "v_scale", "k_zero_point", "v_proj.output_scale"
     scales = {f"model.layers.0.self_attn.{name}": np.ones(1, "f") for name in names}
     section = {"quant_method": "compressed-tensors", "config_groups": groups, "kv_cache_scheme": {}}
     write_checkpoint(tmp_path, "llama", tensors_of("llama") | scales, quantization_config=section)
-    assert_same_weights(load(tmp_path), shared_model("llama"))
+    model = load(tmp_path)
+    assert model.layers[0].attention.cache_scales[...].tolist() == [1, 1]
+    model.layers[0].attention.cache_scales = None
+    assert_same_weights(model, shared_model("llama"))
 
 
 def test_a_group_without_weights_beside_one_with(tmp_path):
     groups = {"attention": ATTENTION} | fp8.SCHEMES["channel"][0]["config_groups"]
     fp8.write_fp8(tmp_path, "channel", config_groups=groups)
     assert list(formats_of(load(tmp_path)).values()) == ["fp8"] * 12
+
+
+ROUNDED = fp8.SCHEMES["channel"][0]["config_groups"]["group_0"]
+UNROUNDED = ROUNDED | {"input_activations": None}
+
+
+def unrounded(model):
+    parameters = parameters_of(model)
+    return {p.split(".")[2] for p in formats_of(model) if not parameters[p][...].rounds_rows}
+
+
+@pytest.mark.parametrize(
+    ("scheme", "section"),
+    [("channel", {"config_groups": {"a": UNROUNDED}}), ("blocks", {"activation_scheme": None})],
+)
+def test_a_checkpoint_that_quantizes_only_weights_keeps_its_activations(tmp_path, scheme, section):
+    model, plain = load_both(tmp_path, scheme, **section)
+    assert_logits(call(model, TOKENS), call(plain, TOKENS))
+    assert unrounded(read_outline(tmp_path / "fp8")) == {"attention", "mlp", "moe"}
+
+
+@pytest.mark.parametrize(
+    ("groups", "wanted"),
+    [
+        ([ROUNDED], set()),
+        ([ROUNDED, UNROUNDED | {"targets": ["re:.*experts.*_proj$"]}], {"moe"}),
+        ([UNROUNDED, ROUNDED | {"targets": ["re:.*self_attn"]}], {"mlp", "moe"}),
+    ],
+)
+def test_each_group_has_its_own_activations(tmp_path, groups, wanted):
+    section = {"config_groups": dict(zip("ab", groups))}
+    fp8.write_fp8(tmp_path, "channel", **section, ignore=["o_proj"])  # which the tensors deny
+    assert unrounded(read_outline(tmp_path)) == unrounded(load(tmp_path)) == wanted
+
+
+def test_random_weights_keep_their_activations_too(tmp_path):
+    section = {"quant_method": "compressed-tensors", "config_groups": {"a": UNROUNDED}}
+    write_config(tmp_path, "llama", intermediate_size=32, quantization_config=section)
+    assert unrounded(load(tmp_path, load_format="dummy")) == {"attention", "mlp"}
 
 
 SCALE = "model.layers.0.mlp.experts.1.up_proj.weight_scale_inv"

@@ -1,10 +1,6 @@
 import dataclasses
 import json
-import os
 import shutil
-import socket
-import subprocess
-import sys
 import tracemalloc
 from pathlib import Path
 
@@ -14,14 +10,24 @@ import numpy as np
 import pytest
 from flax import nnx
 from safetensors.numpy import load_file
+from transformers import AutoConfig
 
 import mojax
 from mojax.models import Config, Rope, Router
 from mojax.models.checkpoint import read_config, saving
-from mojax.models.families.reverse import settings_for
+from mojax.models.checkpoint.metadata import read_settings
+from mojax.models.families import FAMILIES, Settings, settings_for
+from mojax.models.families.rotary import rope_keys
 from mojax.models.mesh import make_mesh
 from tests import fixtures
-from tests.models.helpers import assert_same_weights, shared_model, tensors_of, write_checkpoint
+from tests.models.helpers import (
+    ABSENT,
+    assert_same_weights,
+    shared_model,
+    tensors_of,
+    write_checkpoint,
+    write_config,
+)
 
 SIZES = {"vocab_size": 16, "hidden_size": 16, "num_layers": 2}
 SIZES |= {"num_heads": 2, "num_kv_heads": 1, "head_dim": 8}
@@ -151,6 +157,34 @@ def test_a_plain_config_finds_its_family(fields, family):
     assert settings_for(Config(**SIZES, **fields))["model_type"] == family
 
 
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        *((family, {}) for family in fixtures.FAMILIES),
+        ("llama", {"rope_scaling": {"type": "yarn", "factor": 4, "attn_factor": 0.5}}),
+        ("qwen3_moe", {"n_routed_experts": 6, "num_local_experts": ABSENT}),
+        ("qwen3", {"rope_parameters": ABSENT, "rope_theta": 500}),
+        ("gpt_oss", {"rope_parameters": ABSENT, "rope_scaling": {"rope_type": "default"}}),
+    ],
+)
+def test_transformers_reads_the_saved_config_as_it_was_settled(tmp_path, family, changes):
+    config = read_config(write_config(tmp_path, family, **changes))
+    for source in (read_settings(tmp_path), None):
+        theirs = AutoConfig.for_model(**settings_for(config, source))
+        assert theirs.model_type == family
+        assert theirs.rope_parameters == rope_keys(config.rope)
+        assert getattr(theirs, "num_local_experts", getattr(theirs, "num_experts", 0)) == (
+            config.num_experts
+        )
+        assert FAMILIES[family].read(Settings(theirs.to_dict())) == config
+
+
+def test_a_source_that_transformers_4_reads_is_saved_so_that_it_still_does(tmp_path):
+    config = read_config(write_config(tmp_path, "qwen3", rope_parameters=ABSENT, rope_theta=500))
+    saved = settings_for(config, read_settings(tmp_path))
+    assert {k: saved[k] for k in saved if "rope" in k} == {"rope_theta": 500, "rope_scaling": None}
+
+
 def test_a_config_of_no_family_is_refused_by_name():
     with pytest.raises(ValueError, match=r"the closest, llama, cannot have attention_sinks=True$"):
         settings_for(Config(**SIZES, mlp_size=8, attention_sinks=True))
@@ -202,43 +236,3 @@ def test_a_source_that_is_gone_or_stale_loses_no_weights(tmp_path, caplog):
     mojax.save(model, tmp_path / "gone")
     assert_holds(tmp_path / "gone", "llama")
     assert "without a tokenizer" in caplog.text
-
-
-HOST = """
-import sys, jax, mojax
-from mojax.models.mesh import make_mesh
-
-address, rank, source, folder = sys.argv[1:]
-jax.distributed.initialize(address, 2, int(rank), coordinator_bind_address=address)
-model = mojax.load(source, mesh=make_mesh(2, 2), enable_expert_parallel=True, fully_sharded=True)
-mojax.save(model, folder)
-try:
-    mojax.save(model, f"{folder}/config.json")
-except OSError as error:
-    print(error)
-"""
-
-
-@pytest.mark.slow
-def test_two_hosts_succeed_and_fail_together(tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        command = [sys.executable, "-c", HOST, f"127.0.0.1:{free.getsockname()[1]}"]
-    env = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2"}
-    options = {
-        "env": env,
-        "cwd": fixtures.FOLDER.parents[1],
-        "stdout": subprocess.PIPE,
-        "text": True,
-    }
-    hosts = [
-        subprocess.Popen([*command, rank, fixtures.checkpoint("olmoe"), tmp_path], **options)
-        for rank in "01"
-    ]
-    try:
-        first, second = (host.communicate(timeout=240)[0] for host in hosts)
-    finally:
-        for host in hosts:
-            host.kill()
-    assert "is a file" in first
-    assert "the first host could not save" in second
-    assert_holds(tmp_path, "olmoe")

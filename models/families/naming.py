@@ -1,0 +1,98 @@
+"""The names and shapes under which a checkpoint holds the decoder's parameters."""
+
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+Shape = tuple[int, ...]
+
+# What the families share, below `layers.N.`. Each adds or renames its own in `Naming.layer`.
+_USUAL = {
+    "attention_norm.weight": ("input_layernorm.weight",),
+    **{f"attention.qkv.{x}": (f"self_attn.{x}_proj.weight",) for x in "qkv"},
+    **{f"attention.qkv.{x}_bias": (f"self_attn.{x}_proj.bias",) for x in "qkv"},
+    **{f"attention.{x}_norm": (f"self_attn.{x}_norm.weight",) for x in "qk"},
+    "attention.out.weight": ("self_attn.o_proj.weight",),
+    "attention.out.bias": ("self_attn.o_proj.bias",),
+    "mlp_norm.weight": ("post_attention_layernorm.weight",),
+    "mlp.gate_up.weight": ("mlp.gate_proj.weight", "mlp.up_proj.weight"),
+    "mlp.gate_up.bias": ("mlp.gate_proj.bias", "mlp.up_proj.bias"),
+    "mlp.down.weight": ("mlp.down_proj.weight",),
+    "mlp.down.bias": ("mlp.down_proj.bias",),
+}
+
+
+class Parts(NamedTuple):
+    """Tensors of one `shape` whose values, laid end to end, are those of a parameter.
+
+    With an `order`, they are those of `parameter.transpose(order)`.
+    """
+
+    names: list[str]
+    shape: Shape
+    order: tuple[int, ...] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExpertNames:
+    """One spelling of a sparse layer's tensors, below `layers.N.`.
+
+    A name with `{expert}` in it stands for one tensor an expert; any other holds them all.
+    """
+
+    router: str
+    gate_up: tuple[str, ...]  # gate and up apart, or one tensor with the gate half first
+    down: str
+    interleaved: bool = False  # gate and up alternate, and matrices are [in, out] unless in MXFP4
+
+    def parts(self, path: str, shape: Shape) -> Parts:
+        """The tensors of the router's or the experts' parameter at `path` in a layer."""
+        if path.startswith("moe.router."):
+            return Parts([self.router.removesuffix("weight") + path.split(".")[-1]], shape)
+        names, count = self.gate_up if "gate_up" in path else (self.down,), shape[0]
+        order = (0, *range(len(shape) - 1, 0, -1)) if self.interleaved else None
+        if path.endswith("_bias"):
+            return Parts([f"{names[0]}_bias"], (count, math.prod(shape[1:])), order)
+        matrix = math.prod(shape[1:-1]) // len(names), shape[-1]
+        if "{expert}" in names[0]:
+            return Parts([name.format(expert=e) for e in range(count) for name in names], matrix)
+        return Parts(list(names), (count, *(matrix[::-1] if order else matrix)), order)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Naming:
+    """One spelling of a whole checkpoint. The defaults are Llama's."""
+
+    prefix: str = "model."  # of all but the head
+    head: str = "lm_head.weight"
+    # From a parameter's path in a layer to its tensors there. Several are stacked.
+    layer: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    experts: ExpertNames | None = None
+    skipped: str = r".*rotary_emb\.inv_freq"  # matches the whole name of a tensor that is not read
+
+    @property
+    def embedding(self) -> str:
+        return f"{self.prefix}embed_tokens.weight"
+
+    def in_layer(self, layer: int | str, name: str) -> str:
+        """The whole name of a layer's tensor."""
+        return f"{self.prefix}layers.{layer}.{name}"
+
+    def skips(self, tensor: str) -> bool:
+        return re.fullmatch(self.skipped, tensor) is not None
+
+    def parts(self, path: str, shape: Shape) -> Parts:
+        """The tensors of the parameter at `path`, whose shape without padding is `shape`."""
+        if not path.startswith("layers."):
+            own = {"embedding.weight": self.embedding, "head.weight": self.head}
+            return Parts([own.get(path, self.prefix + path)], shape)
+        _, layer, inner = path.split(".", 2)
+        if names := self.layer.get(inner, _USUAL.get(inner)):
+            parts = Parts(list(names), shape[1:] if len(names) > 1 else shape)
+        elif self.experts and inner.startswith(("moe.router.", "moe.gate_up", "moe.down")):
+            parts = self.experts.parts(inner, shape)
+        else:
+            raise ValueError(f"the family names no tensor for a layer's {inner}")
+        return parts._replace(names=[self.in_layer(layer, name) for name in parts.names])
