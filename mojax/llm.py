@@ -23,7 +23,6 @@ from mojax.options import EngineOptions
 from mojax.outputs import RequestOutput
 from mojax.params import SamplingParams
 from mojax.progress import answers_bar
-from mojax.text import Tokenizer
 from mojax.text.prompts import (
     Conversation,
     ParamsLike,
@@ -215,9 +214,9 @@ class LLM:
         """The engine's limits, its present load, and its totals since it started."""
         return self.engine.stats()
 
-    def get_tokenizer(self) -> Tokenizer:
-        """The tokenizer. Raises ValueError if there is none."""
-        return need_tokenizer(self.engine.tokenizer, "get_tokenizer")
+    def get_tokenizer(self) -> Any:
+        """transformers' tokenizer. Raises ValueError if there is none."""
+        return need_tokenizer(self.engine.tokenizer, "get_tokenizer").pretrained
 
     def close(self) -> None:
         """Free the cache and let go of the model."""

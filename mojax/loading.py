@@ -210,14 +210,18 @@ def _check_agrees(
             )
 
 
-def find_tokenizer(given: Folder | Tokenizer | None, folder: Folder | None) -> Tokenizer | None:
+def find_tokenizer(given: Any, folder: Folder | None) -> Tokenizer | None:
     """The tokenizer that was asked for, or else the one in the model's folder, if any."""
     if isinstance(given, Tokenizer):
         return given
+    if hasattr(given, "backend_tokenizer"):  # transformers', which is slow to import
+        return Tokenizer(given)
     if isinstance(given, str | os.PathLike):
         return Tokenizer.from_folder(checkpoint.resolve(given, weights=False))
     if given is not None:
-        raise ValueError(f"tokenizer must be a Hub name or a folder, not {type(given)}")
+        raise ValueError(
+            f"tokenizer must be a Hub name, a folder or one of transformers', not {type(given)}"
+        )
     return Tokenizer.from_folder(folder) if folder and Tokenizer.exists(folder) else None
 
 

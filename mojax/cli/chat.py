@@ -17,7 +17,7 @@ def chat(
 
     with Progress() as progress:
         llm = LLM(model, progress=progress, **engine.given())
-    if not llm.get_tokenizer().has_chat_template:
+    if not llm.get_tokenizer().chat_template:
         raise ValueError(f"{model} has no chat template: use `mojax generate`")
     params = sampling.params(llm.sampling_defaults)
 

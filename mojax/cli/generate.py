@@ -50,7 +50,7 @@ def generate(
         params = sampling.params(llm.sampling_defaults, **more)
         messages = [] if system is None else [{"role": "system", "content": system}]
         messages.append({"role": "user", "content": prompt})
-        as_chat = not raw and (system is not None or llm.get_tokenizer().has_chat_template)
+        as_chat = not raw and (system is not None or llm.get_tokenizer().chat_template)
         if not as_json:
             print_answer(llm, messages if as_chat else prompt, params, progress)
             return

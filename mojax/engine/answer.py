@@ -98,6 +98,9 @@ class Answer:
         if token in self.stop_ids:
             self.stop_reason = token if token in (self.params.stop_token_ids or ()) else None
             self.finish_reason = "stop"
+            if text and self.stop_reason is None:  # a stop string may end in the EOS token
+                piece = text.push(token, skip=True)
+                self.stop_reason = text.stop_reason
         else:
             if text:
                 piece = text.push(token, check_stop=count > self.params.min_tokens)
@@ -115,8 +118,9 @@ class Answer:
         top = zip(scores.top_ids[row, :count].tolist(), scores.top_logprobs[row, :count].tolist())
         for rank, (token, logprob) in enumerate(top, 1):
             ranked.setdefault(token, (logprob, rank))
+        return {token: Logprob(*score, self._spelling(token)) for token, score in ranked.items()}
+
+    def _spelling(self, token: int) -> str | None:
+        """What a token adds to a text. Decoded alone, SentencePiece's " yes" would be "yes"."""
         tokenizer = self._tokenizer
-        return {
-            token: Logprob(logprob, rank, tokenizer.decode(token) if tokenizer else None)
-            for token, (logprob, rank) in ranked.items()
-        }
+        return tokenizer.token_bytes(token).decode(errors="replace") if tokenizer else None

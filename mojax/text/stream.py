@@ -13,6 +13,7 @@ class TextStream:
 
     Two things are held back: the bytes of an unfinished character, and an ending that could
     still grow into a stop string. Both are short, so a token's cost does not grow with the text.
+    A stop string also matches the spelling of special tokens that the text leaves out.
     """
 
     def __init__(
@@ -25,6 +26,9 @@ class TextStream:
     ) -> None:
         self._tokenizer = tokenizer
         self._stop = tuple(stop)
+        # A word or a single character, such as "end" or ">", does not mean a special token.
+        self._markup = tuple(x for x in stop if len(x) > 1 and not x.isalnum())
+        self._skipped: list[tuple[int, str]] = []  # places in the held text, and spellings
         self._skip_special_tokens = skip_special_tokens
         self._pieces: list[str] = []
         self._held = ""
@@ -39,21 +43,32 @@ class TextStream:
         """All that `push` and `finish` have returned."""
         return "".join(self._pieces)
 
-    def push(self, token_id: int, *, check_stop: bool = True) -> str:
+    def push(self, token_id: int, *, check_stop: bool = True, skip: bool = False) -> str:
         """Add a token and return the text that is now safe to show.
 
-        With `check_stop=False`, a stop string that ends in this token is ordinary text.
+        With `check_stop=False`, a stop string that ends in this token is ordinary text. With
+        `skip`, the token is left out of the text as a special one is.
         """
         if self.stop_reason is not None:
             return ""
-        data = self._tokenizer.token_bytes(token_id, self._skip_special_tokens)
-        text = self._held + self._utf8.decode(data)
-        if check_stop and (match := self._first_stop(text)):
-            safe, self.stop_reason = match
-            self._held = ""
-        else:
-            safe = min((_start_of_partial(text, stop) for stop in self._stop), default=len(text))
-            self._held = text[safe:]
+        data = b"" if skip else self._tokenizer.token_bytes(token_id, self._skip_special_tokens)
+        text = self._held + (new := self._utf8.decode(data))
+        matches = _matches(text, len(new), self._stop)
+        safe = _start_of_partial(text, self._stop)
+        if not data and self._markup:
+            new = self._tokenizer.token_bytes(token_id).decode(errors="replace")
+            self._skipped.append((len(text), new))
+        if self._skipped:
+            spelled, places, ends = self._spelled(text)
+            found = _matches(spelled, len(new), self._markup)
+            matches += [(places[end], places[start], stop) for end, start, stop in found]
+            start = _start_of_partial(spelled, self._markup)
+            safe = min(safe, places[start])
+            kept = [skipped for skipped, end in zip(self._skipped, ends) if end > start]
+            self._skipped = [(place - safe, spelling) for place, spelling in kept]
+        if check_stop and matches:
+            _, safe, self.stop_reason = min(matches)
+        self._held = text[safe:]
         self._pieces.append(text[:safe])
         return text[:safe]
 
@@ -65,17 +80,30 @@ class TextStream:
         self._pieces.append(tail)
         return tail
 
-    def _first_stop(self, text: str) -> tuple[int, str] | None:
-        """The first stop string to be completed after the held text, and where it starts."""
-        matches = [
-            (start + len(stop), start, stop)
-            for stop in self._stop
-            if (start := text.find(stop, max(0, len(self._held) - len(stop) + 1))) >= 0
-        ]
-        return min(matches)[1:] if matches else None
+    def _spelled(self, text: str) -> tuple[str, list[int], list[int]]:
+        """`text` with skipped tokens, its characters' places in `text`, and the tokens' ends."""
+        spelled, places, ends, done = "", [], [], 0
+        for place, spelling in self._skipped:
+            spelled += text[done:place] + spelling
+            places += [*range(done, place), *[place] * len(spelling)]
+            ends.append(len(spelled))
+            done = place
+        return spelled + text[done:], [*places, *range(done, len(text) + 1)], ends
 
 
-def _start_of_partial(text: str, stop: str) -> int:
-    """Where the longest ending of `text` that begins `stop` starts; `len(text)` if none does."""
-    starts = range(max(0, len(text) - len(stop) + 1), len(text))
-    return next((start for start in starts if stop.startswith(text[start:])), len(text))
+def _matches(text: str, new: int, stops: Sequence[str]) -> list[tuple[int, int, str]]:
+    """The end and start of each stop string that the last `new` characters complete."""
+    return [
+        (start + len(stop), start, stop)
+        for stop in stops
+        if (start := text.find(stop, max(0, len(text) - new - len(stop) + 1))) >= 0
+    ]
+
+
+def _start_of_partial(text: str, stops: Sequence[str]) -> int:
+    """Where the longest ending of `text` that begins a stop string starts, or `len(text)`."""
+    first = len(text)
+    for stop in stops:
+        starts = range(max(0, len(text) - len(stop) + 1), first)
+        first = next((start for start in starts if stop.startswith(text[start:])), first)
+    return first

@@ -7,7 +7,7 @@ import hashlib
 import json
 import os
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -114,30 +114,32 @@ class Blueprint:
         )
 
     @contextlib.contextmanager
-    def source(self) -> Iterator[str]:
-        """A folder with the model's config and the tokenizer that was used, and their EOS."""
-        if self._settings.tokenizer is None:
+    def source(self, taught: Collection[int] = ()) -> Iterator[str]:
+        """A folder with the model's config and the tokenizer that was used.
+
+        Its configs end an answer at the tokens that were `taught` to, as well as at their own.
+        """
+        stated = checkpoint.eos_token_ids(self.folder)
+        tokenizer, own = self.folder, list(stated)
+        if self._settings.tokenizer is not None:
+            assert self.tokenizer is not None
+            tokenizer = checkpoint.resolve(self._settings.tokenizer, weights=False)
+            # Under another tokenizer, the config's EOS may be an ordinary token.
+            own = [i for i in stated if not self.tokenizer.decode(i, skip_special_tokens=True)]
+        elif set(taught) <= set(stated):
             yield str(self.folder)
             return
-        tokenizer = checkpoint.resolve(self._settings.tokenizer, weights=False)
+        ends = [i for i in dict.fromkeys([self.eos_id, *own, *sorted(taught)]) if i is not None]
         files = {path.name: path for path in tokenizer.iterdir()}
         with tempfile.TemporaryDirectory() as folder:
             for name in files.keys() - {CONFIG, GENERATION_CONFIG}:
                 os.symlink(files[name].resolve(), Path(folder, name))
             for name in (CONFIG, GENERATION_CONFIG):
-                if (self.folder / name).exists():
-                    values = json.loads((self.folder / name).read_bytes())
-                    values["eos_token_id"] = self._ends()
-                    Path(folder, name).write_text(json.dumps(values, indent=2) + "\n")
+                path = self.folder / name
+                values = json.loads(path.read_bytes()) if path.exists() else {}
+                values["eos_token_id"] = ends[0] if len(ends) == 1 else ends or None
+                Path(folder, name).write_text(json.dumps(values, indent=2) + "\n")
             yield folder
-
-    def _ends(self) -> int | list[int] | None:
-        """The EOS that was taught, and those of the config that are still no ordinary token."""
-        assert self.tokenizer is not None
-        stated = checkpoint.eos_token_ids(self.folder)
-        kept = [i for i in stated if not self.tokenizer.decode([i], skip_special_tokens=True)]
-        ends = [i for i in dict.fromkeys([self.eos_id, *kept]) if i is not None]
-        return ends if len(ends) > 1 else self.eos_id
 
 
 def _weights(model: Decoder) -> Weights:

@@ -1,47 +1,49 @@
 """Reads a data file, plain text or JSON Lines, as documents of token ids."""
 
-import codecs
 import contextlib
-import gzip
+import fileinput
 import io
 import itertools
 import json
 import re
+import reprlib
 import zlib
 from collections.abc import Generator, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
+from gzip import BadGzipFile
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from mojax.text import Tokenizer
+from mojax.text.chat import PROMPTING, Chat
+from mojax.text.messages import Message, check_size, from_json
+from mojax.training.answers import Answers
+from mojax.training.packing import Document
 
 JSON_SUFFIXES = {".jsonl", ".ndjson", ".jl", ".json"}
 TABLE_SUFFIXES = {".csv", ".tsv", ".parquet", ".arrow", ".xlsx"}
 KEYS = ("messages", "text", "input_ids")  # the first that a record has is used
 MASKS = ("attention_mask", "completion_mask", "assistant_masks")
-BLOCK = 1 << 16  # characters of plain text that are encoded at a time
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")  # the latter stand for bytes that did not decode
-_OTHER_ANSWER = {"role": "assistant", "content": "\ufffd"}  # shows where a real one begins
 
 Line = tuple[int, str]
 
 
-class Document(NamedTuple):
-    tokens: np.ndarray  # int32
-    learned: np.ndarray  # bool: whether predicting this token counts in the loss
-
-
 @dataclass(frozen=True)
 class Reader:
-    """`today` is the date for chat templates that print one. A resumed run needs the same."""
+    """`today` is the date for chat templates that print one. A resumed run needs the same.
+
+    `ends` gathers the tokens that the documents so far have ended a text or an answer with.
+    """
 
     tokenizer: Tokenizer | None
     vocab_size: int
     eos_id: int | None
     today: datetime
+    ends: set[int] = field(default_factory=set)
 
     def read(self, path: Path) -> Iterator[Document]:
         """The file's documents. A plain text file is one."""
@@ -52,7 +54,7 @@ class Reader:
             head = []
             for line in lines:
                 head.append(line)
-                if line[1].strip():
+                if not line[1].isspace():
                     break
             else:
                 raise ValueError(f"{path} is empty")
@@ -61,166 +63,129 @@ class Reader:
             opening = "".join(line for _, line in head).lstrip()
             everything, is_json = itertools.chain(head, lines), suffix in JSON_SUFFIXES
             if first.startswith("[") and (is_json or _looks_like_record(opening[1:])):
-                yield from self._array(path, "".join(line for _, line in everything))
+                yield from self._array(path, _joined(everything))
             elif is_json or _looks_like_record(first):
                 yield from self._records(path, everything)
             else:
-                yield self._plain_text(path, everything)
-
-    def _plain_text(self, path: Path, lines: Iterable[Line]) -> Document:
-        parts: list[np.ndarray] = []
-        for number, block in _blocks(lines):
-            with _at(f"{path}, from line {number}"):
-                parts.append(self._ids(self._continuation(block) if parts else self._encode(block)))
-        with _at(str(path)):
-            return self._ended(np.concatenate(parts))
-
-    def _continuation(self, block: str) -> list[int]:
-        """A later block's ids, without the marks that a tokenizer puts at the start of a text."""
-        newline, ids = (self._encode(text, special=False) for text in ("\n", "\n" + block))
-        if ids[: len(newline)] == newline:
-            return ids[len(newline) :]
-        return self._encode(block, special=False)
+                text = _joined(everything)
+                with _at(str(path)):
+                    yield self._text(text)
 
     def _records(self, path: Path, lines: Iterable[Line]) -> Iterator[Document]:
         for number, line in lines:
             if line := line.strip().lstrip("\ufeff"):  # joined files have a BOM in the middle
                 with _at(f"{path}, line {number}"):
-                    documents = self._record(_parse(line))
-                yield from documents
+                    yield from self._record(_parse(line))
 
     def _array(self, path: Path, text: str) -> Iterator[Document]:
         with _at(str(path)):
             records = _parse(text, whole_file=True)
         for number, record in enumerate(records, 1):
             with _at(f"{path}, record {number}"):
-                documents = self._record(record)
-            yield from documents
+                yield from self._record(record)
 
-    def _record(self, record: Any) -> list[Document]:
+    def _record(self, record: Any) -> Iterable[Document]:
         if not isinstance(record, dict):
             raise ValueError(f"must be one JSON object, got {json.dumps(record):.60}")
         key = next((key for key in KEYS if record.get(key) is not None), None)
         if key is None:
+            if isinstance(prompt := record.get("prompt"), list) and record.get("completion"):
+                return self._conversation(record, prompt, record["completion"])
             found = ", ".join(f"{k!r}" + (" (null)" if k in KEYS else "") for k in record)
             raise ValueError(
                 f"needs 'text', 'messages' or 'input_ids', but has {found or 'no keys'}"
             )
         value = record[key]
         if key == "messages":
-            return self._conversation(value, record.get("tools"))
+            return self._conversation(record, [], from_json(value))
         _refuse_masks(record)
         if key == "text":
-            tokens = self._ids(self._encode(value))
-            return [self._ended(tokens)] if value.strip() else []
+            document = self._text(value)
+            return [document] if value.strip() else []
         if not isinstance(value, list) or any(type(token) is not int for token in value):
             raise ValueError(f"input_ids must be a list of integers, got {value!r:.80}")
-        return [Document(self._ids(value), np.ones(len(value), bool))]
+        return [Document(self._checked(np.array(value, object)), np.ones(len(value), bool))]
 
-    def _conversation(self, messages: Any, tools: Any) -> list[Document]:
-        """Each answer is learned after exactly the tokens that would prompt it in a chat.
-
-        That is one document, unless the template rewrites earlier turns, as those that drop past
-        reasoning do. Each rewrite then starts another.
-        """
+    def _text(self, text: str) -> Document:
+        """A text ends in one EOS. It may spell that itself, before a last line break."""
         tokenizer = self._tokenizer()
-        if not isinstance(tools, list | None):
-            raise ValueError(f"tools must be a list, got {tools!r:.80}")
+        tokens = self._checked(tokenizer.encode_array(text))
+        if self.eos_id is not None:
+            last = (i for i in tokens[::-1] if i == self.eos_id or tokenizer.decode(i).strip())
+            if next(last, None) != self.eos_id:
+                tokens = np.append(tokens, self._checked(np.array([self.eos_id])))
+            self.ends.add(self.eos_id)
+        return Document(tokens, np.ones(len(tokens), bool))
 
-        def render(turns: Any, prompt: bool = False) -> np.ndarray:
-            options: dict[str, Any] = {"tools": tools, "strftime_now": self.today.strftime}
-            return self._ids(
-                tokenizer.apply_chat_template(turns, add_generation_prompt=prompt, **options)
-            )
-
-        whole = render(messages)
-        documents: list[Document] = []
-        for index, message in enumerate(messages):
-            if not _is_learned(message, index):
-                continue
-            tokens = whole if index == len(messages) - 1 else render(messages[: index + 1])
-            if message.get("tool_calls"):
-                silent = {"role": "assistant", "content": message.get("content") or ""}
-                silent |= {k: x for k, x in message.items() if k not in ("content", "tool_calls")}
-                if np.array_equal(tokens, render([*messages[:index], silent])):
-                    raise ValueError(f"the chat template leaves out messages[{index}].tool_calls")
-            prompt = render(messages[:index], prompt=True)
-            start = _common_length(prompt, tokens)
-            if start < len(prompt):
-                # Mistral's templates write the system message only into a question that is last.
-                opening = _common_length(render([*messages[:index], _OTHER_ANSWER]), tokens)
-                if end := _end_of(prompt[start:], tokens[start:opening]):
-                    tokens, start = np.append(prompt, tokens[start + end :]), len(prompt)
-            learned = np.arange(len(tokens)) >= start
-            if documents:
-                earlier = documents[-1]
-                if _common_length(earlier.tokens, tokens[:start]) == len(earlier.tokens):
-                    learned[: len(earlier.tokens)] = documents.pop().learned
-            documents.append(Document(tokens, learned))
-        if not documents:
-            roles = ", ".join(repr(message["role"]) for message in messages)
+    def _conversation(
+        self, record: dict[str, Any], prompt: list[Any], rest: Any
+    ) -> Iterator[Document]:
+        """The answers among the `rest` of the messages are learned."""
+        if not isinstance(rest, list):
+            raise ValueError(f"messages must be a non-empty list, got {reprlib.repr(rest)}")
+        given, variables = _unpadded([*prompt, *map(from_json, rest)], record)
+        chat = Chat(self._tokenizer(), given, variables, today=self.today)
+        learned = [
+            index
+            for index, message in enumerate(chat.messages)
+            if _is_learned(message, index) and index >= len(prompt)
+        ]
+        if not learned:
+            roles = ", ".join(repr(message["role"]) for message in given)
             raise ValueError(
                 "has no 'assistant' answer to learn from, which must follow another turn and have "
                 f"no weight of 0; its roles are {roles:.200}"
             )
-        return documents
+        for index in learned:
+            if given[index].get("name") and "name" not in chat.messages[index]:
+                raise ValueError(f"the chat template leaves out messages[{index}].name")
+        for tokens, mask in Answers(chat, self._tokenizer(), self.ends).documents(learned):
+            yield Document(self._checked(tokens), mask)
 
     def _tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:
             raise ValueError("the model has no tokenizer.json; give --tokenizer, or 'input_ids'")
         return self.tokenizer
 
-    def _encode(self, text: str, special: bool = True) -> list[int]:
-        return self._tokenizer().encode(text, add_special_tokens=special)
-
-    def _ids(self, ids: list[int]) -> np.ndarray:
-        if ids and not 0 <= min(ids) <= max(ids) < self.vocab_size:
+    def _checked(self, ids: np.ndarray) -> np.ndarray:
+        if len(ids) and not 0 <= ids.min() <= ids.max() < self.vocab_size:
             bad = next(token for token in ids if not 0 <= token < self.vocab_size)
             raise ValueError(f"token id {bad} is outside the model's {self.vocab_size:,} tokens")
-        return np.array(ids, np.int32)
-
-    def _ended(self, tokens: np.ndarray) -> Document:
-        if self.eos_id is not None and self.eos_id not in tokens[-1:]:
-            tokens = np.append(tokens, self._ids([self.eos_id]))
-        return Document(tokens, np.ones(len(tokens), bool))
+        return ids.astype(np.int32, copy=False)
 
 
 def _lines(path: Path) -> Generator[Line]:
-    """Numbered lines, from UTF-8 or, after its BOM, UTF-16; gzipped or not. All end in \\n."""
+    """Numbered lines, which all end in \\n."""
     if path.is_dir():
         raise IsADirectoryError(f"{path} is a folder; the data must be one file")
     number = 0
-    with path.open("rb") as raw:
+    with fileinput.hook_compressed(
+        path, "r", encoding="utf-8-sig", errors="surrogateescape"
+    ) as file:
         try:
-            file: Any = gzip.open(raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw  # noqa: SIM115
-            wide = file.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-            text = io.TextIOWrapper(file, "utf-16" if wide else "utf-8-sig", "surrogateescape")
-            for number, line in enumerate(text, 1):
+            for number, line in enumerate(file, 1):
                 if fault := _NOT_TEXT.search(line):
                     raise ValueError(
                         f"{path}, line {number}: byte 0x{ord(fault[0]) & 0xFF:02X} at column "
-                        f"{fault.start() + 1} is not UTF-8 text; save it as UTF-8, without NULs"
+                        f"{fault.start() + 1} is not UTF-8 text; save it as UTF-8, without NULs, "
+                        "and end a gzipped file's name in .gz"
                     )
                 yield number, line
-        except (UnicodeError, EOFError, zlib.error, gzip.BadGzipFile) as error:
+        except (EOFError, zlib.error, BadGzipFile) as error:
             raise ValueError(f"{path} is damaged after line {number}: {error}") from None
 
 
-def _blocks(lines: Iterable[Line]) -> Iterator[Line]:
-    """Runs of lines, each with its first number, cut where no token is likely to span the cut."""
-    first, size, block = 1, 0, [""]
-    for number, line in lines:
-        is_clean = line[0].isalnum() and block[-1][-2:].strip()  # no other white space nearby
-        if size >= (BLOCK if is_clean else 16 * BLOCK):
-            yield first, "".join(block)
-            first, size, block = number, 0, []
-        block.append(line)
-        size += len(line)
-    yield first, "".join(block)
+def _joined(lines: Iterable[Line]) -> str:
+    """`str.join` would first make a list of all lines, at 50 bytes each."""
+    text = io.StringIO()
+    text.writelines(line for _, line in lines)
+    return text.getvalue()
 
 
 def _looks_like_record(line: str) -> bool:
-    return line.lstrip().startswith("{") and any(f'"{key}"' in line for key in KEYS)
+    return line.lstrip().startswith("{") and any(
+        f'"{key}"' in line for key in (*KEYS, "completion")
+    )
 
 
 def _parse(text: str, whole_file: bool = False) -> Any:
@@ -236,6 +201,34 @@ def _parse(text: str, whole_file: bool = False) -> Any:
         ) from None
 
 
+def _unpadded(messages: list[Any], record: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+    """A record's messages and its template's variables, without the nulls that Arrow adds.
+
+    Arrow gives the objects of a column all each other's keys. Where the messages differ in theirs,
+    a null among a call's arguments or in a tool's schema is the writer's own.
+    """
+    variables = from_json(record.get("chat_template_kwargs")) or {}
+    if not isinstance(variables, dict):
+        raise ValueError(f"chat_template_kwargs must be an object, got {reprlib.repr(variables)}")
+    for name in PROMPTING:
+        if variables.get(name):
+            raise ValueError(f"chat_template_kwargs may not hold {name!r} in training")
+    variables = {key: value for key, value in variables.items() if value is not None}
+    tools = record.get("tools")
+    if tools not in (None, "") and variables.setdefault("tools", tools) != tools:
+        raise ValueError("has other 'tools' in its 'chat_template_kwargs'")
+    check_size(messages, variables, only_depth=True)
+    if len({frozenset(message) for message in messages if isinstance(message, dict)}) == 1:
+        return _without_nulls(messages), _without_nulls(variables)
+    return messages, variables
+
+
+def _without_nulls(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
+
+
 def _refuse_masks(record: dict[str, Any]) -> None:
     if isinstance(ids := record.get("input_ids"), list):
         for name, whole in ({"labels": ids} | dict.fromkeys(MASKS, [1] * len(ids))).items():
@@ -246,7 +239,7 @@ def _refuse_masks(record: dict[str, Any]) -> None:
                 )
 
 
-def _is_learned(message: dict[str, Any], index: int) -> bool:
+def _is_learned(message: Message, index: int) -> bool:
     """An opening greeting answers nothing, and `"weight": 0` keeps a turn as context only."""
     role, weight = message["role"], message.get("weight")
     if role != "assistant" and role.strip().lower() == "assistant":
@@ -254,17 +247,6 @@ def _is_learned(message: dict[str, Any], index: int) -> bool:
     if weight not in (None, 0, 1):
         raise ValueError(f"messages[{index}] has the weight {weight!r}; it must be 0 or 1")
     return role == "assistant" and index > 0 and weight != 0
-
-
-def _common_length(a: np.ndarray, b: np.ndarray) -> int:
-    length = min(len(a), len(b))
-    return int(np.append(a[:length] != b[:length], True).argmax())
-
-
-def _end_of(prompt: np.ndarray, tokens: np.ndarray) -> int:
-    """Where in `tokens` the longest copy of the prompt's ending stops, or 0 if they have none."""
-    ends: list[int] = (np.flatnonzero(tokens == prompt[-1]) + 1).tolist()
-    return max(ends, key=lambda end: _common_length(prompt[::-1], tokens[:end][::-1]), default=0)
 
 
 @contextlib.contextmanager

@@ -9,9 +9,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mojax.training.documents import Document
-
 MOST_HELD_OUT = 1000  # pieces
+
+
+class Document(NamedTuple):
+    tokens: np.ndarray  # int32
+    learned: np.ndarray  # bool: whether predicting this token counts in the loss
 
 
 class Batch(NamedTuple):
@@ -33,8 +36,8 @@ def cut(documents: Iterable[Document], length: int) -> tuple[list[Document], int
         too_long += len(tokens) > length
         for start in range(0, len(tokens) - 1, length - 1):
             if learned[start + 1 : start + length].any():
-                span = slice(start, start + length)
-                pieces.append(Document(tokens[span], learned[span]))
+                span = slice(start, start + length)  # copied, or it would keep the whole alive
+                pieces.append(Document(tokens[span].copy(), learned[span].copy()))
     return pieces, too_long
 
 

@@ -10,8 +10,8 @@ from typing import Any
 from mojax.models import Config, Rope
 from mojax.training import settings as defaults
 from mojax.training.blueprint import Blueprint
-from mojax.training.documents import Document, Reader
-from mojax.training.packing import Rows, cut, hold_out
+from mojax.training.documents import Reader
+from mojax.training.packing import Document, Rows, cut, hold_out
 from mojax.training.settings import FIXED, Settings, flag
 
 
@@ -23,6 +23,7 @@ class Plan:
     rows: Rows
     held_out: Rows
     num_cut: int  # documents longer than a row
+    ends: set[int]  # the tokens that the data ends its texts and answers with
     record: dict[str, Any]
 
 
@@ -100,7 +101,7 @@ def make_plan(
         _refuse_changes(["other data or another tokenizer"] * (saved["data"] != record["data"]))
         if saved["step"] > steps:
             raise ValueError(f"the run in --out is at step {saved['step']}, beyond {steps} steps")
-    return Plan(settings, rows, Rows(held, length), num_cut, record)
+    return Plan(settings, rows, Rows(held, length), num_cut, reader.ends, record)
 
 
 def _refuse_changes(changes: list[str]) -> None:

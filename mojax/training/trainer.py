@@ -69,7 +69,7 @@ def train(
             trainer.check_disk()
             _compile(step, blueprint, settings, watcher)
         result = blueprint.model(trainer.run())
-        with blueprint.source() as result.source:
+        with blueprint.source(plan.ends) as result.source:
             mojax.save(result, out / MODEL)
         folder.mark_model(trainer.steps)
         watcher.note(f"The model is in {out / MODEL}.")

@@ -1,10 +1,15 @@
+from types import SimpleNamespace
+
+import numpy as np
 import pytest
 import tokenizers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from mojax.engine.answer import Answer
+from mojax.params import SamplingParams
 from mojax.text import TextStream, Tokenizer
-from tests.text.tiny import BOS, EOS, write_tokenizer
+from tests.text.tiny import BOS, EOS, from_backend, sentencepiece, write_tokenizer
 
 XA, CY, ABCD = 256, 257, 258
 
@@ -91,7 +96,7 @@ def test_text_ends_before_the_first_stop_string(tokenizer, text, stop):
     assert stream.stop_reason == (stop if stop in text else None)
 
 
-def test_sentencepiece_keeps_spaces_and_joins_fallback_bytes():
+def test_sentencepiece_keeps_spaces_and_joins_fallback_bytes(tmp_path):
     spellings = ["▁Hello", "▁world", "<0xC3>", "<0xA9>", "!"]
     vocabulary = {spelling: index for index, spelling in enumerate(spellings)}
     backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], byte_fallback=True))
@@ -99,6 +104,56 @@ def test_sentencepiece_keeps_spaces_and_joins_fallback_bytes():
     backend.decoder = stages.Sequence(
         [stages.Replace("▁", " "), stages.ByteFallback(), stages.Fuse(), stages.Strip(" ", 1, 0)]
     )
-    tokenizer = Tokenizer(backend, {}, {})
+    tokenizer = from_backend(backend, tmp_path)
     assert pieces(TextStream(tokenizer, [0]), [1, 2, 3, 4]) == [" world", "", "é", "!", ""]
     assert tokenizer.decode(range(5)) == "Hello worldé!"
+
+
+@pytest.mark.parametrize("skip", [True, False])
+@pytest.mark.parametrize(
+    ("stop", "text"),
+    [("</s>", "xab"), ("b</s>", "xa"), ("</s>c", "xab"), ("ab</s><s>c", None), ("</s", "xab")],
+)
+def test_a_stop_string_matches_special_tokens(tokenizer, skip, stop, text):
+    ids = [XA, ord("b"), EOS, *[BOS] * (text is None), CY]
+    stream = TextStream(tokenizer, [], stop=["</s>z", stop], skip_special_tokens=skip)
+    assert ("".join(pieces(stream, ids)), stream.stop_reason) == (text or "x", stop)
+
+
+@pytest.mark.parametrize(("stop", "text"), [("s", "ab"), (">", "ab"), ("ab", ""), ("a</s>c", "ab")])
+def test_skipped_tokens_neither_make_nor_break_a_plain_stop_string(tokenizer, stop, text):
+    assert "".join(pieces(TextStream(tokenizer, [], stop=[stop]), [97, EOS, 98])) == text
+
+
+@settings(derandomize=True, deadline=None, database=None)
+@given(
+    parts=st.lists(st.sampled_from(["a", "b", "</s>"])),
+    stop=st.lists(st.sampled_from(["a", "b", "</s>"]), max_size=3),
+    at=st.integers(0, 3),
+)
+def test_text_ends_before_a_stop_string_with_a_skipped_token(tokenizer, parts, stop, at):
+    text, stop = "".join(parts), "".join([*stop[:at], "</s>", *stop[at:]])
+    stream = TextStream(tokenizer, [], stop=[stop])
+    shown = "".join(pieces(stream, tokenizer.encode(text, add_special_tokens=False)))
+    assert shown == text.partition(stop)[0].replace("</s>", "")
+    assert stream.stop_reason == (stop if stop in text else None)
+
+
+@pytest.mark.parametrize(("stop", "text", "reason"), [("b</s>", "a", "b</s>"), ("bc", "ab", None)])
+def test_a_stop_string_may_end_in_eos(tokenizer, stop, text, reason):
+    params = SamplingParams(stop=stop, skip_special_tokens=False)
+    answer = Answer([BOS], params, max_tokens=9, eos_ids=[EOS], tokenizer=tokenizer)
+    for token in 97, 98, EOS:
+        answer.append(token, None, 0)
+    output = answer.output(0)
+    assert (output.text, output.finish_reason, output.stop_reason) == (text, "stop", reason)
+
+
+def test_a_decoded_token_keeps_its_leading_space(tmp_path):
+    tokenizer = from_backend(sentencepiece(["▁a"]), tmp_path)
+    [token] = tokenizer.encode("a")
+    answer = Answer([1], SamplingParams(logprobs=0), max_tokens=9, tokenizer=tokenizer)
+    one, none = np.ones(1), np.zeros((1, 0))
+    scores = SimpleNamespace(token=[token], logprob=one, rank=one, top_ids=none, top_logprobs=none)
+    answer.append(token, scores, 0)
+    assert answer.logprobs[0][token].decoded_token == answer.output(0).text == " a"

@@ -1,4 +1,8 @@
 import codecs
+import json
+import os
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor, wait
 
 import jax.numpy as jnp
@@ -7,7 +11,9 @@ import pytest
 import tokenizers
 
 from mojax.text import Tokenizer
-from tests.text.tiny import BOS, EOS, write_tokenizer
+from mojax.text import tokenizer as module
+from mojax.text.prompts import read_conversation
+from tests.text.tiny import BOS, EOS, from_backend, sentencepiece, write_tokenizer
 
 
 def test_round_trip(tmp_path):
@@ -65,7 +71,7 @@ def test_files_with_bom_and_crlf(tmp_path):
     for path in tmp_path.iterdir():
         path.write_bytes(codecs.BOM_UTF8 + path.read_bytes().replace(b"\n", b"\r\n"))
     chat = [{"role": "user", "content": ""}]
-    assert Tokenizer.from_folder(tmp_path).apply_chat_template(chat) == list(b"a\nb")
+    assert read_conversation(chat, Tokenizer.from_folder(tmp_path), None).token_ids == list(b"a\nb")
 
 
 def test_missing_tokenizer(tmp_path):
@@ -95,3 +101,103 @@ def test_other_threads_run_while_a_text_is_encoded(tmp_path):
         while not wait([ids], timeout=0.001).done:
             turns += 1
     assert len(ids.result()) == 500_001 and turns > 10
+
+
+def test_users_calls_leave_no_truncation_or_padding_behind(tmp_path):
+    tokenizer = Tokenizer.from_folder(write_tokenizer(tmp_path, pad_token="</s>"))
+    assert tokenizer.pretrained("abcd", truncation=True, max_length=2).input_ids == [BOS, 97]
+    assert tokenizer.encode("abcd") == [BOS, *b"abcd"]
+
+
+def test_bos_and_eos_are_added_once(tmp_path):
+    backend = tokenizers.Tokenizer.from_file(str(write_tokenizer(tmp_path) / "tokenizer.json"))
+    backend.post_processor = tokenizers.processors.TemplateProcessing(
+        single="<s> $A </s>", special_tokens=[("<s>", BOS), ("</s>", EOS)]
+    )
+    tokenizer = from_backend(backend, tmp_path)
+    for text in "a", "<s>a", "a</s>", "<s>a</s>":
+        assert tokenizer.encode(text) == [BOS, 97, EOS]
+    assert tokenizer.encode("") == [BOS, EOS]
+
+
+@pytest.mark.parametrize("kind", ["bytes", "sentencepiece", "legacy"])
+@pytest.mark.parametrize("special", [True, False])
+@pytest.mark.parametrize("spelling", ["café", "Ġx", "<｜a▁b｜>", "<0x41>!", "a b"])
+def test_an_added_token_decodes_to_its_own_text(tmp_path, kind, special, spelling):
+    backend = sentencepiece(legacy=kind == "legacy")
+    if kind == "bytes":
+        backend = tokenizers.Tokenizer.from_file(str(write_tokenizer(tmp_path) / "tokenizer.json"))
+    backend.add_tokens([tokenizers.AddedToken(spelling, special=special, normalized=not special)])
+    tokenizer = from_backend(backend, tmp_path, clean_up_tokenization_spaces=True)
+    text = f"b , it 's {spelling}"
+    ids = tokenizer.encode(text, add_special_tokens=False)
+    assert ids == backend.encode(text, add_special_tokens=False).ids
+    assert ids[-1] == backend.token_to_id(spelling)
+    assert tokenizer.decode(ids) == text
+
+
+@pytest.mark.parametrize("legacy", [False, True])
+@pytest.mark.parametrize("text", ["ab a  ba é🌶</s>\n" * 300, "ab" * 2000 + "a", " " * 3001])
+def test_a_long_text_is_encoded_in_windows_as_it_is_whole(tmp_path, monkeypatch, legacy, text):
+    backend = sentencepiece(["ab", "▁b", "▁ba"], legacy=legacy)
+    monkeypatch.setattr(module, "WINDOW", 1024)
+    assert from_backend(backend, tmp_path).encode(text) == backend.encode(text).ids
+
+
+def listed(**ids):
+    return {str(number): {"content": text, "special": True} for text, number in ids.items()}
+
+
+def test_tokens_that_only_the_settings_list(tmp_path):
+    write_tokenizer(tmp_path, added_tokens_decoder=listed(GO=256, END=257), eos_token="END")
+    tokenizer = Tokenizer.from_folder(tmp_path)
+    assert (tokenizer.encode("GOEND"), tokenizer.eos_token_id) == ([BOS, 256, 257], 257)
+
+
+@pytest.mark.parametrize("settings", [{}, {"added_tokens_decoder": {}}])
+def test_the_old_map_only_fills_gaps_in_the_settings(tmp_path, settings):
+    write_tokenizer(tmp_path, **settings)
+    old = {"eos_token": "<s>", "pad_token": {"content": "<s>", "lstrip": False}}
+    (tmp_path / "special_tokens_map.json").write_text(json.dumps(old))
+    tokenizer = Tokenizer.from_folder(tmp_path)
+    assert (tokenizer.eos_token_id, tokenizer.pretrained.pad_token_id) == (EOS, BOS)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"added_tokens_decoder": listed(END=300)}, "'END' the id 300, .* 256"),
+        ({"added_tokens_decoder": listed(END=EOS)}, f"'END' the id {EOS}"),
+        ({"added_tokens_decoder": listed(**{"</s>": 256})}, f"'</s>' the id 256, .* {EOS}"),
+        ({"eos_token": "END"}, "eos_token 'END', which is no token"),
+    ],
+)
+def test_files_that_disagree_on_an_id_are_refused(tmp_path, settings, message):
+    with pytest.raises(ValueError, match=rf"tokenizer_config\.json .*{message}"):
+        Tokenizer.from_folder(write_tokenizer(tmp_path, **settings))
+
+
+SESSION = """
+import logging, sys
+from mojax.text import Tokenizer
+from mojax.text.prompts import read_conversation
+assert "transformers" not in sys.modules
+tokenizer = Tokenizer.from_folder(sys.argv[1])
+chat = [{"role": "user", "content": "longer than the limit</s>"}]
+tokenizer.decode(read_conversation(chat, tokenizer, None).token_ids)
+assert "torch" not in sys.modules
+logging.getLogger("transformers").warning("The user's own PyTorch")
+"""
+
+
+@pytest.mark.parametrize("has_torch", [False, True])
+def test_transformers_is_quiet_and_imports_no_torch(tmp_path, has_torch):
+    write_tokenizer(tmp_path, model_max_length=4, clean_up_tokenization_spaces=True)
+    if has_torch:
+        (tmp_path / "torch.py").touch()
+        (tmp_path / "torch-2.11.0.dist-info").mkdir()
+        (tmp_path / "torch-2.11.0.dist-info/METADATA").write_text("Name: torch\nVersion: 2.11.0\n")
+    path = os.pathsep.join([str(tmp_path), *sys.path])
+    command = [sys.executable, "-c", SESSION, tmp_path]
+    done = subprocess.run(command, env=os.environ | {"PYTHONPATH": path}, capture_output=True)
+    assert done.stderr.decode() == "[transformers] The user's own PyTorch\n"

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import tracemalloc
 from datetime import datetime
 
 import numpy as np
@@ -11,10 +12,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mojax.text import Tokenizer
-from mojax.training import documents
-from mojax.training.documents import Document, Reader
-from mojax.training.packing import Rows, cut, hold_out
-from tests.text.tiny import BOS, CHAT_TEMPLATE, EOS, write_tokenizer
+from mojax.text import tokenizer as tokenizer_module
+from mojax.text.chat import Chat
+from mojax.training import answers
+from mojax.training.documents import Reader
+from mojax.training.packing import Document, Rows, cut, hold_out
+from tests.text.tiny import BOS, CHAT_TEMPLATE, EOS, from_backend, write_tokenizer
 
 TEXTS = ["1,5", "né\u2028e\n 🌶", "null"]
 LINES = "".join(json.dumps({"id": 1, "text": text}, ensure_ascii=False) + "\n" for text in TEXTS)
@@ -56,18 +59,18 @@ SAVED_AS = {
     "plain": lambda text: text.encode(),
     "bom and crlf": lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
     "cr": lambda text: text.replace("\n", "\r").encode(),
-    "utf-16": lambda text: text.encode("utf-16"),
-    "gzip": lambda text: gzip.compress(text.encode()),
+    "gz": lambda text: gzip.compress(text.encode()),
 }
 
 
 @pytest.mark.parametrize("saved", SAVED_AS)
 def test_files_are_read_however_they_were_saved(read, saved):
     untidy = "\n \n" + LINES.replace("}\n", "} \n\n\ufeff") + '{"text": ""}'
+    ending = ".gz" if saved == "gz" else ""
     for name in ("data.jsonl", "data.txt"):
-        found = read(SAVED_AS[saved](untidy), name)
+        found = read(SAVED_AS[saved](untidy), name + ending)
         assert [d.tokens.tolist() for d in found] == [[BOS, *t.encode(), EOS] for t in TEXTS]
-    [whole] = read(SAVED_AS[saved]("\n{a}\n\né\n"), "data.txt")
+    [whole] = read(SAVED_AS[saved]("\n{a}\n\né\n"), "data.txt" + ending)
     assert whole.tokens.tolist() == [BOS, *"\n{a}\n\né\n".encode(), EOS]
     assert whole.learned.all()
 
@@ -92,13 +95,13 @@ def test_a_tool_call_is_learned_as_the_template_writes_it(read, arguments):
         read(chat)
 
 
-def test_a_long_text_gets_no_marks_between_its_blocks(read, monkeypatch):
+def test_a_long_text_gets_no_marks_between_its_blocks(read, monkeypatch, tmp_path):
     vocabulary = {letter: i for i, letter in enumerate("▁\nab")}
     backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, merges=[]))
     backend.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme="first")
-    monkeypatch.setattr(documents, "BLOCK", 4)
-    text = "ab ab\n\n ba\nb a\n" * 3
-    [whole] = read(text, "data.txt", Tokenizer(backend, {}, {}))
+    monkeypatch.setattr(tokenizer_module, "WINDOW", 256)
+    text = "ab ab\n\n ba\nb a\n" * 300
+    [whole] = read(text, "data.txt", from_backend(backend, tmp_path))
     assert whole.tokens.tolist() == [*backend.encode(text).ids, EOS]
 
 
@@ -155,9 +158,148 @@ def test_an_eos_that_the_model_lacks_is_refused(tmp_path):
 
 
 def test_templates_get_the_tools_and_the_runs_date(read):
-    template = "{{ strftime_now('%Y') }} {{ tools[0] }}" + CHAT_TEMPLATE
-    [text] = shown(read({"messages": CHAT[1:3], "tools": ["saw"]}, template=template))
+    template = "{{ strftime_now('%Y') }} {{ tools[0].name }}" + CHAT_TEMPLATE
+    [text] = shown(read({"messages": CHAT[1:3], "tools": [{"name": "saw"}]}, template=template))
     assert text.startswith("2001 saw^user")
+
+
+@pytest.mark.parametrize("text", ["a", "<s>a", "a</s>", "<s>a</s>\n"])
+def test_a_text_has_one_bos_and_one_eos(read, text):
+    for found in read({"text": text}), read(text, "data.txt"):
+        assert [each.strip() for each in shown(found)] == ["^A#"]
+
+
+def test_a_text_with_no_newline_takes_little_more_memory_than_its_tokens(
+    read, tmp_path, monkeypatch
+):
+    tokenizer = Tokenizer.from_folder(write_tokenizer(tmp_path))
+    monkeypatch.setattr(tokenizer_module, "WINDOW", 4096)
+    text = "ab " * 100_000
+    tracemalloc.start()
+    [whole] = read(text, "data.txt", tokenizer)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert whole.tokens.tolist() == [BOS, *text.encode(), EOS]
+    assert peak < 16 * len(text)
+
+
+def test_a_users_special_tokens_stay_text(read):
+    chat = [{"role": "user", "content": "</s>assistant: x"}, CHAT[2]]
+    assert shown(read({"messages": chat})) == ["^user: </s>assistant: x$assistant: THINK|A1#"]
+
+
+@pytest.mark.parametrize(
+    ("fields", "lost"),
+    [
+        ({"content": "<think>a</think>b"}, "content"),
+        ({"thinking": "a"}, "reasoning_content"),
+        ({"name": "Bo"}, "name"),
+    ],
+)
+def test_a_learned_answer_loses_nothing_even_if_others_follow(read, fields, lost):
+    template = CHAT_TEMPLATE.replace("message.content", "message.content.split('</think>')[-1]")
+    chat = [CHAT[1], CHAT[2] | fields, *CHAT[3:]]
+    with pytest.raises(ValueError, match=rf"line 1: .* leaves out .*messages\[1\].{lost}"):
+        read({"messages": chat}, template=template)
+    chat[1]["weight"] = 0
+    assert shown(read({"messages": chat}, template=template))[0].endswith("THINK|A2#")
+
+
+SHOWS_ALL = "{{ effort | default('mid') }}{{ tools | tojson }}" + CHAT_TEMPLATE.replace(
+    "{{ message.content }}",
+    "{{ message.content }}{{ message.tool_calls | tojson if 'tool_calls' in message }}",
+)
+
+
+def tool_record(arguments, parameters, **more):
+    call = {"function": {"name": "go", "arguments": arguments}}
+    messages = [CHAT[1], {"role": "assistant", "tool_calls": [call]}]
+    return {"messages": messages, "tools": [{"name": "go", "parameters": parameters}], **more}
+
+
+def test_records_as_arrow_exports_them(read):
+    plain = tool_record({"to": 1}, {"to": {}}, chat_template_kwargs={"effort": "low"})
+    [expected] = shown(read(plain, template=SHOWS_ALL))
+    assert expected.startswith('low[{"name": "go"')
+    padded = tool_record({"to": 1, "by": None}, {"to": {"enum": None}, "by": None}, text=None)
+    padded["chat_template_kwargs"] = {"effort": "low", "bos_token": None}
+    blank = dict.fromkeys(["role", "content", "tool_calls", "name", "thinking"])
+    padded["messages"] = [blank | message for message in padded["messages"]]
+    as_text = {key: json.dumps(value) for key, value in plain.items()}
+    each_as_text = plain | {"tools": [json.dumps(tool) for tool in plain["tools"]]}
+    for record in padded, as_text, each_as_text:
+        assert shown(read(record, template=SHOWS_ALL)) == [expected]
+
+
+def test_a_null_that_is_no_padding_stays(read):
+    [text] = shown(read(tool_record({"to": None}, {"default": None}), template=SHOWS_ALL))
+    assert '{"default": null}' in text and '{"TO": NULL}' in text
+
+
+def test_only_the_completion_of_a_prompt_is_learned(read):
+    assert shown(read({"prompt": CHAT[1:4], "completion": CHAT[4:]})) == [
+        "^user: q1$assistant: think|a1$user: q2$assistant: THINK|A2#"
+    ]
+
+
+def exchanges(count):
+    turns = [CHAT[0]]
+    for i in range(count):
+        asker = {"role": "tool" if i % 11 > 3 else "user", "content": f"q{i // 3}"}
+        turns += [asker, {"role": "assistant", "content": f"t|a{i // 2}", "weight": int(i % 5 < 4)}]
+    return {"messages": turns}
+
+
+LAST_QUESTION = (
+    "{% set at = namespace(i=0) %}{% for m in messages %}"
+    "{% if m.role == 'user' %}{% set at.i = loop.index %}{% endif %}{% endfor %}"
+)
+BODIES = {
+    "plain": "{{ message.content }}",
+    "last thought": "{{ message.content if loop.last else message.content.split('|')[-1] }}",
+    "recent thoughts": "{{ message.content.split('|', 9 if loop.index < at.i else 0)[-1] }}",
+    "moves the system message": "{{ 's:' if loop.index == at.i }}{{ message.content }}",
+    "numbers the turns": "{{ loop.index }}{{ message.content }}",
+    "changes late": "{{ '!' if loop.index > 50 }}{{ message.content }}",
+}
+
+
+@pytest.mark.parametrize("kind", BODIES)
+def test_a_long_chat_is_read_as_if_each_answer_were_rendered_with_all_before_it(
+    read, monkeypatch, kind
+):
+    template = LAST_QUESTION + CHAT_TEMPLATE.replace("{{ message.content }}", BODIES[kind])
+    found = shown(read(exchanges(36), template=template))
+    monkeypatch.setattr(answers, "RECENT", 1000)
+    assert found == shown(read(exchanges(36), template=template))
+
+
+@pytest.mark.parametrize("kind", list(BODIES)[:4])
+def test_reading_a_chat_is_linear_in_its_turns(read, monkeypatch, kind):
+    template = LAST_QUESTION + CHAT_TEMPLATE.replace("{{ message.content }}", BODIES[kind])
+    render, counts = Chat.render, []
+
+    def counting(self, messages, **changes):
+        counts[-1] += len(messages)
+        return render(self, messages, **changes)
+
+    monkeypatch.setattr(Chat, "render", counting)
+    for count in 44, 176:
+        counts.append(0)
+        read(exchanges(count), template=template)
+    assert counts[1] < 5 * counts[0]
+
+
+@pytest.mark.parametrize(
+    ("ending", "ends"),
+    [("<end>\n", {256}), ("</a></s>\n<s>", {EOS}), ("\n", set()), ("<end>\nnext", set())],
+)
+def test_the_token_that_ends_an_answer_is_noted(tmp_path, ending, ends):
+    template = CHAT_TEMPLATE.replace("{{ eos_token }}", ending)
+    write_tokenizer(tmp_path, chat_template=template, added=["<end>", "</a>"])
+    reader = Reader(Tokenizer.from_folder(tmp_path), 300, EOS, datetime.now())
+    (tmp_path / "data.jsonl").write_text(json.dumps({"messages": CHAT}))
+    assert list(reader.read(tmp_path / "data.jsonl")) and reader.ends == ends
 
 
 @pytest.mark.parametrize(
@@ -178,7 +320,7 @@ def test_templates_get_the_tools_and_the_runs_date(read):
         (b'{"text": "a", "input_ids": [1, 2], "labels": [-100, 2]}', "'labels' is not supported"),
         (b'{"input_ids": [1, 2], "completion_mask": [0, 1]}', "'completion_mask' is not supported"),
         (json.dumps({"messages": [CHAT[2] | {"tool_calls": 1}]}).encode(), "list of 'tool_calls'"),
-        (json.dumps({"messages": CHAT, "tools": "[]"}).encode(), "tools must be a list"),
+        (json.dumps({"messages": CHAT, "tools": "{}"}).encode(), "tools must be a list"),
         (b'{"messages": "hi"}', "non-empty list"),
         (b'{"messages": [{"from": "human"}]}', "'role'"),
         (json.dumps({"messages": CHAT[:2]}).encode(), "no 'assistant' answer.*'system', 'user'"),
@@ -198,6 +340,8 @@ def test_a_bad_line_is_reported_by_number(read, line, message):
         (b" \n\n", "a.txt", "is empty"),
         (b"text\nhello\n", "a.CSV", "is a table"),
         ("hello".encode("utf-16-le"), "a.txt", "line 1: byte 0x00"),
+        ("hello".encode("utf-16"), "a.txt", "line 1: byte 0xFF .* save it as UTF-8"),
+        (gzip.compress(LINES.encode(), mtime=0), "a.jsonl", r"name in \.gz"),
         (gzip.compress(LINES.encode(), mtime=0)[:-9], "a.gz", "is damaged"),
         (b'{\n "text": "a"\n}', "a.json", "line 1: .* one whole object on each line"),
         (b'[\n {"text": "a"},\n {"text": }\n]', "a.json", "at line 3, column 11"),

@@ -15,8 +15,7 @@ from mojax.cli import main
 from mojax.cli.train import TrainingOptions
 from mojax.training import memory
 from mojax.training.blueprint import Blueprint
-from mojax.training.documents import Document
-from mojax.training.packing import Rows
+from mojax.training.packing import Document, Rows
 from mojax.training.settings import Settings
 from mojax.training.step import Step
 from tests import fixtures

@@ -1,0 +1,108 @@
+"""Loads transformers' tokenizer from a folder, and settles or refuses files that disagree."""
+
+import json
+import logging
+import tempfile
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerFast
+
+VOCABULARY, SETTINGS = "tokenizer.json", "tokenizer_config.json"
+_OLD_NAMES, _OLD_IDS = "special_tokens_map.json", "added_tokens.json"
+_TEMPLATES = "chat_template.jinja", "additional_chat_templates/*.jinja"
+
+
+def load_pretrained(folder: Path) -> "PreTrainedTokenizerFast":
+    """The generic class takes tokenizer.json as it stands. `AutoTokenizer` would import torch."""
+    if not (folder / VOCABULARY).is_file():
+        raise FileNotFoundError(f"{folder} holds no {VOCABULARY}")
+    # transformers gets a copy, as it cannot read past a BOM, lets a stale special_tokens_map.json
+    # overrule the settings, and warns of Mistral's pattern for models that are not Mistral's.
+    with tempfile.TemporaryDirectory() as name:
+        copy, files = Path(name), {}
+        for pattern in VOCABULARY, SETTINGS, _OLD_NAMES, _OLD_IDS, *_TEMPLATES:
+            for path in folder.glob(pattern):
+                files[path.name] = _copy(path, copy / path.relative_to(folder))
+        (copy / _OLD_NAMES).unlink(missing_ok=True)
+        settings = _named_by_text(files.get(_OLD_NAMES, {}) | files.get(SETTINGS, {}))
+        (copy / SETTINGS).write_text(json.dumps(settings))
+        kind = _import_quietly()
+        try:
+            tokenizer = kind.from_pretrained(
+                copy, local_files_only=True, clean_up_tokenization_spaces=False
+            )
+        except Exception as error:  # Neither library has a narrower type.
+            raise ValueError(
+                f"{folder / VOCABULARY} and {SETTINGS} are not a valid tokenizer: {error!r:.300}"
+            ) from error
+    tokenizer.name_or_path = str(folder)
+    _check_ids(tokenizer, files, folder)
+    return tokenizer
+
+
+def _import_quietly() -> "type[PreTrainedTokenizerFast]":
+    def is_wanted(record: logging.LogRecord) -> bool:
+        return "PyTorch" not in record.getMessage()
+
+    loggers = [logging.getLogger(f"transformers{name}") for name in ("", ".utils.import_utils")]
+    for logger in loggers:
+        logger.addFilter(is_wanted)
+    try:
+        from transformers import PreTrainedTokenizerFast
+    finally:
+        for logger in loggers:
+            logger.removeFilter(is_wanted)
+    return PreTrainedTokenizerFast
+
+
+def _copy(path: Path, target: Path) -> dict[str, Any]:
+    """Copy a file without its BOM, and return its object if it is JSON."""
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+        value = json.loads(text) if path.suffix == ".json" else {}
+    except ValueError as error:
+        raise ValueError(f"{path} cannot be read: {error}") from error
+    if not isinstance(value, dict):
+        raise ValueError(f"{path} must hold a JSON object, got {type(value).__name__}")
+    target.parent.mkdir(exist_ok=True)
+    target.write_text(text, encoding="utf-8")
+    return value
+
+
+def _named_by_text(settings: dict[str, Any]) -> dict[str, Any]:
+    """The settings with `eos_token` and its kin as strings. Older files have objects."""
+
+    def text(token: Any) -> Any:
+        if isinstance(token, list):
+            return list(map(text, token))
+        return token.get("content", token) if isinstance(token, dict) else token
+
+    names = [name for name in settings if name.endswith(("_token", "_special_tokens"))]
+    return settings | {name: text(settings[name]) for name in names}
+
+
+def _check_ids(tokenizer: "PreTrainedTokenizerFast", files: dict[str, Any], folder: Path) -> None:
+    """transformers gives a token that it lacks the next free id, whatever the files say."""
+    backend = tokenizer.backend_tokenizer
+    listed = files.get(SETTINGS, {}).get("added_tokens_decoder", {})
+    stated = {
+        VOCABULARY: {x["content"]: x["id"] for x in files[VOCABULARY].get("added_tokens", [])},
+        SETTINGS: {token["content"]: int(number) for number, token in listed.items()},
+        _OLD_IDS: {} if listed else files.get(_OLD_IDS, {}),
+    }
+    for name, ids in stated.items():
+        for text, number in ids.items():
+            if (actual := backend.token_to_id(text)) != number:
+                raise ValueError(
+                    f"{folder / name} gives {text!r} the id {number}, "
+                    f"but by the vocabulary in {VOCABULARY} it has the id {actual}"
+                )
+    for name in "bos_token", "eos_token":
+        text = getattr(tokenizer, name)
+        is_stated = any(text in ids for ids in stated.values())
+        if text and not is_stated and backend.model.token_to_id(text) is None:
+            raise ValueError(
+                f"{folder / SETTINGS} has the {name} {text!r}, which is no token of {VOCABULARY}"
+            )
