@@ -255,15 +255,10 @@ class ChatBody(Body):
     def prompts(self, tokenizer: Tokenizer | None, max_model_len: int) -> list[Prompt]:
         self._check_choices(1)
         _need(tokenizer, "a chat")
-        # A template is a program, so a client may give its variables but not its text.
-        for name in ("chat_template", "tokenize", "self"):
-            if name in self.chat_template_kwargs:
-                message = f"chat_template_kwargs may not hold {name!r}"
-                raise ApiError(400, message, param="chat_template_kwargs")
         messages = []
         for index, fields in enumerate(self.messages):
             given = _Message.read(fields, f"messages[{index}].")
-            # Templates know the developer by the older name, and skip a role that they don't know.
+            # Many templates print any role as it is, for a model that knows only the older name.
             role = "system" if given.role == "developer" else given.role
             named = {} if given.name is None else {"name": given.name}
             messages.append({"role": role, "content": given.content, **named})

@@ -139,6 +139,28 @@ def test_nesting_is_bounded_anywhere(simulation, wrap):
         assert "nested more than 64" in refusal(simulation.fetch(path, GOOD[path] | fields))
 
 
+@pytest.mark.parametrize(
+    ("tools", "cause"),
+    [
+        ([{"a": nested(900)}], "nested more than 64"),
+        (json.dumps([{"a": nested(900)}]), "nested more than 64"),
+        ([json.dumps({"a": nested(900)})], "nested more than 64"),
+        ([{"a": nested(58)}] * 2000, "too many values"),
+        ([{"a": nested(58)}] * 20, "max_model_len"),
+    ],
+    ids=["deep", "as text", "each as text", "wide", "long"],
+)
+def test_what_a_template_would_blow_up_is_refused(server, tools, cause):
+    """The template indents its tools, so their text grows with the square of their depth."""
+    sent = [
+        server.send(CHAT, GOOD[CHAT] | {"chat_template_kwargs": {"tools": tools}}) for _ in range(4)
+    ]
+    plain = {"chat_template_kwargs": {"tools": [{"name": "f"}]}}
+    assert server.fetch(CHAT, GOOD[CHAT] | plain)[0] == 200
+    for connection in sent:
+        assert cause in refusal(finish(connection))
+
+
 _JSON = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=3),
     lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.text("0a", max_size=2), inner),

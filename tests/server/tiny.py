@@ -21,6 +21,7 @@ LIMITS = {
     "kv_cache_tokens": 2 * MAX_LEN,
 }
 _PREAMBLE = "{% if refuse %}{{ raise_exception('Not today') }}{% endif %}"
+_PREAMBLE += "{% if tools %}{{ tools | tojson(indent=4) }}{% endif %}"
 
 
 def write_model(folder):
