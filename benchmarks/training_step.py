@@ -25,7 +25,7 @@ import numpy as np
 import mojax
 from mojax.models.checkpoint.outline import share_bytes
 from mojax.training import memory
-from mojax.training.blueprint import Blueprint
+from mojax.training.model_spec import ModelSpec
 from mojax.training.packing import Batch
 from mojax.training.settings import Settings
 from mojax.training.step import Step
@@ -49,25 +49,25 @@ def measure(folder: str, args: argparse.Namespace) -> dict[str, Any]:
         offload_optimizer=bool(args.offload), offload_update=args.offload or "stream",
         dtype="bfloat16", implementation=args.implementation, remat=args.remat, balance_loss=0.001,
     )  # fmt: skip
-    blueprint = Blueprint(folder, settings)
-    step, start = Step(blueprint, settings), time.perf_counter()
+    spec = ModelSpec(folder, settings)
+    step, start = Step(spec, settings), time.perf_counter()
     compiled = step.compile(args.remat)
     compile_seconds = time.perf_counter() - start
-    memory.check_fits(blueprint, settings, step.state_shapes, compiled)
+    memory.check_fits(spec, settings, step.state_shapes, compiled)
 
     shape = args.batch_size, args.seq_len
     positions = np.broadcast_to(np.arange(args.seq_len, dtype=np.int32), shape)
-    tokens = np.random.default_rng(0).integers(blueprint.config.vocab_size, size=shape, dtype="i")
+    tokens = np.random.default_rng(0).integers(spec.config.vocab_size, size=shape, dtype="i")
     batch = Batch(tokens, positions, np.zeros(shape, np.int32), positions > 0)
     if args.offload:
         traced = jax.jit(step.gradients, static_argnums=2).trace(
-            blueprint.shapes, step.place(batch), args.remat
+            spec.shapes, step.place(batch), args.remat
         )
         gradients = traced.lower().compile(step.compiler_options)
 
     # The benchmarks' random weights spread tokens over the experts, as trained ones do.
-    model = mojax.load(folder, mesh=blueprint.mesh, dtype="bfloat16", load_format="dummy")
-    weights = dict(zip(blueprint.shapes, jax.tree.leaves(model), strict=True))
+    model = mojax.load(folder, mesh=spec.mesh, dtype="bfloat16", load_format="dummy")
+    weights = dict(zip(spec.shapes, jax.tree.leaves(model), strict=True))
     state, outcome = step.optimizer.init(weights), None
 
     def train() -> Any:
@@ -76,7 +76,7 @@ def measure(folder: str, args: argparse.Namespace) -> dict[str, Any]:
         return weights, state
 
     seconds = median_seconds(train, args.steps)
-    [device] = blueprint.mesh.devices.flat
+    [device] = spec.mesh.devices.flat
     measures, _, applied = jax.device_get(outcome)
     counts = measures.tokens_per_expert
     results = {

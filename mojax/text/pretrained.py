@@ -2,9 +2,12 @@
 
 import json
 import logging
+import re
 import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+import tokenizers
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
@@ -39,7 +42,29 @@ def load_pretrained(folder: Path) -> "PreTrainedTokenizerFast":
             ) from error
     tokenizer.name_or_path = str(folder)
     _check_ids(tokenizer, files, folder)
+    _spare_added_tokens(tokenizer.backend_tokenizer)
     return tokenizer
+
+
+def is_literal(token: tokenizers.AddedToken, model: tokenizers.models.Model) -> bool:
+    """Whether an added token stands for its own text, and is no spelling of the vocabulary's."""
+    return token.special or model.token_to_id(token.content) is None
+
+
+def _spare_added_tokens(backend: tokenizers.Tokenizer) -> None:
+    """Carry added tokens past a decoder that would read their "é" as a byte, or "▁" as a space."""
+    if (decoder := backend.decoder) is None:
+        return
+    before, after = [], []
+    for token_id, token in backend.get_added_tokens_decoder().items():
+        text, stand_in = token.content, f"\U000f0002{token_id}\U000f0002"
+        if is_literal(token, backend.model) and text not in decoder.decode(["a", text]):
+            # A normalized token comes with SentencePiece's mark for the space before it.
+            whole = tokenizers.Regex(rf"(?<=\A|\A▁){re.escape(text)}\z")
+            before.append(tokenizers.decoders.Replace(whole, stand_in))
+            after.append(tokenizers.decoders.Replace(stand_in, text))
+    if before:
+        backend.decoder = tokenizers.decoders.Sequence([*before, decoder, *after])
 
 
 def _import_quietly() -> "type[PreTrainedTokenizerFast]":

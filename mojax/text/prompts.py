@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mojax.params import SamplingParams
-from mojax.text.chat import Chat
+from mojax.text.templating import Chat
 from mojax.text.tokenizer import Tokenizer
 
 PromptLike = str | Sequence[int] | np.ndarray | Mapping[str, Any]

@@ -1,6 +1,5 @@
 """What the engine needs of transformers' tokenizer: ids from any thread, and each token's bytes."""
 
-import json
 import operator
 import os
 import re
@@ -11,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 import tokenizers
 
-from mojax.text.pretrained import VOCABULARY, load_pretrained
+from mojax.text.pretrained import VOCABULARY, is_literal, load_pretrained
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
@@ -120,8 +119,7 @@ class Tokenizer:
 
     def _find_bytes(self, token_id: int) -> bytes:
         spelling = self._model.id_to_token(token_id) if 0 <= token_id < 2**32 else None
-        if (token := self.added.get(token_id)) and (token.special or spelling is None):
-            # It stands for its own text, which a decoder would take for the vocabulary's spelling.
+        if (token := self.added.get(token_id)) and is_literal(token, self._model):
             normalizer = self._backend.normalizer if token.normalized else None
             takes_space = normalizer and normalizer.normalize_str("a").startswith("▁")
             return (" " * bool(takes_space) + token.content).encode()
@@ -180,5 +178,4 @@ def _decoder_stages(decoder: Any) -> set[str]:
     """The type names of a decoder and of those that it chains."""
     if decoder is None:
         return set()
-    description = json.loads(decoder.__getstate__())
-    return {stage["type"] for stage in description.get("decoders", [description])}
+    return set(re.findall(r'"type":"(\w+)"', decoder.__getstate__().decode()))

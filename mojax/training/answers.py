@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from mojax.text import Tokenizer
-from mojax.text.chat import Chat
 from mojax.text.messages import Message
+from mojax.text.templating import Chat
 from mojax.training.packing import Document
 
 RECENT = 3  # answers that stay in the window; it is cut back when it has twice as many

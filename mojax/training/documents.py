@@ -18,8 +18,8 @@ from typing import Any
 import numpy as np
 
 from mojax.text import Tokenizer
-from mojax.text.chat import PROMPTING, Chat
 from mojax.text.messages import Message, check_size, from_json
+from mojax.text.templating import PROMPTING, Chat
 from mojax.training.answers import Answers
 from mojax.training.packing import Document
 

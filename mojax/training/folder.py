@@ -15,7 +15,7 @@ import orbax.checkpoint as ocp
 
 from mojax.models.checkpoint.memory import size_text
 from mojax.models.checkpoint.metadata import CONFIG, weight_files
-from mojax.training.state import MasterState
+from mojax.training.optimizer_state import MasterState
 
 FORMAT_VERSION = 1
 CHECKPOINTS, METRICS, MODEL, LOCK = "checkpoints", "metrics.jsonl", "model", ".mojax-train"

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from mojax.training.state import MasterState, Tree, create
+from mojax.training.optimizer_state import MasterState, Tree, create
 
 
 def master_weights(

@@ -12,8 +12,8 @@ from jax.extend.core import Var
 from jax.extend.core.primitives import closed_call_p
 
 from mojax.training.master import with_masters
+from mojax.training.optimizer_state import MasterState, Tree, as_plain, as_stored
 from mojax.training.pieces import Piece, Program, Values, read, shape_of
-from mojax.training.state import MasterState, Tree, as_plain, as_stored
 
 Update = Literal["stream", "cpu"]
 HOST, DEVICE = jax.memory.Space.Host, jax.memory.Space.Device

@@ -9,12 +9,12 @@ import numpy as np
 import optax
 
 from mojax.engine.compiler import not_in_flags
-from mojax.training.blueprint import Blueprint, Weights
 from mojax.training.master import master_weights
+from mojax.training.model_spec import ModelSpec, Weights
 from mojax.training.offloading import offload
+from mojax.training.optimizer_state import MasterState, placed_shapes
 from mojax.training.packing import Batch
 from mojax.training.settings import Settings
-from mojax.training.state import MasterState, placed_shapes
 
 # Trying out matmuls takes long, and a resumed run could pick others, which round differently.
 GPU_COMPILER_OPTIONS = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_autotune_level": 0}
@@ -59,31 +59,31 @@ def adamw(settings: Settings) -> optax.GradientTransformationExtraArgs:
 class Step:
     """The weights and the optimizer's state pass from step to step, donated."""
 
-    def __init__(self, blueprint: Blueprint, settings: Settings) -> None:
+    def __init__(self, spec: ModelSpec, settings: Settings) -> None:
         assert settings.seq_len is not None
-        self._blueprint, self._settings = blueprint, settings
+        self._spec, self._settings = spec, settings
         if settings.offload_optimizer:
             self.optimizer = offload(adamw(settings), update=settings.offload_update)
         else:
             self.optimizer = master_weights(adamw(settings))
         self.state_shapes = placed_shapes(
-            jax.eval_shape(self.optimizer.init, blueprint.shapes),
-            blueprint.shapes,
+            jax.eval_shape(self.optimizer.init, spec.shapes),
+            spec.shapes,
             settings.offload_optimizer,
         )
-        layout = blueprint.layout
+        layout = spec.layout
         self._whole = layout.sharding()
         shape = settings.accumulate, settings.batch_size // settings.accumulate, settings.seq_len
         rows = functools.partial(
             jax.ShapeDtypeStruct, shape, sharding=layout.sharding(None, layout.data)
         )
         self._batch_shapes = Batch(rows(np.int32), rows(np.int32), rows(np.int32), rows(bool))
-        is_gpu = blueprint.mesh.devices.flat[0].platform == "gpu"
+        is_gpu = spec.mesh.devices.flat[0].platform == "gpu"
         self.compiler_options = not_in_flags(GPU_COMPILER_OPTIONS) if is_gpu else None
         self._held_out = jax.jit(self._held_out_loss, compiler_options=self.compiler_options)
 
     def trace(self, remat: bool) -> jax.stages.Traced:
-        carried = self._blueprint.shapes, self.state_shapes
+        carried = self._spec.shapes, self.state_shapes
         step = jax.jit(
             functools.partial(self._step, remat),
             donate_argnums=(0, 1),
@@ -117,7 +117,7 @@ class Step:
 
     def _measure(self, weights: Weights, rows: Batch, remat: bool) -> Measures:
         """The losses of a micro-batch, as sums over its tokens."""
-        logprobs, routing = self._blueprint.model(weights).token_logprobs(
+        logprobs, routing = self._spec.model(weights).token_logprobs(
             rows.tokens, positions=rows.positions, segment_ids=rows.segment_ids, remat=remat
         )
         loss, tokens = -jnp.where(rows.learned[:, 1:], logprobs, 0), (rows.segment_ids >= 0).sum()
@@ -149,7 +149,7 @@ class Step:
 
         zeros = {
             path: jnp.zeros(shape.shape, jnp.float32, device=shape.sharding)
-            for path, shape in self._blueprint.shapes.items()
+            for path, shape in self._spec.shapes.items()
         }
         no_measures = optax.tree.zeros_like(gradients.eval_shape(weights, first)[1])
         return jax.lax.scan(add, (zeros, no_measures), batch)[0]

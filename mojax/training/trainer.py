@@ -16,11 +16,11 @@ import mojax
 from mojax.engine import backend
 from mojax.models.checkpoint.outline import total_bytes
 from mojax.training import memory
-from mojax.training.blueprint import Blueprint, Progress, Weights
 from mojax.training.folder import MODEL, Record, RunFolder
-from mojax.training.plan import Plan, make_plan, settle
+from mojax.training.model_spec import ModelSpec, Progress, Weights
+from mojax.training.optimizer_state import MasterState
+from mojax.training.run import Run, prepare_run, settle
 from mojax.training.settings import Settings
-from mojax.training.state import MasterState
 from mojax.training.step import Outcome, Step
 
 MOST_SKIPPED = 10  # steps in a row
@@ -47,16 +47,16 @@ def train(
     """Train, or go on from the last checkpoint in `out`, and write the model to `out`/model."""
     watcher = watcher or Watcher()
     out = out.expanduser()  # as `mojax.save` does; a shell leaves the ~ in --out=~/run
-    blueprint = Blueprint(model, settings)
+    spec = ModelSpec(model, settings)
     backend.check_can_run(settings.implementation)
-    in_background = not settings.offload_optimizer and memory.host_can_copy(blueprint)
+    in_background = not settings.offload_optimizer and memory.host_can_copy(spec)
     with RunFolder(out, keep=settings.keep_checkpoints, in_background=in_background) as folder:
-        settings = settle(settings, blueprint, folder.saved)
-        step = Step(blueprint, settings)
-        memory.check_fits(blueprint, settings, step.state_shapes)
-        plan = make_plan(settings, blueprint, data, eval_data, folder.saved)
-        watcher.note(_describe(plan, blueprint))
-        trainer = Trainer(blueprint, plan, step, folder, watcher)
+        settings = settle(settings, spec, folder.saved)
+        step = Step(spec, settings)
+        memory.check_fits(spec, settings, step.state_shapes)
+        run = prepare_run(settings, spec, data, eval_data, folder.saved)
+        watcher.note(_describe(run, spec))
+        trainer = Trainer(spec, run, step, folder, watcher)
         if (written := folder.model_step()) > trainer.steps:
             raise ValueError(
                 f"{out / MODEL} is from step {written}, beyond {trainer.steps} steps; "
@@ -67,9 +67,9 @@ def train(
             return
         if trainer.done < trainer.steps:
             trainer.check_disk()
-            _compile(step, blueprint, settings, watcher)
-        result = blueprint.model(trainer.run())
-        with blueprint.source(plan.ends) as result.source:
+            _compile(step, spec, settings, watcher)
+        result = spec.model(trainer.run())
+        with spec.source(run.ends) as result.source:
             mojax.save(result, out / MODEL)
         folder.mark_model(trainer.steps)
         watcher.note(f"The model is in {out / MODEL}.")
@@ -79,13 +79,13 @@ class Trainer:
     """Runs the steps. It starts each before it reads the last, so the device never waits."""
 
     def __init__(
-        self, blueprint: Blueprint, plan: Plan, step: Step, folder: RunFolder, watcher: Watcher
+        self, spec: ModelSpec, run: Run, step: Step, folder: RunFolder, watcher: Watcher
     ) -> None:
-        self._blueprint, self._plan, self._step = blueprint, plan, step
-        self._folder, self._watcher, self._settings = folder, watcher, plan.settings
-        self.steps: int = plan.record["settings"]["steps"]
+        self._spec, self._run, self._step = spec, run, step
+        self._folder, self._watcher, self._settings = folder, watcher, run.settings
+        self.steps: int = run.record["settings"]["steps"]
         self.done: int = folder.saved["step"] if folder.saved else 0
-        self._shapes = blueprint.shapes, step.state_shapes
+        self._shapes = spec.shapes, step.state_shapes
         self._unread: list[tuple[int, int, Outcome]] = []  # step, tokens and outcome
         self._skipped = 0
         self._clock = 0.0
@@ -93,9 +93,7 @@ class Trainer:
     def check_disk(self) -> None:
         every = self._settings.save_every
         count = every and math.ceil(self.steps / every) - self.done // every
-        self._folder.check_room(
-            total_bytes(self._shapes), count, total_bytes(self._blueprint.shapes)
-        )
+        self._folder.check_room(total_bytes(self._shapes), count, total_bytes(self._spec.shapes))
 
     def run(self) -> Weights:
         """The weights after the last step."""
@@ -103,7 +101,7 @@ class Trainer:
         weights, state = self._begin()
         with _noticing(signal.SIGINT, signal.SIGTERM) as signals:
             while self.done < self.steps and not signals:
-                batch = self._plan.rows.for_step(self.done, settings.batch_size, settings.seed)
+                batch = self._run.rows.for_step(self.done, settings.batch_size, settings.seed)
                 self.done += 1
                 if not self._unread:
                     self._clock = time.perf_counter()
@@ -132,7 +130,7 @@ class Trainer:
             arrays = self._folder.restore(self._shapes)
             self._folder.rewind_metrics()
             return arrays
-        weights = self._blueprint.first_weights(self._watcher.progress)
+        weights = self._spec.first_weights(self._watcher.progress)
         self._folder.rewind_metrics()
         if self._settings.eval_every:
             self._evaluate(weights)
@@ -144,11 +142,11 @@ class Trainer:
     def _save(self, weights: Weights, state: MasterState) -> None:
         self._report()
         if not self._folder.saved or self._folder.saved["step"] < self.done:
-            self._folder.save(self.done, (weights, state), self._plan.record)
+            self._folder.save(self.done, (weights, state), self._run.record)
 
     def _evaluate(self, weights: Weights) -> None:
         self._report()
-        if rows := self._plan.held_out:
+        if rows := self._run.held_out:
             batches = rows.in_order(self._settings.batch_size)
             sums = [self._step.summed_loss(weights, batch) for batch in batches]
             loss = math.fsum(map(float, sums)) / rows.num_learned
@@ -190,29 +188,29 @@ class Trainer:
         self._watcher.metrics(metrics)
 
 
-def _compile(step: Step, blueprint: Blueprint, settings: Settings, watcher: Watcher) -> None:
+def _compile(step: Step, spec: ModelSpec, settings: Settings, watcher: Watcher) -> None:
     """Compile a step that fits. Unless told, it recomputes layers only if it has to."""
     watcher.progress("compile", 0, 1)
     compiled = step.compile(bool(settings.remat))
     watcher.progress("compile", 1, 1)
     try:
-        memory.check_fits(blueprint, settings, step.state_shapes, compiled)
+        memory.check_fits(spec, settings, step.state_shapes, compiled)
     except memory.DoesNotFit:
         if settings.remat is not None:
             raise
         watcher.note("The activations do not fit, so the backward pass recomputes them (--remat).")
-        _compile(step, blueprint, dataclasses.replace(settings, remat=True), watcher)
+        _compile(step, spec, dataclasses.replace(settings, remat=True), watcher)
 
 
-def _describe(plan: Plan, blueprint: Blueprint) -> str:
-    settings, rows = plan.settings, plan.rows
-    verb = "Training from random weights:" if blueprint.from_scratch else "Fine-tuning"
+def _describe(run: Run, spec: ModelSpec) -> str:
+    settings, rows = run.settings, run.rows
+    verb = "Training from random weights:" if spec.from_scratch else "Fine-tuning"
     epochs = (settings.steps or 0) * settings.batch_size / len(rows)
     return (
-        f"{verb} {blueprint.num_parameters:,} parameters in {settings.dtype}.\n"
+        f"{verb} {spec.num_parameters:,} parameters in {settings.dtype}.\n"
         f"Data: {rows.num_tokens:,} tokens, {rows.num_learned:,} of them learned, in {len(rows):,} "
-        f"rows of {rows.length:,}. Held out: {plan.held_out.num_tokens:,} tokens. "
-        f"Documents that span several rows: {plan.num_cut:,}.\n"
+        f"rows of {rows.length:,}. Held out: {run.held_out.num_tokens:,} tokens. "
+        f"Documents that span several rows: {run.num_cut:,}.\n"
         f"Steps: {settings.steps:,}, of {settings.batch_size} rows each ({epochs:.3g} epochs)."
     )
 

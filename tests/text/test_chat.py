@@ -6,8 +6,8 @@ import pytest
 import tokenizers
 
 from mojax.text import Tokenizer
-from mojax.text.chat import Chat
 from mojax.text.prompts import read_conversation
+from mojax.text.templating import Chat
 from tests.text.tiny import BOS, CHAT_TEMPLATE, EOS, from_backend, sentencepiece, write_tokenizer
 
 HI = [{"role": "user", "content": "hi"}]
@@ -137,6 +137,11 @@ def test_roles_that_the_template_lacks_get_their_usual_names(tmp_path, template)
     messages = [turn("developer", "a"), turn("human", "b"), turn("function", "c", name="go")]
     text = render(write_tokenizer(tmp_path, chat_template=template), messages)
     assert text == "<s>system: a</s>user: b</s>tool: c</s>"
+
+
+def test_an_empty_result_is_not_skipped(tmp_path):
+    write_tokenizer(tmp_path, chat_template=KNOWN_ROLES)
+    assert render(tmp_path, [*HI, turn("function")]) == "<s>user: hi</s>tool: </s>"
 
 
 def test_a_role_that_the_template_writes_stays(tmp_path):

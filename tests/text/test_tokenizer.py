@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import tokenizers
 
+from mojax.loading import find_tokenizer
 from mojax.text import Tokenizer
 from mojax.text import tokenizer as module
 from mojax.text.prompts import read_conversation
@@ -133,7 +134,16 @@ def test_an_added_token_decodes_to_its_own_text(tmp_path, kind, special, spellin
     ids = tokenizer.encode(text, add_special_tokens=False)
     assert ids == backend.encode(text, add_special_tokens=False).ids
     assert ids[-1] == backend.token_to_id(spelling)
-    assert tokenizer.decode(ids) == text
+    assert tokenizer.decode(ids) == tokenizer.pretrained.decode(ids) == text
+
+
+def test_transformers_tokenizer_can_be_saved_and_given_back(tmp_path):
+    pretrained = Tokenizer.from_folder(write_tokenizer(tmp_path, added=["café"])).pretrained
+    pretrained.save_pretrained(tmp_path / "saved")
+    for given in pretrained, tmp_path / "saved":
+        tokenizer = find_tokenizer(given, None)
+        assert tokenizer.encode("é café") == [BOS, *"é ".encode(), 256]
+        assert tokenizer.decode([*"é ".encode(), 256]) == "é café" and tokenizer.has_chat_template
 
 
 @pytest.mark.parametrize("legacy", [False, True])
@@ -179,6 +189,7 @@ def test_files_that_disagree_on_an_id_are_refused(tmp_path, settings, message):
 
 SESSION = """
 import logging, sys
+from mojax.loading import find_tokenizer
 from mojax.text import Tokenizer
 from mojax.text.prompts import read_conversation
 assert "transformers" not in sys.modules

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from mojax.text import Tokenizer
 from mojax.text import tokenizer as tokenizer_module
-from mojax.text.chat import Chat
+from mojax.text.templating import Chat
 from mojax.training import answers
 from mojax.training.documents import Reader
 from mojax.training.packing import Document, Rows, cut, hold_out

@@ -12,8 +12,8 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from mojax.training import master_weights, offload
+from mojax.training.optimizer_state import placed_shapes
 from mojax.training.pieces import Program
-from mojax.training.state import placed_shapes
 
 WRAPPERS = {
     "device": master_weights,

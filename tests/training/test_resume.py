@@ -12,8 +12,8 @@ from types import SimpleNamespace as Bag
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from mojax.training.blueprint import Blueprint
 from mojax.training.folder import FORMAT_VERSION, RunFolder
+from mojax.training.model_spec import ModelSpec
 from mojax.training.settings import Settings, flag
 from tests import fixtures
 from tests.cli.tiny import write_model
@@ -84,7 +84,7 @@ def test_a_stored_run_of_each_format_resumes(version, way, tmp_path):
 def test_stored_arrays_are_named_by_their_weights(whole):
     arrays = json.loads((whole.out / "checkpoints/12/arrays/_METADATA").read_text())
     names = {entry["key_metadata"][0]["key"] for entry in arrays["tree_metadata"].values()}
-    paths = Blueprint(str(whole.model), Settings()).shapes
+    paths = ModelSpec(str(whole.model), Settings()).shapes
     kinds = "weights", "masters", "mu", "nu"
     assert names == {"count"} | {f"{kind}.{path}" for kind in kinds for path in paths}
 
@@ -163,7 +163,7 @@ def test_a_model_is_known_by_its_weights_and_not_by_its_folder(whole, tmp_path):
     tensors["model.norm.weight"] *= 2
     save_file(tensors, tuned / "model.safetensors")
     first, *others = (
-        Blueprint(str(folder), Settings()).identity
+        ModelSpec(str(folder), Settings()).identity
         for folder in (whole.out / "model", moved, tuned)
     )
     assert [other == first for other in others] == [True, False]

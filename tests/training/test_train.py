@@ -14,14 +14,14 @@ import mojax
 from mojax.cli import main
 from mojax.cli.train import TrainingOptions
 from mojax.training import memory
-from mojax.training.blueprint import Blueprint
+from mojax.training.model_spec import ModelSpec
 from mojax.training.packing import Document, Rows
 from mojax.training.settings import Settings
 from mojax.training.step import Step
 from tests import fixtures
 from tests.cli.tiny import CONFIG, write_model
 from tests.models.helpers import tensors_of, write_checkpoint
-from tests.text.tiny import BOS, EOS, write_tokenizer
+from tests.text.tiny import BOS, CHAT_TEMPLATE, EOS, write_tokenizer
 from tests.training.helpers import metrics, pytorch_record, run, write_lines
 
 slow = pytest.mark.slow
@@ -76,12 +76,12 @@ def test_a_run_resumes_on_another_mesh(tmp_path):
 def poisoned(tmp_path_factory):
     """A bfloat16 model in which token 1 makes the loss NaN, its step, and a batch by token."""
     settings = Settings(seq_len=8, batch_size=2, accumulate=2, balance_loss=0.0)
-    blueprint = Blueprint(str(write_model(tmp_path_factory.mktemp("model"))), settings)
-    step = Step(blueprint, settings)
+    spec = ModelSpec(str(write_model(tmp_path_factory.mktemp("model"))), settings)
+    step = Step(spec, settings)
     step.compile(remat=False)
 
     def start():
-        weights = blueprint.first_weights(None)
+        weights = spec.first_weights(None)
         weights["embedding.weight"] = weights["embedding.weight"].at[1].set(np.nan)
         return weights, step.optimizer.init(weights)
 
@@ -151,9 +151,25 @@ def test_the_saved_model_ends_with_the_eos_of_its_tokenizer(stated, saved, tmp_p
     files = {"config.json": CONFIG, "generation_config.json": {"top_k": 5}}
     for name, values in files.items():
         (model / name).write_text(json.dumps(values | {"eos_token_id": stated}))
-    with Blueprint(str(model), Settings(tokenizer=str(tokenizer))).source() as source:
+    with ModelSpec(str(model), Settings(tokenizer=str(tokenizer))).source() as source:
         for name, values in files.items():
             assert json.loads(Path(source, name).read_text()) == values | {"eos_token_id": saved}
+
+
+@pytest.mark.parametrize("stated", [None, {"eos_token_id": [EOS, 5], "top_k": 5}])
+def test_the_saved_model_stops_at_the_end_of_turn_that_it_was_taught(stated, tmp_path):
+    template = CHAT_TEMPLATE.replace("{{ eos_token }}", "{{ bos_token }}\n")
+    model = write_model(tmp_path / "model", chat_template=template)
+    if stated:
+        (model / "generation_config.json").write_text(json.dumps(stated))
+    chat = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello!"}]
+    data = write_lines(tmp_path / "chat.jsonl", [{"messages": chat}])
+    run(
+        model, data, tmp_path / "out", steps=1, seq_len=16, batch_size=2, eval_every=0, save_every=0
+    )
+    saved = json.loads((tmp_path / "out/model/generation_config.json").read_text())
+    assert saved == (stated or {}) | {"eos_token_id": [EOS, 5, BOS] if stated else [EOS, BOS]}
+    assert (tmp_path / "out/model/tokenizer.json").is_file()
 
 
 def test_the_rate_warms_up_and_decays():
@@ -212,10 +228,10 @@ def test_a_gpu_and_its_host_are_checked_apart(monkeypatch):
 
     def check(activations, **settings):
         settings = Settings(seq_len=8, **settings)
-        blueprint = Blueprint(str(config), settings)
-        on_gpu = Bag(shapes=blueprint.shapes, mesh=Bag(devices=np.array([gpu])))
+        spec = ModelSpec(str(config), settings)
+        on_gpu = Bag(shapes=spec.shapes, mesh=Bag(devices=np.array([gpu])))
         analysis = Bag(temp_size_in_bytes=activations, host_temp_size_in_bytes=0)
-        state = Step(blueprint, settings).state_shapes
+        state = Step(spec, settings).state_shapes
         memory.check_fits(on_gpu, settings, state, Bag(memory_analysis=lambda: analysis))
 
     with pytest.raises(ValueError, match=r"18.7 GB on each H100.* --offload-optimizer"):

@@ -9,14 +9,14 @@ from typing import Any
 
 from mojax.models import Config, Rope
 from mojax.training import settings as defaults
-from mojax.training.blueprint import Blueprint
 from mojax.training.documents import Reader
+from mojax.training.model_spec import ModelSpec
 from mojax.training.packing import Document, Rows, cut, hold_out
 from mojax.training.settings import FIXED, Settings, flag
 
 
 @dataclass(frozen=True)
-class Plan:
+class Run:
     """`settings` has a value for all but `remat`. `record` goes into each checkpoint."""
 
     settings: Settings
@@ -27,35 +27,35 @@ class Plan:
     record: dict[str, Any]
 
 
-def settle(settings: Settings, blueprint: Blueprint, saved: dict[str, Any] | None) -> Settings:
+def settle(settings: Settings, spec: ModelSpec, saved: dict[str, Any] | None) -> Settings:
     """Fill in the defaults that follow the model; refuse what differs from the `saved` run."""
-    longest = blueprint.config.max_length
-    rate = defaults.FROM_SCRATCH_RATE if blueprint.from_scratch else defaults.FINE_TUNING_RATE
-    settings = dataclasses.replace(settings, dtype=blueprint.dtype.name).with_defaults(
+    longest = spec.config.max_length
+    rate = defaults.FROM_SCRATCH_RATE if spec.from_scratch else defaults.FINE_TUNING_RATE
+    settings = dataclasses.replace(settings, dtype=spec.dtype.name).with_defaults(
         seq_len=min(defaults.DEFAULT_SEQ_LEN, longest),
         learning_rate=rate,
-        balance_loss=blueprint.balance_loss,
+        balance_loss=spec.balance_loss,
         warmup_steps=saved and saved["settings"]["warmup_steps"],
     )
     if (settings.seq_len or 0) > longest:
         raise ValueError(f"--seq-len is {settings.seq_len}, but the model's limit is {longest}")
     if saved:
-        _refuse_changes(_changes(saved, settings, blueprint))
+        _refuse_changes(_changes(saved, settings, spec))
     return settings
 
 
-def _changes(saved: dict[str, Any], settings: Settings, blueprint: Blueprint) -> list[str]:
+def _changes(saved: dict[str, Any], settings: Settings, spec: ModelSpec) -> list[str]:
     """How the saved run differs. A field that is newer than its record had its default."""
     then, now = vars(Settings()) | saved["settings"], vars(settings)
     changes = [
         f"{flag(key)} {then[key]} (now {now[key]})" for key in FIXED if then[key] != now[key]
     ]
-    if (name := saved["model"]["name"]) != blueprint.identity["name"]:
+    if (name := saved["model"]["name"]) != spec.identity["name"]:
         return [*changes, f"another model ({name})"]
     fields = saved["model"]["config"]
-    if newer := fields.keys() - vars(blueprint.config).keys():
+    if newer := fields.keys() - vars(spec.config).keys():
         return [*changes, f"a model from a later mojax, which has {min(newer)}"]
-    then, now = vars(Config(**fields | {"rope": Rope(**fields["rope"])})), vars(blueprint.config)
+    then, now = vars(Config(**fields | {"rope": Rope(**fields["rope"])})), vars(spec.config)
     return changes + [
         f"a model whose {key} is {then[key]} (now {now[key]})"
         for key in now
@@ -63,18 +63,18 @@ def _changes(saved: dict[str, Any], settings: Settings, blueprint: Blueprint) ->
     ]
 
 
-def make_plan(
+def prepare_run(
     settings: Settings,
-    blueprint: Blueprint,
+    spec: ModelSpec,
     data: Path,
     eval_data: Path | None,
     saved: dict[str, Any] | None,
-) -> Plan:
+) -> Run:
     """Read and pack the data, for settings that `settle` has returned."""
     length = settings.seq_len
     assert length is not None
     started = datetime.fromisoformat(saved["started"]) if saved else datetime.now()
-    reader = Reader(blueprint.tokenizer, blueprint.config.vocab_size, blueprint.eos_id, started)
+    reader = Reader(spec.tokenizer, spec.config.vocab_size, spec.eos_id, started)
 
     def read(path: Path) -> tuple[list[Document], int]:
         pieces, num_cut = cut(reader.read(path), length)
@@ -94,14 +94,14 @@ def make_plan(
     record = {
         "started": started.isoformat(),
         "settings": vars(settings),
-        "model": blueprint.identity,
+        "model": spec.identity,
         "data": rows.digest(),
     }
     if saved:
         _refuse_changes(["other data or another tokenizer"] * (saved["data"] != record["data"]))
         if saved["step"] > steps:
             raise ValueError(f"the run in --out is at step {saved['step']}, beyond {steps} steps")
-    return Plan(settings, rows, Rows(held, length), num_cut, reader.ends, record)
+    return Run(settings, rows, Rows(held, length), num_cut, reader.ends, record)
 
 
 def _refuse_changes(changes: list[str]) -> None:

@@ -207,6 +207,8 @@ class Chat:
             for i in range(0, len(parts), 2):
                 is_thought = role == "assistant" and i < len(parts) - 1
                 parts[i] = tag(parts[i], index, "content", is_thought)
+            if role not in ("user", *_TRUSTED) and not message["content"].strip():
+                parts = [tag("_", index, "content")]  # an empty result is news too
             tagged = message | {"content": "".join(parts)}
             if (key := THOUGHTS[0]) in message:
                 tagged[key] = tag(message[key], index, key, True)

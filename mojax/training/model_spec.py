@@ -1,0 +1,174 @@
+"""What is known of the model before it has weights, and the ways to give it some."""
+
+import contextlib
+import dataclasses
+import functools
+import hashlib
+import json
+import os
+import tempfile
+from collections.abc import Callable, Collection, Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from mojax.engine import backend
+from mojax.loading import find_tokenizer
+from mojax.models import Decoder, checkpoint
+from mojax.models.checkpoint.metadata import (
+    CONFIG,
+    GENERATION_CONFIG,
+    read_scheme,
+    read_settings,
+    stated_dtype,
+)
+from mojax.models.checkpoint.outline import outline
+from mojax.models.checkpoint.tensors import FLOATS, find_tensors
+from mojax.models.mesh import make_mesh
+from mojax.training.settings import Settings
+
+Weights = dict[str, Any]  # by path in the model
+Progress = Callable[[str, int, int], None]
+
+WEIGHT_SUFFIXES = {".safetensors", ".bin", ".pt", ".pth", ".gguf", ".h5", ".msgpack"}
+DEFAULT_BALANCE_LOSS = 0.001  # transformers', for a config that states none
+
+
+class ModelSpec:
+    """A model's config, tokenizer, dtype and mesh. `shapes` stand in for its weights."""
+
+    def __init__(self, name: str, settings: Settings) -> None:
+        name = os.path.expanduser(name)
+        self._name = str(Path(name).parent) if Path(name).name == CONFIG else name
+        self._settings = settings
+        self.folder = checkpoint.resolve(self._name, revision=settings.revision, weights=False)
+        self.config = checkpoint.read_config(self.folder)
+        stated = read_settings(self.folder).get("router_aux_loss_coef", DEFAULT_BALANCE_LOSS)
+        self.balance_loss = float(stated or 0)
+        self.dtype = _choose_dtype(settings.dtype, self.folder)
+        self.from_scratch = settings.from_scratch or _lacks_weights(Path(self._name))
+        if not self.from_scratch and read_scheme(self.folder):
+            raise ValueError(
+                f"{name} is quantized; train a plain copy, which "
+                f"mojax.save(mojax.load({name!r}), FOLDER) writes"
+            )
+        self.tokenizer = find_tokenizer(settings.tokenizer, self.folder)
+
+        backend.prepare()
+        self._options: dict[str, Any] = {
+            "mesh": make_mesh(settings.data_parallel_size, settings.tensor_parallel_size),
+            "enable_expert_parallel": settings.enable_expert_parallel,
+            "fully_sharded": settings.data_parallel_size > 1,
+            "dtype": self.dtype,
+            "implementation": settings.implementation,
+        }
+        model = outline(self.config, **self._options)
+        self.layout = model.layout
+        self._structure = jax.tree.structure(model)
+        self.shapes = _weights(model)
+        self.num_parameters = sum(shape.size for shape in self.shapes.values())
+
+    @property
+    def mesh(self) -> Any:
+        return self.layout.mesh
+
+    @functools.cached_property
+    def identity(self) -> dict[str, Any]:
+        """What tells this model from another, as JSON, even after its folder has moved."""
+        if self.from_scratch:
+            weights = "random weights"
+        elif Path(self._name).is_dir():
+            weights = f"weights with the digest {_digest(self.folder)}"
+        else:
+            weights = "@".join(filter(None, (self._name, self._settings.revision)))
+        return {"name": weights, "config": json.loads(json.dumps(dataclasses.asdict(self.config)))}
+
+    @property
+    def eos_id(self) -> int | None:
+        """The token that ends a text."""
+        if self.tokenizer and self.tokenizer.eos_token_id is not None:
+            return self.tokenizer.eos_token_id
+        return next(iter(checkpoint.eos_token_ids(self.folder)), None)
+
+    def model(self, weights: Weights) -> Decoder:
+        """The model that holds these arrays."""
+        return jax.tree.unflatten(self._structure, [weights[path] for path in self.shapes])
+
+    def first_weights(self, progress: Progress) -> Weights:
+        """The checkpoint's weights, or random ones."""
+        if self.from_scratch:
+            return _weights(
+                Decoder(self.config, rngs=nnx.Rngs(self._settings.seed), **self._options)
+            )
+        return _weights(
+            checkpoint.load(
+                self._name,
+                revision=self._settings.revision,
+                progress=lambda done, total: progress("load", done, total),
+                download_progress=lambda done, total: progress("download", done, total),
+                **self._options,
+            )
+        )
+
+    @contextlib.contextmanager
+    def source(self, taught: Collection[int] = ()) -> Iterator[str]:
+        """A folder with the model's config and the tokenizer that was used.
+
+        Its configs end an answer at the tokens that were `taught` to, as well as at their own.
+        """
+        stated = checkpoint.eos_token_ids(self.folder)
+        tokenizer, own = self.folder, list(stated)
+        if self._settings.tokenizer is not None:
+            assert self.tokenizer is not None
+            tokenizer = checkpoint.resolve(self._settings.tokenizer, weights=False)
+            # Under another tokenizer, the config's EOS may be an ordinary token.
+            own = [i for i in stated if not self.tokenizer.decode(i, skip_special_tokens=True)]
+        elif set(taught) <= set(stated):
+            yield str(self.folder)
+            return
+        ends = [i for i in dict.fromkeys([self.eos_id, *own, *sorted(taught)]) if i is not None]
+        files = {path.name: path for path in tokenizer.iterdir()}
+        with tempfile.TemporaryDirectory() as folder:
+            for name in files.keys() - {CONFIG, GENERATION_CONFIG}:
+                os.symlink(files[name].resolve(), Path(folder, name))
+            for name in (CONFIG, GENERATION_CONFIG):
+                path = self.folder / name
+                values = json.loads(path.read_bytes()) if path.exists() else {}
+                values["eos_token_id"] = ends[0] if len(ends) == 1 else ends or None
+                Path(folder, name).write_text(json.dumps(values, indent=2) + "\n")
+            yield folder
+
+
+def _weights(model: Decoder) -> Weights:
+    return {
+        jax.tree_util.keystr(path, simple=True, separator=".").removesuffix(".value"): leaf
+        for path, leaf in jax.tree.leaves_with_path(model)
+    }
+
+
+def _digest(folder: Path) -> str:
+    """Of the start of each tensor, which tells two tunings of one model apart."""
+    digest = hashlib.sha256()
+    for _, tensor in sorted(find_tensors(folder).items()):
+        if tensor.dtype in FLOATS:
+            digest.update(tensor.map()[:256].tobytes())
+    return digest.hexdigest()[:16]
+
+
+def _choose_dtype(dtype: str, folder: Path) -> jnp.dtype:
+    """float16 would need loss scaling, so such a checkpoint trains in bfloat16."""
+    if dtype == "auto":
+        dtype = "float32" if stated_dtype(folder).endswith("float32") else "bfloat16"
+    if dtype not in ("bfloat16", "float32"):
+        raise ValueError(f"--dtype must be bfloat16, float32 or auto for training, got {dtype!r}")
+    return jnp.dtype(dtype)
+
+
+def _lacks_weights(folder: Path) -> bool:
+    """Whether this is a local folder with no trace of weights, not even of ones we cannot read."""
+    return folder.is_dir() and not any(
+        WEIGHT_SUFFIXES.intersection(path.suffixes) for path in folder.iterdir()
+    )
