@@ -22,7 +22,7 @@ SETTINGS = {
 
 def losses(llm: mojax.LLM, text: str, sequences: int, length: int) -> np.ndarray:
     """The loss of each token but the first, in `sequences` evenly spaced excerpts of the text."""
-    tokens = llm.get_tokenizer().encode(text)
+    tokens = llm.get_tokenizer().encode(text, verbose=False)
     if len(tokens) < sequences * length:
         raise SystemExit(f"the text has {len(tokens)} tokens, not {sequences} x {length}")
     starts = np.linspace(0, len(tokens) - length, sequences).astype(int)

@@ -14,10 +14,11 @@ def chat(
     sampling.params({})  # a bad flag does not wait for the model
 
     from mojax import LLM
+    from mojax.text.prompts import need_tokenizer
 
     with Progress() as progress:
         llm = LLM(model, progress=progress, **engine.given())
-    if not llm.get_tokenizer().chat_template:
+    if not need_tokenizer(llm.engine.tokenizer, "a chat").has_chat_template:
         raise ValueError(f"{model} has no chat template: use `mojax generate`")
     params = sampling.params(llm.sampling_defaults)
 

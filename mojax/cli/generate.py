@@ -44,13 +44,15 @@ def generate(
         raise ValueError("the prompt is empty")
 
     from mojax import LLM
+    from mojax.text.prompts import need_tokenizer
 
     with Progress() as progress:
         llm = LLM(model, progress=progress, **engine.given())
         params = sampling.params(llm.sampling_defaults, **more)
         messages = [] if system is None else [{"role": "system", "content": system}]
         messages.append({"role": "user", "content": prompt})
-        as_chat = not raw and (system is not None or llm.get_tokenizer().chat_template)
+        tokenizer = need_tokenizer(llm.engine.tokenizer, "a text prompt")
+        as_chat = not raw and (system is not None or tokenizer.has_chat_template)
         if not as_json:
             print_answer(llm, messages if as_chat else prompt, params, progress)
             return

@@ -205,7 +205,8 @@ class Chat:
             role = ROLES.get(message["role"], message["role"])
             parts = self._cuts.split(message["content"], _MOST_CUTS)
             for i in range(0, len(parts), 2):
-                is_thought = role == "assistant" and i < len(parts) - 1
+                is_open = i < len(parts) - 1 or (i > 0 and "/" not in parts[i - 1])
+                is_thought = role == "assistant" and is_open  # which may have been cut short
                 parts[i] = tag(parts[i], index, "content", is_thought)
             if role not in ("user", *_TRUSTED) and not message["content"].strip():
                 parts = [tag("_", index, "content")]  # an empty result is news too

@@ -180,6 +180,8 @@ def test_earlier_thoughts_may_be_dropped(tmp_path):
     write_tokenizer(tmp_path, chat_template=CUTS_THOUGHTS)
     messages = [turn("assistant", "<think>a</think>b", reasoning_content="c"), *HI]
     assert render(tmp_path, messages) == "<s>assistant: b</s>user: hi</s>"
+    write_tokenizer(tmp_path, chat_template=each_turn("{{ message.content.split('<think>')[0] }}"))
+    assert render(tmp_path, [turn("assistant", "<think>a"), *HI]).endswith(": </s>user: hi</s>")
     aside = (
         "{{ message.content if loop.last }}"
         "{{ message.tool_calls[0].function.arguments | join if message.tool_calls }}"
