@@ -12,6 +12,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
+from .compat import inline_ptx, tiled_layout
 from .dispatch import target_device
 
 type Ref = Any  # Pallas has no public type for a reference with transforms
@@ -20,6 +21,12 @@ LOG2_E = math.log2(math.e)
 WARPGROUP = 128  # threads
 # Vectors with an entry for each row, and for each column, of a product of the tensor cores.
 PER_ROW, PER_COLUMN = (plgpu.Layout.WGMMA.reduce(axis) for axis in (1, 0))
+# Releases this block's shared memory to the cluster, and acquires the others'. Pallas's cluster
+# barrier does both only within a block, and a release of all memory would wait for global stores.
+_CLUSTER_SYNC = (
+    "fence.release.sync_restrict::shared::cta.cluster; "
+    "barrier.cluster.arrive.relaxed; barrier.cluster.wait.acquire;"
+)
 
 
 def launch(body: Callable[..., None], name: str, *, interpret: bool, **options: Any) -> Any:
@@ -29,10 +36,10 @@ def launch(body: Callable[..., None], name: str, *, interpret: bool, **options: 
     """
 
     def dependent_body(*refs: Ref) -> None:
-        # Where the runtime allows it, the next kernel sets itself up while this one runs.
-        # In the other order, later kernels would crowd in too.
+        # The wait makes this a dependent launch, set up while the kernel before it ends.
+        # Never signal dependents any earlier than the exit does: the next kernel may be XLA's,
+        # which reads its inputs with loads that its own wait does not hold back.
         plgpu.griddepcontrol_wait()
-        plgpu.griddepcontrol_launch_dependents()
         body(*refs)
 
     kernel = plgpu.kernel(
@@ -84,11 +91,8 @@ def drain(used: jax.Array, stages: int, *frees: Ref) -> None:
 
 
 def store(ref: Ref, value: jax.Array) -> None:
-    """`ref[...] = value` for small or scattered values, which JAX 0.12 refuses as too slow."""
-    if hasattr(plgpu, "store"):
-        plgpu.store(ref, value, optimized=False)
-    else:
-        ref[...] = value
+    """`ref[...] = value` for small or scattered values, which Mosaic refuses as too slow."""
+    plgpu.store(ref, value, optimized=False)
 
 
 def store_transposed(ref: Ref, value: jax.Array, *, swizzled: bool = False) -> None:
@@ -126,13 +130,7 @@ def _tiled(tiles: list[tuple[int, ...]], warps: list[Any], lanes: list[Any]) -> 
         used = tuple(index for index, size in pairs if size > 1)
         return (plgpu.Replicated(copies), *used) if copies > 1 else used
 
-    layout: Any = plgpu.Layout.TILED(
-        plgpu.Tiling(tuple(tiles)), dims(warps, 4), dims(lanes, 32), -1, _check_canonical=False
-    )
-    canonical = layout.to_mgpu().canonicalize()
-    return plgpu.Layout.TILED(
-        canonical.tiling, canonical.warp_dims, canonical.lane_dims, canonical.vector_dim
-    )
+    return tiled_layout(tuple(tiles), dims(warps, 4), dims(lanes, 32))
 
 
 def warp_layout(size: int) -> Any:
@@ -195,8 +193,9 @@ class Exchange:
     """Lets the blocks of a cluster, along its axis "split", read each other's partial results.
 
     Each writes `mine`, calls `sync`, reads `of(block)`, and calls `sync` again so that none leaves
-    while it is being read. The results lie in the blocks' shared memory; the interpreter cannot
-    read another block's, so there they lie in an extra output.
+    while it is being read. No place is written twice, and a block has one warpgroup. The results
+    lie in shared memory; the interpreter cannot read another block's, so there they lie in an
+    extra output.
     """
 
     buffer: Ref
@@ -209,9 +208,8 @@ class Exchange:
         shape: tuple[int, ...], clusters: int, blocks: int, interpret: bool
     ) -> tuple[list[Any], list[Any]]:
         """The outputs to put last and the scratch to put first: a buffer, then a barrier."""
-        barrier = (
-            plgpu.ClusterBarrier(collective_axes=("split",)) if blocks > 1 else plgpu.Barrier()
-        )
+        is_shared = interpret and blocks > 1
+        barrier = plgpu.ClusterBarrier(collective_axes=("split",)) if is_shared else plgpu.Barrier()
         if interpret:
             return [jax.ShapeDtypeStruct((clusters, blocks, *shape), jnp.float32)], [barrier]
         return [], [plgpu.SMEM(shape, jnp.float32), barrier]
@@ -239,8 +237,13 @@ class Exchange:
         return sum(parts[1:], parts[0])
 
     def sync(self) -> None:
-        if self.blocks > 1:
-            # The fence ends in a barrier of the block: a few threads then arrive for all of it.
-            plgpu.commit_smem()
+        """Wait for all blocks, and see what each has written to `mine`."""
+        if self.blocks > 1 and self.interpret:
             plgpu.barrier_arrive(self.barrier)
             plgpu.barrier_wait(self.barrier)
+        elif self.blocks > 1:
+            plgpu.inline_mgpu()(_sync_cluster)()
+
+
+def _sync_cluster(_: Any) -> None:
+    inline_ptx(_CLUSTER_SYNC, convergent=True)

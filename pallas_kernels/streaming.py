@@ -8,11 +8,9 @@ instruction that it has just emitted is replaced by one that has it.
 import re
 from typing import Any
 
-from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import nvvm
 
+from .compat import ir
 from .mosaic import Ref
 
 _EVICT_FIRST = 0x12F0 << 48  # the policy, as CUTLASS encodes it
@@ -30,15 +28,6 @@ def _add_policy(_: Any) -> None:
     """A copy in a form that is not known here stays as it is, which only costs time."""
     emitted: Any = ir.InsertionPoint.current.block.operations
     for op in (emitted[i] for i in reversed(range(len(emitted)))):
-        if op.name == "nvvm.cp.async.bulk.tensor.shared.cluster.global":  # JAX 0.11
-            with ir.InsertionPoint(op):
-                nvvm.cp_async_bulk_tensor_shared_cluster_global(
-                    op.dstMem, op.tmaDescriptor, op.coordinates, op.mbar, [],
-                    l2_cache_hint=mgpu.c(_EVICT_FIRST, ir.IntegerType.get_signless(64)),
-                    predicate=op.predicate,
-                )  # fmt: skip
-            op.erase()
-            return
         if op.name == "llvm.inline_asm" and _COPY.search(op.asm_string.value):
             ptx = _COPY.sub(rf"\1.L2::cache_hint\2, {_EVICT_FIRST:#x};", op.asm_string.value)
             op.asm_string = ir.StringAttr.get(ptx)

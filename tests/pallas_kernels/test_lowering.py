@@ -141,7 +141,15 @@ def test_lowers_and_no_select_loses_its_sign(name, monkeypatch):
     monkeypatch.setattr(FragmentedArray, "select", checked_select)
     operation, *arrays = (CASES | SLOW_CASES)[name]
     traced = jax.jit(partial(operation, implementation="mosaic")).trace(*arrays)
-    assert "mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()
+    text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    calls = [line for line in text.splitlines() if "@mosaic_gpu" in line]
+    assert calls
+    for call in calls:
+        # XLA's fusions may read their inputs as soon as the kernel before them signals.
+        assert "griddepcontrol.wait" in call and "launch_dependents" not in call
+        if "mapa" in call:  # it reads another block's shared memory
+            assert "fence.release.sync_restrict::shared::cta.cluster" in call
+            assert "barrier.cluster.wait.acquire" in call
 
 
 def test_mosaic_never_falls_back():
@@ -172,8 +180,8 @@ def test_only_the_copy_that_asks_leaves_l2_first(once):
 
     def collect(_):
         for op in ir.InsertionPoint.current.block.operations:
-            if "cp.async.bulk.tensor" in str(op):  # NVVM's operation, or PTX
-                hinted.append(getattr(op, "l2CacheHint", None) is not None or "L2::" in str(op))
+            if "cp.async.bulk.tensor" in str(op):
+                hinted.append("L2::" in str(op))
 
     def body(x, out, stages, ready):
         copy_in(x, stages.at[0], ready, once=False)
