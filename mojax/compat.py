@@ -1,12 +1,19 @@
-"""Process-wide JAX settings that an engine needs. Whatever the user has set is left alone."""
+"""Every private name of JAX that mojax uses, and its process-wide settings.
 
+Whatever the user has set is left alone.
+"""
+
+import contextlib
+import functools
 import logging
+import math
 import os
+import stat
 from pathlib import Path
 
 import jax
 import psutil
-from jax._src import xla_bridge
+from jax._src import config, xla_bridge
 from jax.experimental.compilation_cache import compilation_cache
 
 from mojax.models.checkpoint.memory import JAX_PINNED_LIMIT_GIB, PINNED_VARIABLE
@@ -48,12 +55,39 @@ def pool_share() -> float:
     return float(values[0]) if values else _JAX_POOL_SHARE
 
 
-def _use_compilation_cache() -> None:
+def without_caching() -> contextlib.AbstractContextManager[None]:
+    """Keep what this thread compiles out of JAX's persistent cache."""
+    return config.persistent_cache_min_compile_time_secs(math.inf)
+
+
+def is_private(status: os.stat_result) -> bool:
+    """Whether only this user can have written a file, or into a folder."""
+    return status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+
+
+def make_private(folder: Path) -> bool:
+    """Make a folder for compiled programs, which are code. False if it cannot be trusted."""
     try:
-        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "mojax", "xla")
-        folder.mkdir(parents=True, exist_ok=True)
-    except (OSError, RuntimeError) as error:
-        logger.warning("Compiled programs will not be kept between runs: %s", error)
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+        status = folder.stat()
+        if status.st_uid == os.geteuid() and not status.st_mode & stat.S_IWOTH:
+            folder.chmod(0o700)  # a umask of 002 is common, where each user has a group
+        if not is_private(folder.stat()):
+            raise PermissionError(f"another user owns {folder}, or anyone may write to it")
+    except OSError as error:
+        _warn_once(str(error))
+        return False
+    return True
+
+
+@functools.cache
+def _warn_once(reason: str) -> None:
+    logger.warning("Compiled programs will not be kept between runs: %s", reason)
+
+
+def _use_compilation_cache() -> None:
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    if not (os.path.isabs(home) and make_private(folder := Path(home, "mojax", "xla"))):
         return
     compilation_cache.set_cache_dir(str(folder))
     # JAX decides whether there is a cache at its first compilation, which may be in the past.

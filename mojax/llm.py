@@ -12,11 +12,12 @@ from typing import Any
 
 import jax
 
-from mojax import loading
-from mojax.engine import backend, interrupts, sizing
+from mojax import compat, loading
+from mojax.engine import interrupts, sizing
+from mojax.engine.compile import Progress
 from mojax.engine.engine import Engine
 from mojax.engine.request import Request
-from mojax.engine.runner import CLOSED, Progress
+from mojax.engine.runner import CLOSED
 from mojax.engine.weights import are_deleted
 from mojax.models import Decoder, checkpoint, hosts
 from mojax.options import EngineOptions
@@ -61,7 +62,7 @@ class LLM:
             options = EngineOptions(**given)
             if progress is not None and not callable(progress):
                 raise ValueError(f"progress must be a function or None, not {progress!r}")
-            backend.prepare(options.gpu_memory_utilization)
+            compat.prepare(options.gpu_memory_utilization)
             folder, config = loading.inspect_model(model, options)
             tokenizer = None
             if not options.skip_tokenizer_init:
@@ -295,7 +296,7 @@ LLM.__signature__ = _signature()  # type: ignore[attr-defined]
 
 
 def _spans_hosts(model: object, data_parallel_size: object) -> bool:
-    """Whether other processes are making the same engine. It must not start JAX's backend."""
+    """Whether other processes are making the same engine. It must not start JAX's compat."""
     if isinstance(model, Decoder):
         return hosts.are_several(model.layout.mesh)
     return data_parallel_size not in (None, 1) and jax.distributed.is_initialized()

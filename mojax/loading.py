@@ -10,7 +10,8 @@ from typing import Any, Literal
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from mojax.engine import backend, sizing
+from mojax import compat
+from mojax.engine import sizing
 from mojax.models import Config, Decoder, checkpoint, hosts
 from mojax.models.checkpoint.memory import (
     Budget,
@@ -58,7 +59,7 @@ def load(
     With `load_format="dummy"` only config.json is read, and the weights are random.
     `progress` is called with the bytes loaded and the total.
     """
-    backend.prepare()
+    compat.prepare()
     return checkpoint.load(
         name_or_folder,
         mesh=mesh,
@@ -78,12 +79,12 @@ def inspect_model(model: object, options: EngineOptions) -> tuple[Folder | None,
     """A model's folder and config. It refuses options that do not fit, and reads no weights."""
     folder: Folder | None
     if isinstance(model, Decoder):
-        backend.check_can_run(model.implementation)
+        compat.check_can_run(model.implementation)
         _check_agrees(model, **options.for_loading())
         _check_layout_agrees(options, model)
         folder, config, dtype = model.source, model.config, model.dtype
     elif isinstance(model, str | os.PathLike):
-        backend.check_can_run(options.implementation)
+        compat.check_can_run(options.implementation)
         folder = checkpoint.resolve(model, revision=options.revision, weights=False)
         config = checkpoint.read_config(folder)
         dtype = checkpoint.choose_dtype(options.dtype, folder)
@@ -155,10 +156,10 @@ class EngineBudget(Budget):
         larger = {"gpu_memory_utilization": share} if options.gpu_memory_utilization < share else {}
         if larger and (found := advice(larger)):
             yield found
-        elif (growth := share / backend.pool_share()) > 1:
+        elif (growth := share / compat.pool_share()) > 1:
             found = advice(larger, Foreseen(device, growth=growth))
             if found is not None:
-                pool = f"{backend.POOL_VARIABLE}={share} set before JAX starts"
+                pool = f"{compat.POOL_VARIABLE}={share} set before JAX starts"
                 yield f"{found} and {pool}" if found else pool
         yield from itertools.islice(filter(None, map(advice, self._shorter())), 1)
         for name, value in ("max_num_batched_tokens", _SMALL_STEP), ("kv_cache_dtype", "fp8"):

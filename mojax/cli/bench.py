@@ -192,14 +192,14 @@ def _bench_kernels(
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # torch shares the card
     import jax
 
+    from mojax import compat
     from mojax.bench import kernels
     from mojax.bench.ceilings import ceilings
-    from mojax.engine import backend
 
     peers = [] if peers == ["none"] else peers or list(kernels.PEERS)
     check_names("operation", operations, kernels.OPERATIONS)
     check_names("peer", peers, kernels.PEERS)
-    backend.prepare(memory_share=0)  # the compilation cache, and no more than JAX's usual pool
+    compat.prepare(memory_share=0)  # the compilation cache, and no more than JAX's usual pool
     setup = {
         "gpu": jax.devices()[0].device_kind,
         "ceilings": vars(ceilings("bfloat16", roomy=True)),

@@ -87,7 +87,7 @@ def versions(*packages: str) -> dict[str, str]:
 def describe(device: "jax.Device") -> str:
     import psutil
 
-    from mojax.engine.backend import pool_share
+    from mojax.compat import pool_share
 
     facts = [device.device_kind]
     if capability := getattr(device, "compute_capability", None):

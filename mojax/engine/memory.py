@@ -10,7 +10,8 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from mojax.engine import backend, sampling
+from mojax import compat
+from mojax.engine import sampling
 from mojax.engine.batch import SCORED_ROWS
 from mojax.engine.limits import Limits
 from mojax.models import Decoder, hosts
@@ -148,8 +149,8 @@ def describe_pool(device: jax.Device) -> str:
     if not pool:
         return f"the machine has {_gb(_host_bytes())} of memory"
     return (
-        f"JAX's memory pool is {_gb(pool['bytes_limit'])}, {backend.pool_share():.0%} of the card "
-        f"(set {backend.POOL_VARIABLE} before JAX starts to change it)"
+        f"JAX's memory pool is {_gb(pool['bytes_limit'])}, {compat.pool_share():.0%} of the card "
+        f"(set {compat.POOL_VARIABLE} before JAX starts to change it)"
     )
 
 
@@ -160,7 +161,7 @@ def _room(model: Decoder, limits: Limits, device: jax.Device, share: float) -> t
     working = working_bytes(model, limits) + total_bytes(sampler) + SLACK_BYTES
     jax.block_until_ready(model)  # so that the loader's temporary arrays are gone
     if pool := _pool(device):
-        allowed = int(share * pool["bytes_limit"] / backend.pool_share())
+        allowed = int(share * pool["bytes_limit"] / compat.pool_share())
         total, used = min(allowed, pool["bytes_limit"]), pool["bytes_in_use"]
         source = f"gpu_memory_utilization={share} allows {_gb(allowed)}, {describe_pool(device)}"
     else:

@@ -2,35 +2,27 @@
 
 import contextlib
 import logging
-import os
 import traceback
-from collections.abc import Callable, Collection, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, as_completed
-from functools import partial
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from mojax.engine import interrupts, kernels, lowering, memory, sampling
+from mojax.engine import memory, sampling
 from mojax.engine.batch import SCORED_ROWS, Plan
-from mojax.engine.compiler import compiler_options
+from mojax.engine.compile import Executables, Progress
 from mojax.engine.experts import Experts
 from mojax.engine.limits import Limits
 from mojax.engine.step import Programs
-from mojax.engine.store import Store
 from mojax.engine.weights import DELETED, are_deleted
 from mojax.models import Decoder, hosts
 from mojax.models.hosts import without_users_mesh
 from mojax.params import SamplingParams
-from pallas_kernels import dispatch
 
 logger = logging.getLogger("mojax")
 
 CLOSED = "this LLM has been closed"
-
-Progress = Callable[[str, int, int], None]
-_Key = tuple[str, *tuple[int, ...]]  # a method of `Programs`, and its arguments
 
 
 class Runner:
@@ -49,11 +41,10 @@ class Runner:
         self.limits = limits
         self.vocab_size = model.config.vocab_size
         self.device = device
-        self._progress = progress or (lambda stage, done, total: None)
         self._programs = Programs(model, limits, device)
         layout = model.layout
         self._devices = layout.mesh.local_devices if layout.mesh else [device]
-        self._store = Store(model, limits, device, compiler_options(device, layout))
+        self._compiled = Executables(self._programs, model, limits, device, progress)
         self.experts = Experts(
             layers=sum(layer.moe is not None for layer in model.layers),
             count=model.config.num_experts,
@@ -65,7 +56,6 @@ class Runner:
         self._is_shared = hosts.are_several(layout.mesh)
         self._is_asleep = self._is_closed = False
         self._working_bytes = memory.working_bytes(model, limits)
-        self._compiled: dict[_Key, jax.stages.Compiled] = {}
         with hosts.agreeing("cache sizes", self._is_shared):
             self._allocate()
 
@@ -85,14 +75,15 @@ class Runner:
 
     def executable(self, bucket: int) -> jax.stages.Compiled:
         """A bucket's compiled step."""
-        return self._get("step", bucket)
+        return self._compiled["step", bucket]
 
     def warmup(self) -> None:
         """Compile all that any request can need."""
         buckets = self.limits.buckets
         # The slowest to compile go first. The smallest bucket's loop puts it above the next one.
         steps = [("step", bucket) for bucket in (*reversed(buckets[2:]), *buckets[:2])]
-        self._compile([*steps, ("score",), *(("take_rows", bucket) for bucket in buckets)])
+        scoring = ("score",), *(("take_rows", bucket) for bucket in buckets)
+        self._compiled.compile([*steps, *scoring])
         if not self._is_asleep:
             no_slot = self.limits.replicas * self.limits.max_num_seqs  # so it writes nothing
             self.install(no_slot, [0], SamplingParams(), [])
@@ -173,8 +164,8 @@ class Runner:
         padded = np.zeros(SCORED_ROWS, np.int32)
         padded[: len(tokens)] = tokens
         rows = np.arange(first_row, first_row + SCORED_ROWS, dtype=np.int32)
-        taken = self._get("take_rows", len(hidden) // self.limits.replicas)(hidden, rows)
-        result = self._get("score")(self._weights, taken, padded)
+        taken = self._compiled["take_rows", len(hidden) // self.limits.replicas](hidden, rows)
+        result = self._compiled["score",](self._weights, taken, padded)
         result.copy_to_host_async()
         return result
 
@@ -209,55 +200,3 @@ class Runner:
             state = jax.block_until_ready(programs.new_state(programs.structure.shapes, rows))
         places = jax.tree.map(lambda shape: shape.sharding, (programs.pages, programs.state))
         self._pages, self._state = jax.device_put(state, places)
-
-    def _get(self, *key: Any) -> jax.stages.Compiled:
-        if key not in self._compiled:
-            self._compile([key])
-        return self._compiled[key]
-
-    @interrupts.allowed()
-    @without_users_mesh()
-    def _compile(self, keys: list[_Key]) -> None:
-        """Lower in turn, since that is Python; load and compile in threads, since they are not."""
-        keys = [key for key in keys if key not in self._compiled]
-        if not keys:
-            return
-        self._progress("compile", 0, len(keys))
-        pool = ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="mojax-compile")
-        kernel_pool = ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="mojax-kernel")
-        paths = {key: self._store.path(key) for key in keys}
-        unsaved: dict[_Key, Future] = {}
-        try:
-            futures: dict[_Key, Future] = {
-                key: pool.submit(self._store.load, paths[key]) for key in keys
-            }
-            with lowering.without_collection():
-                for key in keys:
-                    if futures[key].result() is None:
-                        (lowered, choices), path = self._lower(key), paths[key]
-                        # Without a path, JAX's cache may have the program, kernels and all.
-                        for kernel in kernels.find(lowered) if path else ():
-                            kernel_pool.submit(kernels.precompile, kernel, self.device)
-                        futures[key] = pool.submit(self._store.compile, lowered, choices, path)
-                        unsaved[key] = futures[key]
-            key_of = {future: key for key, future in futures.items()}
-            for done, future in enumerate(as_completed(key_of), 1):
-                program, key = future.result(), key_of[future]
-                if unsaved.pop(key, None):  # saving holds the GIL: a thread would stall lowering
-                    self._store.save(program, paths[key])
-                self._progress("compile", done, len(keys))
-            for key in keys:
-                self._compiled[key], choices = futures[key].result()
-                for choice in choices:
-                    dispatch.report(choice)
-        finally:
-            for each in pool, kernel_pool:
-                each.shutdown(wait=False, cancel_futures=True)
-            for key, future in unsaved.items():  # after Ctrl-C or a failure, keep what is ready
-                if future.done() and not future.cancelled() and not future.exception():
-                    self._store.save(future.result(), paths[key])
-
-    def _lower(self, key: _Key) -> tuple[jax.stages.Lowered, list[dispatch.Choice]]:
-        # Kernels are chosen for the default device.
-        with jax.default_device(self.device), dispatch.record_choices() as choices:
-            return lowering.lower(partial(getattr(self._programs, key[0]), *key[1:])), choices

@@ -6,8 +6,9 @@ import jax
 from jax.typing import DTypeLike
 
 from mojax.engine import memory
+from mojax.engine.compile import Progress
 from mojax.engine.limits import CPU_LADDER, GPU_STEPS, Limits
-from mojax.engine.runner import Progress, Runner
+from mojax.engine.runner import Runner
 from mojax.models import Config, Decoder, hosts
 from mojax.models.attention import cache_dtype
 from mojax.models.offload import on_host

@@ -3,7 +3,7 @@
 import jax
 import psutil
 
-from mojax.engine.backend import POOL_VARIABLE
+from mojax.compat import POOL_VARIABLE
 from mojax.models.checkpoint.memory import PINNED_VARIABLE, pinned_limit, size_text
 from mojax.models.checkpoint.outline import share_bytes
 from mojax.training.blueprint import Blueprint

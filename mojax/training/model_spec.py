@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from mojax.engine import backend
+from mojax import compat
 from mojax.loading import find_tokenizer
 from mojax.models import Decoder, checkpoint
 from mojax.models.checkpoint.metadata import (
@@ -57,7 +57,7 @@ class ModelSpec:
             )
         self.tokenizer = find_tokenizer(settings.tokenizer, self.folder)
 
-        backend.prepare()
+        compat.prepare()
         self._options: dict[str, Any] = {
             "mesh": make_mesh(settings.data_parallel_size, settings.tensor_parallel_size),
             "enable_expert_parallel": settings.enable_expert_parallel,

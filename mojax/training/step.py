@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from mojax.engine.compiler import not_in_flags
+from mojax.engine.compile.xla_options import not_in_flags
 from mojax.training.master import master_weights
 from mojax.training.model_spec import ModelSpec, Weights
 from mojax.training.offloading import offload

@@ -13,7 +13,7 @@ from pathlib import Path
 import jax
 
 import mojax
-from mojax.engine import backend
+from mojax import compat
 from mojax.models.checkpoint.outline import total_bytes
 from mojax.training import memory
 from mojax.training.folder import MODEL, Record, RunFolder
@@ -48,7 +48,7 @@ def train(
     watcher = watcher or Watcher()
     out = out.expanduser()  # as `mojax.save` does; a shell leaves the ~ in --out=~/run
     spec = ModelSpec(model, settings)
-    backend.check_can_run(settings.implementation)
+    compat.check_can_run(settings.implementation)
     in_background = not settings.offload_optimizer and memory.host_can_copy(spec)
     with RunFolder(out, keep=settings.keep_checkpoints, in_background=in_background) as folder:
         settings = settle(settings, spec, folder.saved)

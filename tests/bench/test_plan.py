@@ -15,11 +15,12 @@ import numpy as np
 import pytest
 from jax.sharding import AbstractMesh, PartitionSpec
 
+from mojax import compat
 from mojax.bench.plan import FABRICS, GPUS, Blueprint, Cluster, Workload, compare_layouts
 from mojax.bench.plan.collectives import ALL_TO_ALL
 from mojax.bench.plan.share import Split
 from mojax.bench.plan.timing import busiest
-from mojax.engine import backend, sizing
+from mojax.engine import sizing
 from mojax.engine.step import Programs
 from mojax.models import checkpoint, expert_parallel
 from mojax.models.checkpoint.outline import outline, share_bytes
@@ -190,7 +191,7 @@ def test_the_cache_is_the_one_that_the_engine_would_allocate(
     tensor, data, spread = split
     layout = {"mesh": make_mesh(data, tensor), "enable_expert_parallel": spread}
     model = checkpoint.read_outline(tmp_path, quantization=quantization, **layout)
-    monkeypatch.setenv(backend.POOL_VARIABLE, "0.25")
+    monkeypatch.setenv(compat.POOL_VARIABLE, "0.25")
     stats = {"bytes_limit": GPUS["h100"].memory_bytes // 4, "bytes_in_use": share_bytes(model)}
     card = SimpleNamespace(platform="gpu", memory_stats=lambda: stats)
     assert planned.cache.weights == share_bytes(model)

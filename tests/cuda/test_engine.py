@@ -7,7 +7,7 @@ import pytest
 from mojax.bench.plan import GPUS, Blueprint, Cluster, Workload, compare_layouts
 from mojax.bench.plan.collectives import ALL_TO_ALL
 from mojax.bench.plan.share import Split
-from mojax.engine.compiler import compiler_options
+from mojax.engine.compile.xla_options import compiler_options
 from mojax.engine.limits import Limits
 from mojax.engine.memory import working_bytes
 from mojax.engine.sizing import gpu_batched_tokens, gpu_steps

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import pytest
 from flax import nnx
 
-from mojax.engine import backend, sizing
+from mojax import compat
+from mojax.engine import sizing
 from mojax.models import Decoder, checkpoint
 from mojax.options import EngineOptions
 
@@ -24,7 +25,7 @@ def qwen():
 @pytest.fixture
 def h100(qwen, monkeypatch):
     def card(pool_share=0.92, size=H100_BYTES):
-        monkeypatch.setenv(backend.POOL_VARIABLE, str(pool_share))
+        monkeypatch.setenv(compat.POOL_VARIABLE, str(pool_share))
         used = sum(2 * leaf.size for leaf in jax.tree.leaves(qwen))
         stats = {"bytes_limit": int(pool_share * size), "bytes_in_use": used}
         return SimpleNamespace(platform="gpu", memory_stats=lambda: stats)

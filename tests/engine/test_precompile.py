@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from mojax.engine import kernels
+from mojax.engine.compile import precompile
 from pallas_kernels import softmax
 
 
@@ -20,12 +20,12 @@ def lowered(implementation):
 
 
 def test_the_xla_path_has_no_kernels():
-    assert kernels.find(lowered("xla")) == []
+    assert precompile.find(lowered("xla")) == []
 
 
 @pytest.mark.lowering
 def test_each_kernel_is_found_whole():
-    found = kernels.find(lowered("mosaic"))
+    found = precompile.find(lowered("mosaic"))
     assert len(found) == 2
     for kernel in found:
         assert kernel["kernel_hash"] == hashlib.sha256(kernel["module"]).digest()
@@ -33,16 +33,16 @@ def test_each_kernel_is_found_whole():
 
 @pytest.mark.lowering
 def test_a_kernel_that_cannot_compile_is_left_to_its_program(caplog):
-    kernel, _ = kernels.find(lowered("mosaic"))
+    kernel, _ = precompile.find(lowered("mosaic"))
     with caplog.at_level(logging.DEBUG, "mojax"):
-        kernels.precompile(kernel, jax.devices("cpu")[0])
+        precompile.precompile(kernel, jax.devices("cpu")[0])
     assert "mosaic_gpu_v2" in caplog.text
 
 
 @pytest.mark.gpu
 def test_a_kernel_compiles_alone(caplog):
     """A failure would only be logged, and every cold start be slower."""
-    kernel, _ = kernels.find(lowered("mosaic"))
+    kernel, _ = precompile.find(lowered("mosaic"))
     with caplog.at_level(logging.DEBUG, "mojax"):
-        kernels.precompile(kernel, jax.devices()[0])
+        precompile.precompile(kernel, jax.devices()[0])
     assert [record for record in caplog.records if record.name == "mojax"] == []

@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 import mojax
-from mojax.engine import memory, store
+from mojax.engine import memory
+from mojax.engine.compile import store
 from mojax.engine.limits import Limits
 from mojax.models.checkpoint import read_outline
 from mojax.models.offload import on_host

@@ -8,7 +8,7 @@ import jax
 import pytest
 
 from mojax import SamplingParams
-from mojax.engine.compiler import GPU_COMPILER_OPTIONS
+from mojax.engine.compile.xla_options import GPU_COMPILER_OPTIONS
 from mojax.engine.limits import GPU_STEPS, Limits
 from mojax.engine.step import Programs
 from mojax.models.checkpoint.outline import expert_matrices

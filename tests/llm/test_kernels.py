@@ -52,7 +52,6 @@ def assert_lowers(model, bucket, cache="auto"):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(jax.__version_info__ < (0, 12, 1), reason="the interpreter needs JAX 0.12.1")
 def test_the_interpreted_kernels_agree_with_xla():
     sizes = {"vocab_size": 256, "hidden_size": 128, "num_heads": 2, "num_kv_heads": 1}
     experts = {"num_experts": 8, "experts_per_token": 2, "expert_size": 64}
@@ -67,7 +66,6 @@ def test_the_interpreted_kernels_agree_with_xla():
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(jax.__version_info__ < (0, 12, 1), reason="the interpreter needs JAX 0.12.1")
 @pytest.mark.parametrize(
     ("name", "format", "cache"), [("gpt-oss-20b", "mxfp4", "auto"), ("qwen3-30b-a3b", "fp8", "fp8")]
 )

@@ -2,7 +2,9 @@
 
 import dataclasses
 import os
+import pickle
 import shutil
+import zlib
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
@@ -10,7 +12,7 @@ import jax.numpy as jnp
 import pytest
 from flax import nnx
 
-from mojax.engine import runner, store
+from mojax.engine.compile import executables, store
 from mojax.engine.limits import Limits
 from mojax.engine.step import Programs
 from mojax.models.router import Router
@@ -77,7 +79,7 @@ def test_an_interrupted_warmup_keeps_what_it_has_compiled(folder, monkeypatch):
     def interrupt(self):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(runner, "ThreadPoolExecutor", Waiting)
+    monkeypatch.setattr(executables, "ThreadPoolExecutor", Waiting)
     monkeypatch.setattr(Programs, "score", interrupt)  # it is lowered after the steps
     llm = make_llm(random_model(), max_num_seqs=2, max_num_batched_tokens=8, max_model_len=58)
     with pytest.raises(KeyboardInterrupt):
@@ -163,6 +165,30 @@ def test_nothing_is_stored_without_jaxs_cache():
         assert path_of(model) is None
     finally:
         jax.config.update("jax_enable_compilation_cache", True)
+
+
+@pytest.mark.parametrize("mode", [0o602, 0o620])
+def test_a_program_that_others_could_have_written_is_never_unpickled(folder, mode, caplog):
+    class Planted:
+        def __reduce__(self):
+            return os.mkdir, (folder / "ran",)
+
+    model = random_model()
+    store._write(path := path_of(model), zlib.compress(pickle.dumps(Planted())))
+    assert (path.stat().st_mode & 0o777, folder.stat().st_mode & 0o777) == (0o600, 0o700)
+    path.chmod(mode)
+    assert store.Store(model, LIMITS, jax.devices()[0], None).load(path) is None
+    assert not (folder / "ran").exists() and "another user" in caplog.text
+
+
+def test_a_folder_that_is_not_this_users_alone_is_not_used(folder, monkeypatch):
+    model = random_model()
+    folder.chmod(0o777)
+    assert path_of(model) is None
+    folder.chmod(0o775)
+    assert path_of(model) and folder.stat().st_mode & 0o777 == 0o700
+    monkeypatch.setattr(os, "geteuid", lambda: folder.stat().st_uid + 1)
+    assert path_of(model) is None
 
 
 def test_the_least_recently_used_entries_go(folder, monkeypatch):

@@ -13,7 +13,7 @@ from flax import nnx
 
 from mojax import LLM, SamplingParams
 from mojax.engine import memory, sampling
-from mojax.engine.compiler import compiler_options
+from mojax.engine.compile.xla_options import compiler_options
 from mojax.engine.limits import Limits
 from mojax.engine.runner import Runner
 from mojax.engine.step import Programs

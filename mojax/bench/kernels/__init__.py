@@ -14,7 +14,7 @@ from mojax.bench.ceilings import ceilings
 from mojax.bench.definitions import Record, check_names
 from mojax.bench.kernels.cases import CPU_SIZES, OPERATIONS, Case, Sizes
 from mojax.bench.kernels.programs import Program, sampler
-from mojax.engine.compiler import GRAPH_OPTIONS
+from mojax.engine.compile.xla_options import GRAPH_OPTIONS
 from pallas_kernels import Implementation
 from pallas_kernels.dispatch import record_choices
 

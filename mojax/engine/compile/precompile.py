@@ -5,13 +5,13 @@ But the process keeps every kernel by its hash, whichever program brought it.
 """
 
 import logging
-import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax._src.config import persistent_cache_min_compile_time_secs
 from jax.extend.mlir import ir
+
+from mojax import compat
 
 logger = logging.getLogger("mojax")
 
@@ -49,7 +49,7 @@ def precompile(kernel: Kernel, device: jax.Device) -> None:
     array = jax.ShapeDtypeStruct((1,), jnp.int32, sharding=where)
     call = jax.ffi.ffi_call(_TARGET, array)
     try:
-        with persistent_cache_min_compile_time_secs(math.inf):  # no copy in JAX's cache
+        with compat.without_caching():
             jax.jit(lambda x: call(x, **kernel)).lower(array).compile()
     except Exception as error:
         logger.debug("A kernel is left for its program to compile: %r", error)

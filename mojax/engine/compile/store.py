@@ -8,7 +8,6 @@ import dataclasses
 import hashlib
 import inspect
 import logging
-import math
 import os
 import pickle
 import uuid
@@ -20,11 +19,10 @@ import flax
 import jax
 import jaxlib
 from flax import nnx
-from jax._src.config import persistent_cache_min_compile_time_secs
 from jax.experimental import serialize_executable
 
 import pallas_kernels
-from mojax import models
+from mojax import compat, models
 from mojax.engine.limits import Limits
 from mojax.models import hosts
 from mojax.models.offload import on_host
@@ -38,7 +36,7 @@ MAX_BYTES = 2 << 30
 PLATFORMS = ("gpu",)  # a CPU's programs depend on its instruction set, which the key lacks
 
 _MODELS = Path(models.__file__).resolve().parent
-_SOURCES = (Path(__file__).parents[1], _MODELS, Path(pallas_kernels.__file__).parent)
+_SOURCES = (Path(__file__).parents[2], _MODELS, Path(pallas_kernels.__file__).parent)
 
 
 class Program(NamedTuple):
@@ -80,17 +78,19 @@ class Store:
         # After an edit, there is no telling whether the old code or the new is running.
         if not enabled or self._engine is None or _hash_sources() != _IMPORTED_SOURCES:
             return None
+        if not compat.make_private(folder := Path(folder, "mojax-programs")):
+            return None
         config = sorted(jax.config.values.items())
         settings = config, os.environ.get("XLA_FLAGS"), jax.sharding.get_abstract_mesh()
         key = repr((FORMAT, _IMPORTED_SOURCES, self._engine, settings, program))
-        return Path(folder, "mojax-programs", hashlib.sha256(key.encode()).hexdigest())
+        return folder / hashlib.sha256(key.encode()).hexdigest()
 
     def load(self, path: Path | None) -> Program | None:
         """The program at `path`, unless it is missing or damaged."""
         if path is None or not os.path.exists(path):
             return None
         try:
-            entry = zlib.decompress(path.read_bytes())  # zlib has a checksum
+            entry = zlib.decompress(_read(path))  # zlib has a checksum
             (code, inputs, outputs), choices = pickle.loads(entry)
             compiled = serialize_executable.deserialize_and_load(
                 code, inputs, outputs, self._device.client, [self._device]
@@ -108,7 +108,7 @@ class Store:
         """Compile a program. JAX's cache keeps it only if it has no `path` to be saved at."""
         if path is None and self._may_cache:
             return Program(lowered.compile(self._options), choices)
-        with persistent_cache_min_compile_time_secs(math.inf):  # no copy in JAX's cache
+        with compat.without_caching():
             return Program(lowered.compile(self._options), choices)
 
     def save(self, program: Program, path: Path | None) -> None:
@@ -123,11 +123,19 @@ class Store:
             logger.warning("A compiled program cannot be kept in %s: %r", path.parent, error)
 
 
+def _read(path: Path) -> bytes:
+    """Loading a program runs its code. The open file is checked, as its path could be swapped."""
+    with path.open("rb") as file:
+        if not compat.is_private(os.fstat(file.fileno())):
+            raise PermissionError("another user owns it, or may write to it")
+        return file.read()
+
+
 def _write(path: Path, data: bytes) -> None:
     """Write atomically, then delete the least recently used files beyond `MAX_BYTES`."""
-    path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_suffix(f".{uuid.uuid4().hex}")
     try:
+        partial.touch(0o600, exist_ok=False)
         partial.write_bytes(data)
         partial.replace(path)
     finally:

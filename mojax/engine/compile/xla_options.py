@@ -26,12 +26,12 @@ GPU_COMPILER_OPTIONS = GRAPH_OPTIONS | {
     # Once the weights and the cache pass 80% of the card, XLA would repeat kernels in every layer,
     # to save memory that the engine has already set aside.
     "xla_disable_hlo_passes": "cublas-pad-for-gemms,rematerialization",
-    # To save such memory too, JAX 0.12 would fetch offloaded experts only when nothing computes.
+    # To save such memory too, XLA would fetch offloaded experts only when nothing computes.
     "xla_gpu_experimental_scheduler_memory_fencing_threshold_bytes": -1,
 }
 
-# From JAX 0.12 on, XLA's own kernels, such as the ragged all-to-all, are a kind apart from NCCL's.
-_COLLECTIVES = ",COLLECTIVES" + (",COLLECTIVES_KERNEL" if jax.__version_info__ >= (0, 12) else "")
+# XLA's own kernels, such as the ragged all-to-all, are a kind apart from NCCL's.
+_COLLECTIVES = ",COLLECTIVES,COLLECTIVES_KERNEL"
 _MULTI_GPU_OPTIONS = {
     # Each collective that is left out ends a CUDA graph.
     _COMMAND_BUFFER: GRAPH_OPTIONS[_COMMAND_BUFFER] + _COLLECTIVES,

@@ -10,8 +10,8 @@ import jax
 import pytest
 
 from mojax import LLM
+from mojax.compat import POOL_VARIABLE
 from mojax.engine import sizing
-from mojax.engine.backend import POOL_VARIABLE
 from mojax.models.checkpoint import load, loading, memory, read_outline
 from mojax.models.checkpoint.outline import share_bytes
 from mojax.options import EngineOptions
