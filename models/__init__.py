@@ -1,10 +1,27 @@
 """Flax NNX modules for Mixture-of-Experts decoders."""
 
-from .attention import Attention
+from .cache import Full, Recurrent, Window
 from .config import Config, Rope
+from .context import Packed, Paged
 from .decoder import Decoder
+from .layer import Layer
+from .mixers import Attention
 from .moe import MoE
 from .router import Router
 from .routing import Routing
 
-__all__ = ["Attention", "Config", "Decoder", "MoE", "Rope", "Router", "Routing"]
+__all__ = [
+    "Attention",
+    "Config",
+    "Decoder",
+    "Full",
+    "Layer",
+    "MoE",
+    "Packed",
+    "Paged",
+    "Recurrent",
+    "Rope",
+    "Router",
+    "Routing",
+    "Window",
+]

@@ -3,6 +3,7 @@
 A public method checks its arguments, then runs its private twin on each device.
 """
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -16,20 +17,20 @@ from jax.typing import DTypeLike
 from pallas_kernels import Implementation
 from pallas_kernels.dispatch import check_implementation
 
-from . import offload
-from .attention import Context, Packed, Paged, cache_dtype, flat_positions
-from .block import Layer, add_norm
+from . import fused, offload
+from .cache import CachePlan, Entries, cache_dtype
+from .changes import apply_changes, with_changes
 from .config import Config
+from .context import Packed, Paged, flat_positions
+from .layer import Layer, rms_norm
 from .mesh import decoder_layout, padded_expert_size, two_axes
+from .moe import moe_in
 from .quantized import quantization_of
 from .routing import Routed, Routing, summarize
-from .sharding import Axes, Layout, Sharded, gather_weights
-from .state import apply_changes, with_changes
-from .vocabulary import Vocabulary
+from .sharding import Layout, gather_weights
+from .vocabulary import Head, Vocabulary, vocabulary_in
 
 PAGE_SIZE = 32
-
-type Pages = tuple[jax.Array, ...]  # an entry a layer
 
 
 @jax.tree_util.register_dataclass
@@ -37,7 +38,7 @@ type Pages = tuple[jax.Array, ...]  # an entry a layer
 class Cache:
     """Keys and values for `Decoder.decode`. Each row of the batch owns a run of pages."""
 
-    pages: Pages
+    pages: Entries
     batch_size: int = field(metadata={"static": True})
     max_len: int = field(metadata={"static": True})
 
@@ -54,8 +55,8 @@ class _Batch:
     remat: bool = field(default=False, metadata={"static": True})
 
 
-def _call_layer(layout: Layout, layer: Layer, stream: jax.Array, *arguments: Any) -> Any:
-    return gather_weights(layer, layout, after=stream)(stream, *arguments)
+def _call_layer(layout: Layout, layer: Layer, stream: fused.Stream, *arguments: Any) -> Any:
+    return fused.call_layer(gather_weights(layer, layout, after=stream.value), stream, *arguments)
 
 
 # Under `jit`, equal layers are traced and lowered once. It would hide what a user's module changes
@@ -96,28 +97,32 @@ class Decoder(nnx.Module):
         self.implementation = implementation
         self.source: str | None = None  # the folder that the weights were loaded from
 
-        def vocabulary() -> Vocabulary:
+        def vocabulary(kind: type[Vocabulary]) -> Vocabulary:
             size, parts = (config.vocab_size, config.hidden_size), layout.size(layout.tensor)
             options: dict[str, Any] = {"dtype": dtype, "implementation": implementation}
-            return layout.apply(Vocabulary(*size, multiple=parts, rngs=rngs, **options))
+            return layout.apply(kind(*size, multiple=parts, rngs=rngs, **options))
 
-        self.embedding = vocabulary()
+        self.embedding = vocabulary(Vocabulary)
         layer = partial(
             Layer, config, padded_expert_size=padded_expert_size(config, layout),
             dtype=dtype, implementation=implementation, rngs=rngs,
         )  # fmt: skip
         self.layers = nnx.List(layout.apply(layer(i)) for i in range(config.num_layers))
-        self.norm = layout.apply(add_norm(config, dtype, implementation))
-        self.head = None if config.tie_embeddings else vocabulary()
+        self.norm = layout.apply(rms_norm(config, dtype, implementation))
+        self.head = None if config.tie_embeddings else vocabulary(Head)
 
     @property
     def dtype(self) -> jnp.dtype:
-        return jnp.dtype(self.embedding.weight.dtype)
+        return jnp.dtype(jax.tree.leaves(vocabulary_in(self.embedding) or self.embedding)[0].dtype)
 
     @property
     def quantization(self) -> str | None:
         """How the quantized weights are stored, if there are any: "fp8" or "mxfp4"."""
         return quantization_of(self)
+
+    @property
+    def num_sparse_layers(self) -> int:
+        return sum(moe_in(layer) is not None for layer in self.layers)
 
     @property
     def mesh(self) -> Mesh | AbstractMesh | None:
@@ -172,7 +177,7 @@ class Decoder(nnx.Module):
         counts = (segments >= 0) & (segments == jnp.roll(segments, -1, axis=1))
         targets = jnp.where(counts, jnp.roll(tokens, -1, axis=1), 0).reshape(-1)
         with jax.named_scope("head"):
-            logprobs = self._output(hidden).logprobs(hidden, targets, self.config.logit_scale)
+            logprobs = fused.logprobs(self._head(hidden), hidden, targets, self.config.logit_scale)
         if batch.routed_experts is not None:  # an unknown expert gives NaN, as a token does
             is_unknown = (batch.routed_experts >= self.config.num_experts).any((2, 3))
             logprobs = jnp.where(is_unknown.reshape(-1), jnp.nan, logprobs)
@@ -186,8 +191,8 @@ class Decoder(nnx.Module):
                 f"batch_size and max_len must be positive; got {batch_size}, {max_len}"
             )
         rows = -(-batch_size // self.layout.size(self.layout.data))
-        pages = self.init_pages(rows * -(-max_len // PAGE_SIZE), PAGE_SIZE, kv_cache_dtype)
-        return Cache(pages, batch_size, max_len)
+        pages, dtype = rows * -(-max_len // PAGE_SIZE), cache_dtype(kv_cache_dtype, self.dtype)
+        return Cache(self.cache_plan().zeros(pages, PAGE_SIZE, dtype, rows), batch_size, max_len)
 
     def decode(
         self, tokens: jax.Array, positions: jax.Array, cache: Cache
@@ -204,7 +209,7 @@ class Decoder(nnx.Module):
                 f"tokens are {shape}, but the cache has {cache.batch_size} rows "
                 f"of up to {cache.max_len} tokens"
             )
-        specs = self.layout.batch, replace(cache, pages=self.pages_spec())
+        specs = self.layout.batch, replace(cache, pages=self.cache_plan().specs)
         logits, cache = self.layout.call(Decoder._decode, self, batch, cache, specs=(specs, specs))
         return logits[: len(tokens)], cache
 
@@ -212,93 +217,106 @@ class Decoder(nnx.Module):
         (rows, length), positions = batch.tokens.shape, batch.positions
         in_order = positions == positions[:, :1] + jnp.arange(length)
         fits = (in_order & (positions >= 0) & (positions < cache.max_len)).all(1, keepdims=True)
-        page_table = jnp.arange(len(cache.pages[0])).reshape(rows, -1)
-        context = Paged(
-            page_table=page_table,
-            kv_lengths=jnp.where(fits[:, 0], positions[:, -1] + 1, length),
-            query_offsets=jnp.arange(rows + 1) * length,
-            slots=jnp.where(fits, page_table[:, :1] * PAGE_SIZE + positions, -1).reshape(-1),
-        )
-        hidden, pages, _ = self.forward(
-            batch.tokens.reshape(-1), positions.reshape(-1), context, cache.pages
-        )
+        plan, row = self.cache_plan(), jnp.arange(rows)[:, None]
+        columns = jnp.arange(-(-cache.max_len // PAGE_SIZE))
+
+        def context(group: tuple[int, ...]) -> Paged:
+            table = row + 0 * columns if plan.is_recurrent(group) else row * len(columns) + columns
+            slots = table[row, positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE
+            return Paged(
+                positions=positions.reshape(-1),
+                page_table=table,
+                kv_lengths=jnp.where(fits[:, 0], positions[:, -1] + 1, length),
+                query_offsets=jnp.arange(rows + 1) * length,
+                slots=jnp.where(fits, slots, -1).reshape(-1),
+                page_size=PAGE_SIZE,
+            )
+
+        contexts = [context(group) for group in plan.groups]
+        hidden, pages, _ = self.advance(batch.tokens.reshape(-1), contexts, cache.pages, plan)
         logits = jnp.where(fits[..., None], self.logits(hidden).reshape(rows, length, -1), jnp.nan)
         return logits, replace(cache, pages=pages)
 
-    def init_pages(self, num_pages: int, page_size: int, kv_cache_dtype: str = "auto") -> Pages:
-        """An empty cache with `num_pages` for each replica, in the model's dtype or in "fp8"."""
-        layout, dtype = self.layout, cache_dtype(kv_cache_dtype, self.dtype)
-        count = layout.size(layout.data) * num_pages
-        return tuple(
-            layout.zeros((count, *layer.attention.page_shape(page_size)), dtype, spec)
-            for layer, spec in zip(self.layers, self.pages_spec(), strict=True)
-        )
+    def cache_plan(self) -> CachePlan:
+        """What the layers keep, with an entry of the cache for each."""
+        return CachePlan.simple(list(self.layers), self.layout)
 
-    def pages_spec(self) -> Any:
-        """How the devices split each layer's pages. An attention put in later keeps its heads."""
+    def advance(
+        self, tokens: jax.Array, contexts: Sequence[Paged], cache: Entries, plan: CachePlan
+    ) -> tuple[jax.Array, Entries, list[Routed]]:
+        """Run a device's flat `tokens` [T], with a context for each group of the plan.
 
-        def heads(attention: nnx.Module) -> Axes:
-            parts = (part for _, part in nnx.iter_modules(attention) if isinstance(part, Sharded))
-            return next((part.layout.kv for part in parts), ())
+        Returns the hidden states, the cache and the routing.
+        """
+        entries = list(cache)
 
-        data, kv = self.layout.data, self.layout.kv
-        return tuple(
-            PartitionSpec(data or None, (kv and heads(layer.attention)) or None)
-            for layer in self.layers
-        )
+        def call(index: int, layer: Layer, *arguments: Any) -> tuple[fused.Stream, Routed | None]:
+            group, entry = plan.place(index)
+            own = None if entry is None else entries[entry]
+            stream, own, routed = _jitted_layer(
+                self.layout, layer, *arguments, contexts[group], own
+            )
+            if entry is not None:
+                entries[entry] = own
+            return stream, routed
 
-    def forward(
-        self,
-        tokens: jax.Array,
-        positions: jax.Array,
-        context: Context,
-        pages: Pages = (),
-        *,
-        replay: jax.Array | None = None,
-        remat: bool = False,
-    ) -> tuple[jax.Array, Pages, list[Routed]]:
-        """Run a device's flat `tokens` [T]; return hidden states, pages and the routing."""
-        stream = gather_weights(self.embedding, self.layout)(tokens)
+        hidden, routed = self._through_layers(tokens, call, prefetch=True)
+        return hidden, tuple(entries), routed
+
+    def _through_layers(
+        self, tokens: jax.Array, call: Callable[..., Any], *, prefetch: bool
+    ) -> tuple[jax.Array, list[Routed]]:
+        """`call(index, layer, stream, next_norm)` gives the next stream, and the routing."""
+        x = gather_weights(self.embedding, self.layout)(tokens)
         if self.config.embedding_scale != 1:
-            stream = (stream.astype(jnp.float32) * self.config.embedding_scale).astype(self.dtype)
-        norms = [*(layer.attention_norm for layer in self.layers), self.norm]
-        stream, x = norms[0](stream, jnp.zeros_like(stream))
-        call: Any = _recomputed_layer if remat else _call_layer
-        call = _jitted_layer if isinstance(context, Paged) else call
-        visits_all = offload.visits_all(self.config, len(tokens))
-        ahead = offload.Prefetcher(self.layers) if visits_all and not remat else None
-        written: list[jax.Array] = []
-        routing: list[Routed] = []
-        for layer, norm, entry in zip(self.layers, norms[1:], pages or [None] * len(self.layers)):
-            ids = None if replay is None or layer.moe is None else replay[:, len(routing)]
-            layer, stream = ahead.arrive(layer, stream) if ahead else (layer, stream)
-            arguments = stream, x, norm, positions, context, entry, ids
-            stream, x, entry, routed = call(self.layout, layer, *arguments)
-            written += [] if entry is None else [entry]
+            x = (x.astype(jnp.float32) * self.config.embedding_scale).astype(x.dtype)
+        norms = [fused.first_norm(part) for part in (*self.layers, self.norm)]
+        # With its norm applied, the first layer is traced as the others are, and so only once.
+        stream = fused.Stream(x, None if norms[0] is None else norms[0](x))
+        prefetch &= offload.visits_all(self.config, len(tokens))
+        ahead = offload.Prefetcher(self.layers if prefetch else [])
+        routing = []
+        for index, (layer, norm) in enumerate(zip(self.layers, norms[1:])):
+            layer, stream = ahead.arrive(layer, stream)
+            stream, routed = call(index, layer, stream, norm)
+            if (routed is None) != (moe_in(layer) is None):
+                raise ValueError(
+                    f"layer {index} must give its routing if, and only if, it has a MoE"
+                )
             routing += [] if routed is None else [routed]
-        return x, tuple(written), routing
+        return stream.through(self.norm), routing
 
     def logits(self, hidden: jax.Array) -> jax.Array:
         """Map hidden states [T, H] to float32 logits [T, V]."""
         with jax.named_scope("head"):
-            logits = self._output(hidden).logits(hidden)
+            logits = self._head(hidden)(hidden).astype(jnp.float32)
             return logits if self.config.logit_scale == 1 else logits * self.config.logit_scale
 
-    def _output(self, hidden: jax.Array) -> Vocabulary:
-        head = self.embedding if self.head is None else self.head
-        return gather_weights(head, self.layout, after=hidden)
+    def _head(self, hidden: jax.Array) -> Any:
+        """The output layer. A tied one reads the embedding's table."""
+        if self.head is not None:
+            return gather_weights(self.head, self.layout, after=hidden)
+        if (table := vocabulary_in(self.embedding)) is None:
+            raise ValueError(
+                "the output layer is tied to an embedding that was replaced: set `head`"
+            )
+        return Head.tied_to(gather_weights(table, self.layout, after=hidden))
 
     def _packed(self, batch: _Batch) -> tuple[jax.Array, list[Routed]]:
-        context, tokens = Packed(len(batch.tokens), batch.segment_ids), batch.tokens.reshape(-1)
+        context = Packed(batch.positions.reshape(-1), len(batch.tokens), batch.segment_ids)
+        tokens, experts = batch.tokens.reshape(-1), batch.routed_experts
         if context.is_live is not None:
             tokens = jnp.where(context.is_live, tokens, 0)
-        replay = batch.routed_experts
-        hidden, _, routed = self.forward(
-            tokens, batch.positions.reshape(-1), context,
-            replay=None if replay is None else replay.reshape(len(tokens), *replay.shape[2:]),
-            remat=batch.remat,
-        )  # fmt: skip
-        return hidden, routed
+        replays = [] if experts is None else [*jnp.unstack(jax.lax.collapse(experts, 0, 2), axis=1)]
+        call_layer = _recomputed_layer if batch.remat else _call_layer
+
+        def call(index: int, layer: Layer, *arguments: Any) -> tuple[fused.Stream, Routed | None]:
+            replay = replays.pop(0) if replays and moe_in(layer) is not None else None
+            own = replace(context, replay=replay)
+            stream, _, routed = call_layer(self.layout, layer, *arguments, own, None)
+            return stream, routed
+
+        return self._through_layers(tokens, call, prefetch=not batch.remat)
 
     def _batch(
         self, tokens: Any, positions: Any, segment_ids: Any = None, experts: Any = None
@@ -328,7 +346,7 @@ class Decoder(nnx.Module):
         )
 
     def _replayed(self, experts: jax.Array, rows: int, length: int) -> jax.Array:
-        layers = sum(layer.moe is not None for layer in self.layers)
+        layers = self.num_sparse_layers
         shapes = [(rows, length, layers), (rows, length - 1, layers)]
         if experts.shape[:-1] not in shapes or not jnp.issubdtype(experts.dtype, jnp.integer):
             raise ValueError(

@@ -1,28 +1,37 @@
 """A sparse layer: a router and its experts."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
+from contextvars import ContextVar
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.extend.core import get_opaque_trace_state
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
-from pallas_kernels import ClampedSwiglu, Implementation, fused_moe
-from pallas_kernels.moe import moe_add_rms_norm
+from pallas_kernels import ClampedSwiglu, Geglu, Implementation, fused_moe
+from pallas_kernels.moe.activation import Activation
 from pallas_kernels.quantized import Weight
-from pallas_kernels.route import norm_and_route
 
 from . import offload, sharding
-from .attention import Context
+from .basic import MLP, add, normal, zeros
+from .changes import apply_changes, with_changes
+from .context import Context
 from .expert_parallel import send_to_experts
-from .layers import MLP, AddNorm, normal, zeros
 from .router import Router, settle
-from .routing import Routed
+from .routing import Routed, Routing, summarize, without_padding
 from .sharding import Layout, Roles, Sharded
-from .state import apply_changes, with_changes
+
+# By transformers' names, and as JAX's functions.
+_ACTIVATIONS: dict[Any, Activation] = {
+    **dict.fromkeys((None, "silu", "swish", jax.nn.silu)),
+    **dict.fromkeys(("gelu_pytorch_tanh", "gelu_new", jax.nn.gelu), Geglu(approximate=True)),
+    "gelu": Geglu(),
+}
 
 
 class SharedExpert(MLP):
@@ -32,15 +41,16 @@ class SharedExpert(MLP):
         super().__init__(hidden_size, width, bias=False, **options)
         self.gate = normal((1, hidden_size), options["dtype"], options["rngs"])
 
-    def __call__(self, x: jax.Array, *, summed: bool = True) -> jax.Array:
-        """The output in float32: whole, or this device's part of the sum."""
-        logit = (x.astype(jnp.float32) * self.gate[...]).sum(1, keepdims=True)
-        down = self.down if summed else self.down.product
-        return jax.nn.sigmoid(logit) * down(self.activate(x))
+    def __call__(self, x: jax.Array) -> jax.Array:
+        """The output, in float32."""
+        return self.weigh(x) * super().__call__(x)
+
+    def weigh(self, x: jax.Array) -> jax.Array:
+        return jax.nn.sigmoid((x.astype(jnp.float32) * self.gate[...]).sum(1, keepdims=True))
 
 
 class MoE(Sharded):
-    """Top-k SwiGLU experts. No token is dropped.
+    """Top-k gated experts. No token is dropped. Further keywords go to the `Router`.
 
     With a `mesh` and its `expert_axis`, each device along that axis owns whole experts.
     Zeros widen the experts to `padded_size`, which changes no result.
@@ -56,7 +66,7 @@ class MoE(Sharded):
         normalize: bool = True,
         router_bias: bool = False,
         bias: bool = False,
-        activation: ClampedSwiglu | None = None,
+        activation: Any = None,
         shared_expert_size: int = 0,
         padded_size: int | None = None,
         mesh: Mesh | None = None,
@@ -64,14 +74,15 @@ class MoE(Sharded):
         dtype: DTypeLike = jnp.float32,
         implementation: Implementation = "auto",
         rngs: nnx.Rngs,
+        **routing: Any,
     ) -> None:
         layout = _own_layout(mesh, expert_axis, num_experts)
         self.implementation = implementation
-        self.activation = activation
+        self.activation = _activation(activation)
         options: dict[str, Any] = {"dtype": dtype, "implementation": implementation, "rngs": rngs}
         self.router = Router(
             hidden_size, num_experts, experts_per_token,
-            normalize=normalize, bias=router_bias, **options,
+            normalize=normalize, bias=router_bias, **routing, **options,
         )  # fmt: skip
         self.gate_up = normal((num_experts, 2, expert_size, hidden_size), dtype, rngs)
         self.down = normal((num_experts, hidden_size, expert_size), dtype, rngs)
@@ -96,113 +107,109 @@ class MoE(Sharded):
             "down_bias": ("experts", None),
         }
 
-    def __call__(self, x: jax.Array, *, mask: jax.Array | None = None) -> jax.Array:
+    def __call__(
+        self, x: jax.Array, *, mask: jax.Array | None = None, return_routing: bool = False
+    ) -> Any:
         """Map `x` [..., hidden_size] to the same shape, in the experts' dtype.
 
         Where `mask` [...] is false, a token is padding: it may hold anything, and gives zeros.
+        With `return_routing`, a `Routing` of this one layer follows, with its losses.
         """
         if mask is not None and jnp.shape(mask) != x.shape[:-1]:
             raise ValueError(f"mask must be {list(x.shape[:-1])}; got {list(jnp.shape(mask))}")
         # Inside a caller's `shard_map`, only the axes that it leaves out can be Explicit.
         context = jax.sharding.get_abstract_mesh()
         mesh = context if context.manual_axes else self.layout.mesh
+        flattened = partial(MoE._flattened, summed=bool(return_routing))
         if mesh is None or not mesh.explicit_axes:
-            return self._flattened(x, mask)
-        # On such a mesh, shardings are part of the types. The result keeps that of `x`.
-        like = (
-            NamedSharding(mesh, jax.typeof(x).sharding.spec),
-            NamedSharding(mesh, PartitionSpec()),
-        )
-        flattened = partial(with_changes, MoE._flattened)
-        auto = jax.sharding.auto_axes(flattened, axes=mesh.explicit_axes, out_sharding=like)
-        # `shard_map` gives the wrong type to a scalar that `auto_axes` saves for the backward pass.
-        y, changes = (jax.checkpoint(auto) if mesh.manual_axes else auto)(self, x, mask)
-        apply_changes(self, changes)
-        return y
+            y, routing = flattened(self, x, mask)
+        else:
+            # On such a mesh, shardings are part of the types. The result keeps that of `x`.
+            whole = NamedSharding(mesh, PartitionSpec())
+            like = (NamedSharding(mesh, jax.typeof(x).sharding.spec), whole), whole
+            auto = jax.sharding.auto_axes(
+                partial(with_changes, flattened), axes=mesh.explicit_axes, out_sharding=like
+            )
+            # `shard_map` mistypes a scalar that `auto_axes` saves for the backward pass.
+            auto = jax.checkpoint(auto) if mesh.manual_axes else auto
+            (y, routing), changes = auto(self, x, mask)
+            apply_changes(self, changes)
+        return (y, routing) if return_routing else y
 
-    def _flattened(self, x: jax.Array, mask: jax.Array | None) -> jax.Array:
-        layout, rows = self.layout, x.reshape(-1, x.shape[-1])
+    def _flattened(
+        self, x: jax.Array, mask: jax.Array | None, *, summed: bool
+    ) -> tuple[jax.Array, Routing | None]:
+        layout, rows, whole = self.layout, x.reshape(-1, x.shape[-1]), PartitionSpec()
         is_live = jnp.ones(len(rows), bool) if mask is None else jnp.ravel(mask).astype(bool)
         arrays = layout.pad_batch(rows), layout.pad_batch(is_live)
-        y = layout.call(MoE._on_device, self, *arrays, specs=(layout.batch, layout.batch))
-        return y[: len(rows)].reshape(x.shape)
+        specs = layout.batch, Routing._make((whole, whole, whole, layout.batch)) if summed else None
+        body = MoE._with_routing if summed else MoE._without_routing
+        y, routing = layout.call(body, self, *arrays, specs=(layout.batch, specs))
+        if routing:
+            experts = routing.experts[: len(rows)].reshape(*x.shape[:-1], 1, -1)
+            routing = routing._replace(experts=experts)
+        return y[: len(rows)].reshape(x.shape), routing
 
-    def _on_device(self, x: jax.Array, is_live: jax.Array) -> jax.Array:
-        whole = sharding.gather_weights(self, self.layout)
+    def _without_routing(self, x: jax.Array, is_live: jax.Array) -> tuple[jax.Array, None]:
+        return self._on_device(x, is_live)[0], None
+
+    def _with_routing(self, x: jax.Array, is_live: jax.Array) -> tuple[jax.Array, Routing]:
+        y, routed = self._on_device(x, is_live)
+        return y, summarize([routed], is_live[:, None], routed.logits.shape[1], self.layout.data)
+
+    def _on_device(self, x: jax.Array, is_live: jax.Array) -> tuple[jax.Array, Routed]:
+        whole, count, replay = sharding.gather_weights(self, self.layout), None, None
+        report = _report.get()
+        if report := report and report.if_for(self, x):
+            count, replay = report.context.num_tokens, report.context.replay
+            is_live &= True if report.context.is_live is None else report.context.is_live
         x = jnp.where(is_live[:, None], x, 0).astype(self.down.dtype)
-        weights, routed = settle(whole.router, whole.router(x), is_live, None)
-        return whole._experts(x, weights, routed.ids, None)
+        weights, routed = settle(whole.router, whole.router(x), is_live, replay)
+        if report:
+            report.routed = routed
+        return whole.experts(x, weights, routed.ids, count), routed
 
-    def forward(
-        self,
-        stream: jax.Array,
-        branch: jax.Array,
-        own_norm: AddNorm,
-        norm: AddNorm,
-        context: Context,
-        replay: jax.Array | None,
-    ) -> tuple[jax.Array, jax.Array, Routed]:
-        """With `stream, x = own_norm(stream, branch)`: `norm(stream, self(x))`, and the routing.
-
-        Padding touches no expert. The rows of `replay` [T, k] that start with an id of 0 or more
-        take the place of the router's choices.
-        """
-        count, router = context.num_tokens, self.router
-        is_plain = type(own_norm) is AddNorm and type(router) is Router
-        is_whole = not (self.layout.tensor or self.layout.experts)
-        if count is not None and is_plain and own_norm.implementation == router.implementation:
-            gate_up = self.gate_up[...]
-            stream, x, *chosen = norm_and_route(
-                stream, branch, own_norm.weight[...], router.weight[...],
-                gate_up=gate_up if is_whole and not offload.on_host(gate_up) else None,
-                eps=own_norm.eps, scale=own_norm.scale, **router.options(),
-            )  # fmt: skip
-        else:
-            stream, x = own_norm(stream, branch)
-            chosen = list(router(x))
-        weights, routed = settle(router, chosen, context.is_live, replay)
-        if type(norm) is AddNorm and is_whole:
-            stream, x = moe_add_rms_norm(
-                x, *self._matrices(routed.ids, count), weights, routed.ids,
-                self._add_shared(stream, x, norm.scale), norm.weight[...],
-                eps=norm.eps, scale=norm.scale, num_tokens=count, **self._options(),
-            )  # fmt: skip
-        else:
-            stream, x = norm(stream, self._experts(x, weights, routed.ids, count))
-        return stream, x, routed._replace(ids=_without_padding(routed.ids, count))
-
-    def _experts(
+    def experts(
         self, x: jax.Array, weights: jax.Array, ids: jax.Array, count: jax.Array | None
     ) -> jax.Array:
-        """The weighted sum of the chosen experts, wherever those are, and the shared one."""
-        tensor, spread = self.layout.tensor, sharding.live(self.layout.experts)
+        """The weighted sum of the chosen experts, wherever those are, and the shared one.
 
-        def local(x: jax.Array, weights: jax.Array, ids: jax.Array, rows: Any) -> jax.Array:
-            return fused_moe(
-                x, *self._matrices(ids, None if count is None else rows), weights, ids,
-                num_tokens=rows, fill=self.layout.size(spread) ** -1.0, **self._options(),
-            )  # fmt: skip
+        Generation has a `count` of the tokens that come before the padding.
+        """
+        tensor = self.layout.tensor
+        if spread := sharding.live(self.layout.experts):
+            # The devices of a replica hold the same tokens, so each sends a part of them.
+            own = sharding.share(x, tensor), sharding.share(weights, tensor)
+            ids = sharding.share(without_padding(ids, count), tensor, fill=-1)
+            local = partial(self.local_experts, may_fetch_fewer=count is not None)
+            y = send_to_experts(local, *own, ids, spread, per_device=self.down.shape[0])
+            y = sharding.all_gather(y, tensor)[: len(x)]
+        else:
+            y = sharding.psum(self.local_experts(x, weights, ids, count), tensor)
+        return y if self.shared is None else add(y, self.shared(x))
 
-        if not spread:
-            y = local(x, weights, ids, count)
-            if type(self.shared) is SharedExpert and self.shared.down.layout.tensor == tensor:
-                both = y + self.shared(x, summed=False)  # so that one all-reduce serves both
-                return sharding.psum(both.astype(y.dtype), tensor)
-            return self._add_shared(sharding.psum(y, tensor), x)
-        # The devices of a replica hold the same tokens, so each sends a part of them.
-        own = sharding.share(x, tensor), sharding.share(weights, tensor)
-        ids = sharding.share(_without_padding(ids, count), tensor, fill=-1)
-        y = send_to_experts(local, *own, ids, spread, per_device=self.down.shape[0])
-        return self._add_shared(sharding.all_gather(y, tensor)[: len(x)], x)
+    def local_experts(
+        self,
+        x: jax.Array,
+        weights: jax.Array,
+        ids: jax.Array,
+        count: jax.Array | None,
+        may_fetch_fewer: bool = True,
+    ) -> jax.Array:
+        """The part of the sum that this device's weights give."""
+        fill = self.layout.size(sharding.live(self.layout.experts)) ** -1.0
+        matrices = self.matrices(ids, count if may_fetch_fewer else None)
+        return fused_moe(x, *matrices, weights, ids, num_tokens=count, fill=fill, **self.options())
 
-    def _matrices(self, ids: jax.Array, count: jax.Array | None) -> tuple[Weight, Weight]:
-        """The experts' weights on the device. Generation, which has a `count`, may fetch fewer."""
+    def matrices(self, ids: jax.Array, count: jax.Array | None) -> tuple[Weight, Weight]:
+        """The experts' weights on the device. With a `count`, only the chosen ones are fetched."""
         matrices = self.gate_up[...], self.down[...]
         if count is None or not offload.on_host(matrices):
             return offload.fetch(matrices)
-        return offload.fetch_chosen(matrices, _without_padding(ids, count))
+        return offload.fetch_chosen(matrices, without_padding(ids, count))
 
-    def _options(self) -> dict[str, Any]:
+    def options(self) -> dict[str, Any]:
+        """The arguments of `fused_moe` that are the module's own."""
         options = {"activation": self.activation, "implementation": self.implementation}
         if self.gate_up_bias is None or self.down_bias is None:
             return options
@@ -211,12 +218,57 @@ class MoE(Sharded):
         down_bias = self.down_bias[...] if is_first is True else self.down_bias[...] * is_first
         return options | {"biases": (self.gate_up_bias[...], down_bias)}
 
-    def _add_shared(self, y: jax.Array, x: jax.Array, scale: float = 1.0) -> jax.Array:
-        return y if self.shared is None else (y + scale * self.shared(x)).astype(y.dtype)
+
+def moe_in(module: nnx.Module) -> MoE | None:
+    """The experts of a layer or of a feed-forward module, however they are wrapped."""
+    return next((part for _, part in nnx.iter_modules(module) if isinstance(part, MoE)), None)
 
 
-def _without_padding(ids: jax.Array, count: jax.Array | None) -> jax.Array:
-    return ids if count is None else jnp.where(jnp.arange(len(ids))[:, None] < count, ids, -1)
+@dataclass
+class _Report:
+    """Passes between a layer and its `MoE`, through wrappers that take and give only `x`."""
+
+    moe: MoE
+    context: Context
+    trace: Any
+    routed: Routed | None = None
+
+    def if_for(self, moe: MoE, x: jax.Array) -> "_Report | None":
+        """No array may leave a wrapper's own transform, and other rows have another context."""
+        is_same = moe is self.moe and len(x) == len(self.context.positions)
+        return self if is_same and self.trace == get_opaque_trace_state() else None
+
+
+_report: ContextVar[_Report | None] = ContextVar("report", default=None)
+
+
+def call_and_report(module: Any, x: jax.Array, context: Context) -> tuple[jax.Array, Routed | None]:
+    """`module(x)`, whose `MoE`, if it has one, skips padding, replays and tells its routing."""
+    if (moe := moe_in(module)) is None:
+        return module(x), None
+    report = _Report(moe, context, get_opaque_trace_state())
+    token = _report.set(report)
+    try:
+        y = module(x)
+    finally:
+        _report.reset(token)
+    if report.routed is None and context.replay is not None:
+        raise ValueError(
+            f"to replay routed_experts, {type(module).__name__} must call its MoE on all the "
+            "tokens, outside any transform of its own"
+        )
+    return y, report.routed or settle(moe.router, moe.router(x), context.is_live, None)[1]
+
+
+def _activation(given: Any) -> Activation:
+    if type(given) in (ClampedSwiglu, Geglu):
+        return given
+    if isinstance(given, Hashable) and given in _ACTIVATIONS:
+        return _ACTIVATIONS[given]
+    raise ValueError(
+        "activation must be 'silu', 'gelu', 'gelu_pytorch_tanh', jax.nn.silu, jax.nn.gelu or a "
+        f"ClampedSwiglu; got {getattr(given, '__name__', None) or repr(given)}"
+    )
 
 
 def _own_layout(mesh: Mesh | None, axis: str | tuple[str, ...] | None, experts: int) -> Layout:

@@ -10,8 +10,8 @@ from flax import nnx
 from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
+from .changes import is_variable
 from .config import Config
-from .state import is_variable
 
 # From this many choices an expert, even a step that is three quarters padding needs most experts.
 CHOICES_TO_FETCH_ALL = 8
@@ -68,7 +68,7 @@ class Prefetcher:
         self._waiting = [layer for layer in layers if on_host(layer)]
         self._coming: list[jax.Array] = []
 
-    def arrive[M: nnx.Module](self, layer: M, stream: jax.Array) -> tuple[M, jax.Array]:
+    def arrive[M: nnx.Module, S](self, layer: M, stream: S) -> tuple[M, S]:
         """The layer with its weights on the device, and the stream to give it."""
         if self._waiting and not self._coming:
             self._coming = fetch(_offloaded(self._waiting[0]))

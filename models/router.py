@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 from pallas_kernels import Implementation, RoutingRule, route
 from pallas_kernels.route.rule import Score
 
-from .layers import normal, ones, zeros
+from .basic import normal, ones, zeros
 from .quantized import Frozen
 from .routing import Routed
 

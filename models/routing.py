@@ -33,6 +33,13 @@ class Routing(NamedTuple):
     experts: Array  # [B, T, L, k]; -1 for padding
 
 
+def without_padding(ids: Array, count: Array | None) -> Array:
+    """Choices [T, ...] with -1 from token `count` on."""
+    if count is None:
+        return ids
+    return jnp.where(jnp.arange(len(ids)).reshape(-1, *[1] * (ids.ndim - 1)) < count, ids, -1)
+
+
 def stack_ids(layers: Sequence[Routed], tokens: int) -> Array:
     """All choices as [T, L, k]. A user's router may choose fewer than the others: -1 fills up."""
     if not layers:

@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import jax
@@ -14,7 +14,7 @@ from jax import lax
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
-from .state import Changes, apply_changes, is_variable, variables, with_changes
+from .changes import Changes, apply_changes, is_variable, variables, with_changes
 
 type Axes = tuple[str, ...]  # of the mesh
 type Roles = tuple[str | None, ...]  # of a parameter's dimensions: keys of `Layout.spec`'s table
@@ -171,7 +171,11 @@ def gather_weights[M: nnx.Module](module: M, layout: Layout, after: jax.Array | 
         variable, _ = lax.optimization_barrier((variable, lax.stop_gradient(after)))
         return jax.tree.map(lambda x: all_gather(x, layout.data, dimension), variable)
 
-    return jax.tree.map(gather, module, is_leaf=is_variable)
+    whole = jax.tree.map(gather, module, is_leaf=is_variable)
+    for _, part in nnx.iter_modules(whole):  # so that a part does not gather its own again
+        if isinstance(part, Sharded):
+            part.layout = replace(part.layout, fully_sharded=False)
+    return whole
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))

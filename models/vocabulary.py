@@ -15,7 +15,7 @@ from pallas_kernels.linear.hopper_tiles import FEW_TOKENS
 from pallas_kernels.linear.xla import einsum
 from pallas_kernels.linear.xla import linear as xla_linear
 
-from .layers import normal
+from .basic import normal
 from .sharding import Roles, Sharded, all_gather, index, psum
 
 MAX_CHUNK = 2048  # tokens whose logits `logprobs` holds at a time
@@ -76,6 +76,25 @@ class Vocabulary(Sharded):
 
     def _knows(self, tokens: Array) -> Array:
         return (tokens >= 0) & (tokens < self.size)
+
+
+class Head(Vocabulary):
+    """The output layer: `hidden` [T, H] to float32 logits [T, size]."""
+
+    @classmethod
+    def tied_to(cls, embedding: Vocabulary) -> "Head":
+        """One with the embedding's very weight."""
+        head = cls.__new__(cls)
+        vars(head).update(vars(embedding))
+        return head
+
+    def __call__(self, hidden: Array) -> Array:
+        return self.logits(hidden)
+
+
+def vocabulary_in(module: nnx.Module) -> Vocabulary | None:
+    """The table of an embedding, however that is wrapped."""
+    return next((x for _, x in nnx.iter_modules(module) if isinstance(x, Vocabulary)), None)
 
 
 @jax.custom_jvp

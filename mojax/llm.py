@@ -204,11 +204,14 @@ class LLM:
         ever held is loaded again.
         """
         engine = self.engine
-        if self._model is None:
-            model = self._recall() or (self._reload and self._reload())
-            if model and not are_deleted(jax.tree.leaves(model)):
-                engine.update_weights(model)
-                self._model = model
+        model = self._recall() if self._model is None else None
+        reload = self._reload if self._model is None and model is None else None
+        is_usable = model is not None and not are_deleted(jax.tree.leaves(model))
+        with hosts.agreeing("weights to wake up with", self._is_shared) as values:
+            values += is_usable, bool(reload)
+        if model := reload() if reload else model if is_usable else None:
+            engine.update_weights(model)
+            self._model = model
         engine.wake_up()
 
     def stats(self) -> dict[str, Any]:

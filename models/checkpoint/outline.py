@@ -15,14 +15,15 @@ from jax.sharding import NamedSharding, make_single_device_sharding
 from pallas_kernels.quantized import quantize
 from pallas_kernels.quantized.weight import FP8_BLOCK, Format
 
+from ..changes import variables
 from ..config import Config
 from ..decoder import Decoder
 from ..families.naming import Shape
 from ..mesh import TILE, check_layout
+from ..moe import moe_in
 from ..offload import host_sharding
 from ..quantized import QuantizedWeight
 from ..sharding import variables_and_specs
-from ..state import variables
 from .formats import Formats
 
 type Parameter = Any  # an `nnx.Param`, or a `QuantizedWeight` in its place
@@ -75,7 +76,7 @@ def stored_shapes(model: Decoder) -> dict[str, Shape]:
 
 def expert_matrices(model: Decoder) -> list[tuple[Parameter, Parameter]]:
     """What can be offloaded, for each sparse layer."""
-    return [(layer.moe.gate_up, layer.moe.down) for layer in model.layers if layer.moe is not None]
+    return [(moe.gate_up, moe.down) for moe in map(moe_in, model.layers) if moe is not None]
 
 
 def offloaded_layers(model: Decoder, gb: float) -> list[bool]:

@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from mojax.engine.batch import Scores
+from mojax.engine.scores import Scores
 from mojax.outputs import CompletionOutput, FinishReason, Logprob, TokenLogprobs
 from mojax.params import SamplingParams
 from mojax.text import TextStream, Tokenizer

@@ -15,20 +15,12 @@ import numpy as np
 
 from mojax.engine import interrupts
 from mojax.engine.answer import Answer
-from mojax.engine.batch import (
-    SCORED_ROWS,
-    Plan,
-    Scores,
-    Work,
-    make_plan,
-    scores_size,
-    unpack_inputs,
-    unpack_scores,
-)
+from mojax.engine.batch import Batch, Result, make_batch, unpack_inputs, unpack_result
 from mojax.engine.experts import ExpertLog
 from mojax.engine.limits import Limits
 from mojax.engine.request import Chunk, Request
-from mojax.engine.scheduler import Batch, Scheduler
+from mojax.engine.scheduler import Schedule, Scheduler
+from mojax.engine.scores import SCORED_ROWS, unpack_scores
 from mojax.outputs import FinishReason
 from mojax.params import SamplingParams, needs_install
 from mojax.text import Tokenizer
@@ -63,8 +55,8 @@ class Totals:
 
 
 class _Launched(NamedTuple):
-    steps: list[Work]
-    plan: Plan
+    work: list[list[Chunk]]  # by replica
+    batch: Batch
     result: Any
     prompt_scores: list[tuple[Request, int, Any]]  # a request, how many rows, their result
 
@@ -140,7 +132,7 @@ class Engine:
             self._aborted.append(request)
 
     def step(self) -> list[Delta]:
-        """Launch the next steps, then wait for the launch before and return what that added.
+        """Make the next launch, then wait for the one before and return what that added.
 
         While another thread has put the engine to sleep, it waits.
         """
@@ -192,14 +184,14 @@ class Engine:
         with self._lock, contextlib.nullcontext() if self._is_changing else self._changing():
             limits = self.runner.limits
             return {
-                "kv_cache_tokens": limits.num_pages * limits.page_size,
+                "kv_cache_tokens": limits.cache_tokens,
                 "kv_cache_dtype": limits.kv_cache_dtype,
                 "block_size": limits.page_size,
                 "max_num_seqs": limits.max_num_seqs,
                 "max_num_batched_tokens": limits.max_num_batched_tokens,
                 "max_model_len": limits.max_model_len,
                 "total_pages": limits.num_pages * limits.replicas,
-                "free_pages": sum(scheduler.pool.num_free for scheduler in self.schedulers),
+                "free_pages": sum(each.cache.pool.num_free for each in self.schedulers),
                 "running": sum(len(scheduler.running) for scheduler in self.schedulers),
                 "waiting": sum(len(scheduler.waiting) for scheduler in self.schedulers),
                 "compilations": self.runner.compilations,
@@ -302,29 +294,26 @@ class Engine:
         return not (is_ready or any(scheduler.waiting for scheduler in self.schedulers))
 
     def _launch(self) -> _Launched | None:
-        batches = [scheduler.schedule() for scheduler in self.schedulers]
-        self._totals.preemptions += sum(len(batch.preempted) for batch in batches)
-        if not any(batch.chunks for batch in batches):
+        schedules = [scheduler.schedule() for scheduler in self.schedulers]
+        for schedule in schedules:
+            self._totals.preemptions += len(schedule.preempted)
+            if schedule.admitted:
+                self._start(schedule)
+        if not any(work := [schedule.chunks for schedule in schedules]):
             return None
-        for batch in batches:
-            if batch.admitted:
-                self._start(batch)
-        work = [batch.chunks for batch in batches]
-        steps = [work, *([chunks] for chunks in self.schedulers[0].follow(work[0]))]
-        plan = make_plan(steps, [s.page_table for s in self.schedulers], self.runner.limits)
-        result, hidden = self.runner.run(plan)
-        self._totals.steps += len(steps)
+        batch = make_batch(work, [each.cache.tables for each in self.schedulers], self.limits)
+        result, hidden = self.runner.run(batch)
         prompt_scores = [
             launched
             for replica, chunks in enumerate(work)
-            for launched in self._score_prompts(chunks, hidden, replica * plan.bucket)
+            for launched in self._score_prompts(chunks, hidden, replica * batch.bucket)
         ]
-        return _Launched(steps, plan, result, prompt_scores)
+        return _Launched(work, batch, result, prompt_scores)
 
-    def _start(self, batch: Batch) -> None:
-        """Set up the requests that a batch admits."""
-        starts = {chunk.request: chunk.start for chunk in batch.chunks}
-        for request in batch.admitted:
+    def _start(self, schedule: Schedule) -> None:
+        """Set up the requests that a launch admits."""
+        starts = {chunk.request: chunk.start for chunk in schedule.chunks}
+        for request in schedule.admitted:
             answer = request.answer
             if needs_install(answer.params):
                 slot = request.replica * self.runner.limits.max_num_seqs + request.slot
@@ -340,56 +329,55 @@ class Engine:
     ) -> list[tuple[Request, int, Any]]:
         """Launch the scoring of the prompt tokens that follow this step's, where it is wanted."""
         launched = []
-        for request, start, stop, _ in chunks:
+        for request, start, count, _ in chunks:
             if start < request.prompt_length and (first := request.first_unscored) is not None:
-                end = min(stop, request.prompt_length - 1)
+                end = min(start + count, request.prompt_length - 1)
                 for position in range(max(start, first), end, SCORED_ROWS):
                     tokens = request.token_ids[position + 1 : min(position + SCORED_ROWS, end) + 1]
                     result = self.runner.score(hidden, row + position - start, tokens)
                     launched.append((request, len(tokens), result))
-            row += stop - start
+            row += count
         return launched
 
     def _commit(self, launched: _Launched) -> list[Delta]:
-        limits, bucket = self.runner.limits, launched.plan.bucket
-        shape = limits.most_steps(bucket), limits.replicas, -1
-        results, plans = np.asarray(launched.result).reshape(shape), launched.plan.packed
-        for request, rows, result in launched.prompt_scores:
-            prompt_scores = unpack_scores(np.asarray(result), SCORED_ROWS)
-            request.answer.append_prompt_scores(prompt_scores, rows)
-        steps = zip(launched.steps, plans.reshape(shape), results)
-        return [delta for step in steps for delta in self._commit_step(bucket, *step)]
-
-    def _commit_step(
-        self, bucket: int, work: Work, plans: np.ndarray, results: np.ndarray
-    ) -> list[Delta]:
-        limits = self.runner.limits
-        routing = results[:, scores_size(limits.rows(bucket)) :]
-        self._experts.count(routing)
-        if limits.returns_experts:
-            for chunks, plan, words in zip(work, plans, routing):
-                self._experts.record(chunks, unpack_inputs(plan, limits, bucket).cache_slots, words)
-        deltas = []
-        for chunks, result in zip(work, results):
-            deltas += self._append(chunks, unpack_scores(result, limits.rows(bucket)))
+        limits, (bucket, packed) = self.limits, launched.batch
+        words = np.asarray(launched.result).reshape(limits.replicas, -1)
+        results = [unpack_result(own, limits, bucket) for own in words]
+        for request, rows, scores in launched.prompt_scores:
+            request.answer.append_prompt_scores(
+                unpack_scores(np.asarray(scores), SCORED_ROWS), rows
+            )
+        self._totals.steps += len(results[0].scores)
+        self._experts.count([result.routing for result in results])
+        deltas: list[Delta] = []
+        for chunks, inputs, result in zip(launched.work, packed.reshape(len(words), -1), results):
+            if limits.returns_experts:
+                self._experts.record(chunks, unpack_inputs(inputs, limits, bucket), result)
+            self._append(chunks, result, deltas)
         return deltas
 
-    def _append(self, chunks: list[Chunk], scores: Scores) -> list[Delta]:
-        deltas = []
-        for row, (chunk, token) in enumerate(zip(chunks, scores.token.tolist())):
+    def _append(self, chunks: list[Chunk], result: Result, deltas: list[Delta]) -> None:
+        """Give each request the tokens that count, up to the first that ends it."""
+        steps = [(scores, scores.token.tolist()) for scores in result.scores]
+        for row, (chunk, gained) in enumerate(zip(chunks, result.gained)):
             request, answer = chunk.request, chunk.request.answer
+            tokens: list[int] = []
             if answer.finish_reason is not None:
-                continue  # it ended while this step was in flight
-            if token < 0:
-                logger.warning("A request failed: no usable logits after %d tokens", chunk.stop)
-                answer.finish_reason = "error"
-                deltas.append(Delta(request, "", "error"))
-            else:
-                self.schedulers[request.replica].commit(chunk, token)
-                if chunk.samples:
+                continue  # it ended while this launch was in flight
+            for scores, sampled in steps[: gained or 1]:  # a chunk that samples nothing can fail
+                if (token := sampled[row]) < 0:
+                    count = len(request.token_ids) + len(tokens)
+                    logger.warning("A request of %d tokens failed: no usable logits", count)
+                    answer.finish_reason = "error"
+                    deltas.append(Delta(request, "", "error"))
+                elif gained:
+                    tokens.append(token)
                     text = answer.append(token, scores, row)
-                    self._totals.generated_tokens += 1
                     deltas.append(Delta(request, text, answer.finish_reason))
+                if answer.finish_reason is not None:
+                    break
+            self._totals.generated_tokens += len(tokens)
+            if answer.finish_reason != "error":
+                self.schedulers[request.replica].commit(chunk, tokens)
             if answer.finish_reason is not None:
                 self._retire(request)
-        return deltas

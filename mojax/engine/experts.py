@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from mojax.engine.batch import Inputs, Result
 from mojax.engine.limits import Limits
 from mojax.engine.request import Chunk, Request
 
@@ -26,35 +27,44 @@ class ExpertLog:
         self._experts, self._limits = experts, limits
         self._tokens = np.zeros((limits.replicas, experts.layers, experts.count), np.int64)
         self._touched = 0
-        self._cached: np.ndarray | None = None  # ids by replica and slot, for later prefix hits
+        self._cached: np.ndarray | None = None  # ids by replica and page, for later prefix hits
+        # They go with the pages of a group that keeps all.
+        self._group = next((i for i, group in enumerate(limits.groups) if not group.window), 0)
 
-    def count(self, words: np.ndarray) -> None:
-        """Add up a step, given a row of words for each replica."""
-        counts = words[:, : self._tokens[0].size].reshape(self._tokens.shape)
-        self._tokens += counts
+    def count(self, routing: Sequence[np.ndarray]) -> None:
+        """Add up a launch, given each replica's words [steps, ...]."""
+        replicas, layers, experts = self._tokens.shape
+        counts = np.stack(routing)[..., : layers * experts]
+        counts = counts.reshape(replicas, len(routing[0]), layers, experts)
+        self._tokens += counts.sum(axis=1)
         self._touched += int(np.count_nonzero(counts.any(axis=0)))
 
-    def record(self, chunks: Sequence[Chunk], slots: np.ndarray, words: np.ndarray) -> None:
-        """Give a replica's chunks the experts of their tokens, which went to the cache `slots`."""
-        limits, layers = self._limits, self._experts.layers
-        ids = words[self._tokens[0].size :].astype(np.int16)
-        ids = ids.reshape(len(slots), layers, ids.size // len(slots) // max(layers, 1))
+    def record(self, chunks: Sequence[Chunk], inputs: Inputs, result: Result) -> None:
+        """Give a replica's requests the experts of their tokens, before they get the new ones."""
+        limits, layers, bucket = self._limits, self._experts.layers, len(inputs.tokens)
+        ids = result.routing[:, self._tokens[0].size :].astype(np.int16)
+        ids = ids.reshape(len(ids), bucket, layers, ids.shape[1] // bucket // max(layers, 1))
         if self._cached is None:
-            size = limits.replicas, limits.num_pages * limits.page_size
-            self._cached = np.empty((*size, *ids.shape[1:]), ids.dtype)
-        row = 0
-        for request, start, stop, _ in chunks:
-            rows = slice(row, row := row + stop - start)
-            self._cached[request.replica, slots[rows]] = ids[rows]
-            request.answer.routes.append((start, ids[rows].copy()))
+            size = limits.replicas, limits.num_pages, limits.page_size
+            self._cached = np.empty((*size, *ids.shape[2:]), ids.dtype)
+        ends = [0] * len(ids)  # of the tokens in each step
+        for row, (request, start, count, _) in enumerate(chunks):
+            parts = []
+            for step in range(max(result.gained[row], 1)):
+                parts.append(ids[step, ends[step] : ends[step] + count])
+                ends[step] += count
+            if request.answer.finish_reason is None:
+                own, first = np.concatenate(parts), min(start, len(request.token_ids) - 1)
+                columns, offsets = np.divmod(first + np.arange(len(own)), limits.page_size)
+                pages = inputs.page_tables[self._group, row, columns]
+                self._cached[request.replica, pages, offsets] = own
+                request.answer.routes.append((first, own))
 
     def recall(self, request: Request, tokens: int) -> None:
         """Give a request the experts of the first `tokens`, which it found in the prefix cache."""
         if self._cached is not None and tokens:
-            page_size = self._limits.page_size
-            pages = np.array(request.pages[: tokens // page_size])
-            slots = (pages[:, None] * page_size + np.arange(page_size)).ravel()
-            request.answer.routes.append((0, self._cached[request.replica, slots]))
+            pages = request.pages[self._group][: tokens // self._limits.page_size]
+            request.answer.routes.append((0, np.concatenate(self._cached[request.replica, pages])))
 
     def stats(self) -> dict[str, int | list]:
         """Totals. A token counts once for each of its experts, in each layer."""

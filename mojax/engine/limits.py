@@ -1,7 +1,9 @@
 """The sizes that are fixed when an engine starts. Every shape in a step follows from them."""
 
+import bisect
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 GPU_LADDER = (8, 32, 128, 256, 512, 2048, 8192)
 CPU_LADDER = (1, 8, 64, 256, 1024)
@@ -10,11 +12,24 @@ CPU_LADDER = (1, 8, 64, 256, 1024)
 GPU_STEPS, _LAUNCH_TOKENS = 8, 16
 
 
+STATE_WINDOW = 2  # a recurrent layer reads the state of the token before, and writes this one's
+
+
+class Group(NamedTuple):
+    """Layers that share a page table."""
+
+    layers: tuple[int, ...] | None = None  # None is all
+    window: int | None = None  # a token reads only so many, itself included
+    is_recurrent: bool = False  # a page is the state after the latest of its tokens
+
+
 @dataclass(frozen=True, kw_only=True)
 class Limits:
     """The sizes are each replica's. The defaults suit a GPU."""
 
-    num_pages: int
+    num_pages: int  # of all groups together
+    num_states: int = 0  # the pages of recurrent groups
+    groups: tuple[Group, ...] = (Group(),)
     max_model_len: int
     page_size: int = 32
     max_num_seqs: int = 256
@@ -39,6 +54,35 @@ class Limits:
     def pages_for(self, tokens: int) -> int:
         """How many pages hold this many tokens."""
         return -(-tokens // self.page_size)
+
+    @property
+    def paged_groups(self) -> list[Group]:
+        """The groups that share `num_pages`."""
+        return [group for group in self.groups if not group.is_recurrent]
+
+    @property
+    def cache_tokens(self) -> int:
+        """How many tokens the pages hold if no layer gives any back."""
+        return self.num_pages // len(self.paged_groups) * self.page_size
+
+    def first_column(self, group: Group, position: int) -> int:
+        """The first page that a group's layers read from this position on."""
+        return max(position + 1 - group.window, 0) // self.page_size if group.window else 0
+
+    def peak(self, group: Group, length: int) -> int:
+        """The most pages that a request of this length needs in a group at a time."""
+        if group.is_recurrent:
+            return min(self.pages_for(length), 2)
+        at_hand = (group.window or length) + self.max_num_batched_tokens + self.page_size
+        return self.pages_for(min(length, at_hand))
+
+    def pages_needed(self, length: int) -> int:
+        """The least `num_pages` that hold one request of this length."""
+        return sum(self.peak(group, length) for group in self.paged_groups)
+
+    def longest(self, num_pages: int) -> int:
+        """The longest request, up to `max_model_len`, that so many pages hold."""
+        return bisect.bisect(range(1, self.max_model_len + 1), num_pages, key=self.pages_needed)
 
     def bucket_for(self, tokens: int) -> int:
         """The smallest bucket that holds this many tokens."""

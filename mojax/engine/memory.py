@@ -12,14 +12,17 @@ from flax import nnx
 
 from mojax import compat
 from mojax.engine import sampling
-from mojax.engine.batch import SCORED_ROWS
 from mojax.engine.limits import Limits
+from mojax.engine.scores import SCORED_ROWS
+from mojax.engine.step import plan_for
 from mojax.models import Decoder, hosts
+from mojax.models.cache import cache_dtype
 from mojax.models.checkpoint.memory import NoRoomError, transit_bytes
 from mojax.models.checkpoint.outline import shard_shape, share_bytes, total_bytes
 
 _CPU_CACHE_BYTES = 2**30
 _PREFIX_CACHE_ROOM = 4  # a cache may be this many times what the running requests can fill
+_STATES_A_REQUEST = 4
 MAX_ELEMENTS = 2**31 - 1  # of one layer's pages, which are indexed with int32
 _LOGITS_COPIES = 6
 _GAP_BYTES = 2**22
@@ -92,28 +95,30 @@ def fit_cache(
     prefix_caching: bool,
 ) -> Limits:
     """Set `num_pages`, and cut `max_model_len` down to it, but not below `min_tokens`."""
-    options = limits.page_size, limits.kv_cache_dtype
-    page = jax.tree.leaves(jax.eval_shape(lambda: model.init_pages(1, *options)))
-    shares = [
-        array.update(sharding=model.layout.sharding(*spec))
-        for array, spec in zip(page, model.pages_spec(), strict=True)
-    ]
-    page_bytes = share_bytes(shares)
-    indexable = MAX_ELEMENTS // max(math.prod(shard_shape(array)) for array in shares)
-    room, budget = _room(model, limits, device, memory_share)
-    fitting = hosts.least(
-        min(max(room, 0) // page_bytes, indexable), hosts.are_several(model.layout.mesh)
+    dtype, groups = cache_dtype(limits.kv_cache_dtype, model.dtype), len(limits.paged_groups)
+    plan, several = plan_for(model, limits), hosts.are_several(model.layout.mesh)
+    page, state = (plan.shapes(n, limits.page_size, dtype, 1 - n) for n in (1, 0))
+    page_bytes = max(share_bytes(page), 1)
+    indexable = MAX_ELEMENTS // max(
+        [1, *(math.prod(shard_shape(x)) for x in jax.tree.leaves(page))]
     )
-    least = limits.pages_for(min_tokens or 2)
+    room, budget = _room(model, limits, device, memory_share)
+    if state_bytes := share_bytes(state):
+        # Up to half the room, for running requests and for the places where a prompt may resume.
+        wanted = limits.max_num_seqs * (_STATES_A_REQUEST if prefix_caching else 2)
+        states = hosts.least(max(min(wanted, room // 2 // state_bytes), 2), several)
+        limits, room = replace(limits, num_states=states), room - states * state_bytes
+    fitting = hosts.least(min(max(room, 0) // page_bytes, indexable), several)
+    least = limits.pages_needed(min_tokens or 2)
 
     if kv_cache_tokens is not None:
         asker = f"kv_cache_tokens={kv_cache_tokens}"
-        pages = limits.pages_for(kv_cache_tokens)
+        pages = groups * limits.pages_for(kv_cache_tokens)
         if pages < least:
             raise ValueError(f"max_model_len={min_tokens or 2} does not fit in {asker}")
     else:
         asker = f"max_model_len={min_tokens}" if min_tokens else ""
-        useful = limits.max_num_seqs * limits.pages_per_sequence
+        useful = groups * limits.max_num_seqs * limits.pages_per_sequence
         pages = min(fitting, useful * (_PREFIX_CACHE_ROOM if prefix_caching else 1))
         if not _pool(device):
             pages = min(pages, _CPU_CACHE_BYTES // page_bytes)
@@ -121,9 +126,10 @@ def fit_cache(
     if pages > fitting:
         if fitting == indexable:
             budget = f"a layer's cache is limited to {MAX_ELEMENTS:,} elements"
+        held = fitting // groups * limits.page_size if kv_cache_tokens else limits.longest(fitting)
         lack = (
             f"{asker} needs {_gb(pages * page_bytes)} of cache, but there is room for only "
-            f"{fitting * limits.page_size:,} tokens ({_gb(fitting * page_bytes)})"
+            f"{held:,} tokens ({_gb(fitting * page_bytes)})"
             if asker
             else "there is no room for a cache"
         )
@@ -134,8 +140,7 @@ def fit_cache(
 
 def with_pages(limits: Limits, num_pages: int) -> Limits:
     """Limits for a cache of this size, which must hold any one request."""
-    max_model_len = min(limits.max_model_len, num_pages * limits.page_size)
-    return replace(limits, num_pages=num_pages, max_model_len=max_model_len)
+    return replace(limits, num_pages=num_pages, max_model_len=limits.longest(num_pages))
 
 
 def is_exhausted(error: Exception) -> bool:

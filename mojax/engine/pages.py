@@ -1,9 +1,11 @@
-"""The pool of cache pages, which is also the prefix cache."""
+"""A pool of pages, which is also the prefix cache."""
 
 import hashlib
 from array import array
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
+
+NO_PAGE = -1
 
 
 def extend_keys(keys: list[bytes], token_ids: Sequence[int], page_size: int, salt: str) -> None:
@@ -22,8 +24,8 @@ class PagePool:
         self._users = [0] * num_pages
         self._blank = list(reversed(range(num_pages)))
         self._idle: OrderedDict[int, None] = OrderedDict()  # published and unused, oldest first
-        self._page_of: dict[bytes, int] = {}
-        self._key_of: dict[int, bytes] = {}
+        self._page_of: dict[tuple[int, bytes], int] = {}  # by group and key
+        self._key_of: dict[int, tuple[int, bytes]] = {}
 
     @property
     def num_free(self) -> int:
@@ -40,19 +42,24 @@ class PagePool:
         self._users[page] = 1
         return page
 
-    def publish(self, page: int, key: bytes) -> None:
+    def publish(self, page: int, group: int, key: bytes) -> None:
         """Offer a fully written page to later requests, unless another already has its key."""
-        if key not in self._page_of:
-            self._page_of[key] = page
-            self._key_of[page] = key
+        if (group, key) not in self._page_of:
+            self._page_of[group, key] = page
+            self._key_of[page] = group, key
 
-    def match(self, keys: Iterable[bytes]) -> list[int]:
+    def demote(self, group: int, key: bytes) -> None:
+        """Make a published page the next to go, if it has no user."""
+        if (page := self._page_of.get((group, key), NO_PAGE)) in self._idle:
+            self._idle.move_to_end(page, last=False)
+
+    def match(self, group: int, keys: Iterable[bytes]) -> list[int]:
         """The published pages of the longest prefix of `keys`."""
         pages = []
         for key in keys:
-            if key not in self._page_of:
+            if (page := self._page_of.get((group, key))) is None:
                 break
-            pages.append(self._page_of[key])
+            pages.append(page)
         return pages
 
     def num_in_use(self, pages: Iterable[int]) -> int:
@@ -68,6 +75,8 @@ class PagePool:
     def release(self, pages: Sequence[int]) -> None:
         """Give up a sequence's pages. Its end is evicted first, being useless without its start."""
         for page in reversed(pages):
+            if page == NO_PAGE:
+                continue
             self._users[page] -= 1
             if self._users[page] > 0:
                 continue

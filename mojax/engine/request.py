@@ -1,13 +1,9 @@
 """One sequence on its way through the engine."""
 
-from __future__ import annotations
+from typing import NamedTuple
 
-from typing import TYPE_CHECKING, NamedTuple
-
+from mojax.engine.answer import Answer
 from mojax.params import pack_options
-
-if TYPE_CHECKING:
-    from mojax.engine.answer import Answer
 
 
 class Request:
@@ -27,12 +23,22 @@ class Request:
     def restart(self) -> None:
         """Forget all but the answer so far."""
         self.token_ids = [*self.answer.prompt_ids, *self.answer.token_ids]
-        self.num_pending = 0  # tokens that follow `token_ids` and are still on the device
-        self.num_computed = 0  # tokens in the cache once the steps in flight are done
+        # These two count the most that the launches in flight may add.
+        self.num_pending = 0  # tokens that follow `token_ids`
+        self.num_computed = 0  # tokens in the cache
         self.slot = -1
-        self.pages: list[int] = []
-        self.num_published = 0  # leading pages that were offered to the prefix cache
+        # The cache manager's:
+        self.pages: list[list[int]] = []  # by group and column
+        self.first_held: list[int] = []  # by group: the columns before it are given back
+        self.room = 0  # the positions below it have their pages
+        self.cuts: list[int] = []  # positions at which a chunk must end
+        self.num_published = 0  # leading columns that were offered to the prefix cache
         self.page_keys: list[bytes] = []
+
+    @property
+    def will_grow(self) -> bool:
+        """Whether it may need more pages. The last token is sampled but never computed."""
+        return self.room < self.max_length - 1
 
     @property
     def first_unscored(self) -> int | None:
@@ -44,14 +50,17 @@ class Request:
 
 
 class Chunk(NamedTuple):
-    """A request's positions `start:stop` in one step. If it `samples`, they are its last."""
+    """A request's part of a launch: `count` tokens, and then up to `most` that are sampled.
+
+    While sampled tokens are in flight, `start` is the latest that the position can be.
+    """
 
     request: Request
     start: int
-    stop: int
-    samples: bool
+    count: int  # type: ignore[assignment]
+    most: int
 
     @property
     def decodes(self) -> bool:
-        """Whether this is just the answer's latest token."""
-        return self.samples and self.request.prompt_length <= self.start == self.stop - 1
+        """Whether this begins with just the answer's latest token."""
+        return self.most > 0 and self.count == 1 and self.start >= self.request.prompt_length

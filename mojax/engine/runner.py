@@ -10,10 +10,11 @@ import jax
 import numpy as np
 
 from mojax.engine import memory, sampling
-from mojax.engine.batch import SCORED_ROWS, Plan
+from mojax.engine.batch import Batch
 from mojax.engine.compile import Executables, Progress
 from mojax.engine.experts import Experts
 from mojax.engine.limits import Limits
+from mojax.engine.scores import SCORED_ROWS
 from mojax.engine.step import Programs
 from mojax.engine.weights import DELETED, are_deleted
 from mojax.models import Decoder, hosts
@@ -46,7 +47,7 @@ class Runner:
         self._devices = layout.mesh.local_devices if layout.mesh else [device]
         self._compiled = Executables(self._programs, model, limits, device, progress)
         self.experts = Experts(
-            layers=sum(layer.moe is not None for layer in model.layers),
+            layers=model.num_sparse_layers,
             count=model.config.num_experts,
             devices_per_replica=layout.size(layout.tensor),
             are_spread=bool(layout.experts),
@@ -82,8 +83,7 @@ class Runner:
         buckets = self.limits.buckets
         # The slowest to compile go first. The smallest bucket's loop puts it above the next one.
         steps = [("step", bucket) for bucket in (*reversed(buckets[2:]), *buckets[:2])]
-        scoring = ("score",), *(("take_rows", bucket) for bucket in buckets)
-        self._compiled.compile([*steps, *scoring])
+        self._compiled.compile([*steps, ("score",), *(("take_rows", each) for each in buckets)])
         if not self._is_asleep:
             no_slot = self.limits.replicas * self.limits.max_num_seqs  # so it writes nothing
             self.install(no_slot, [0], SamplingParams(), [])
@@ -139,10 +139,10 @@ class Runner:
         self._state = sampling.install(self._state, slot, token_ids, params, stop_ids)
 
     @without_users_mesh()
-    def run(self, plan: Plan) -> tuple[jax.Array, jax.Array]:
+    def run(self, batch: Batch) -> tuple[jax.Array, jax.Array]:
         """Launch a step. Returns its packed result, on its way to the host, and hidden states."""
-        step, where = self.executable(plan.bucket), self._inputs
-        packed: Any = plan.packed
+        step, where = self.executable(batch.bucket), self._inputs
+        packed: Any = batch.packed
         if where and not where.is_fully_addressable:
             packed = jax.make_array_from_callback(packed.shape, where, packed.__getitem__)
         try:
@@ -197,6 +197,6 @@ class Runner:
             for device in self._devices:
                 stack.enter_context(memory.set_aside(self._working_bytes, device))
             self._gaps = [memory.leave_gap(device) for device in self._devices]
-            state = jax.block_until_ready(programs.new_state(programs.structure.shapes, rows))
+            state = jax.block_until_ready(programs.new_state(rows))
         places = jax.tree.map(lambda shape: shape.sharding, (programs.pages, programs.state))
         self._pages, self._state = jax.device_put(state, places)

@@ -7,10 +7,10 @@ from jax.typing import DTypeLike
 
 from mojax.engine import memory
 from mojax.engine.compile import Progress
-from mojax.engine.limits import CPU_LADDER, GPU_STEPS, Limits
+from mojax.engine.limits import CPU_LADDER, GPU_STEPS, STATE_WINDOW, Group, Limits
 from mojax.engine.runner import Runner
 from mojax.models import Config, Decoder, hosts
-from mojax.models.attention import cache_dtype
+from mojax.models.cache import cache_dtype
 from mojax.models.offload import on_host
 from mojax.models.sharding import Layout
 from mojax.options import EngineOptions
@@ -40,6 +40,7 @@ def fit_limits(options: EngineOptions, model: Decoder, device: jax.Device) -> Li
     sequences = options.max_num_seqs or (_CPU_NUM_SEQS if on_cpu else Limits.max_num_seqs)
     wanted = Limits(
         num_pages=0,
+        groups=cache_groups(model, bool(options.enable_return_routed_experts)),
         max_model_len=int(options.max_model_len or model.config.max_length),
         page_size=int(options.block_size or Limits.page_size),
         max_num_seqs=int(min(sequences, tokens)),
@@ -83,8 +84,8 @@ def allocate(
 ) -> Runner:
     """Allocate the cache; a smaller one if free memory lies in gaps too small to use."""
     limits = fit_limits(options, model, device)
-    least = limits.pages_for(options.kv_cache_tokens or options.max_model_len or 2)
-    if hosts.are_several(model.layout.mesh):  # no host may shrink its cache alone
+    least = limits.pages_needed(options.max_model_len or 2)
+    if options.kv_cache_tokens or hosts.are_several(model.layout.mesh):  # no host shrinks alone
         least = limits.num_pages
     for _ in range(_ALLOCATION_ATTEMPTS):
         try:
@@ -92,7 +93,7 @@ def allocate(
         except (jax.errors.JaxRuntimeError, ValueError) as error:
             if not memory.is_exhausted(error):
                 raise
-        tokens, fewer = limits.num_pages * limits.page_size, limits.num_pages * 9 // 10
+        tokens, fewer = limits.cache_tokens, limits.num_pages * 9 // 10
         if fewer < least:
             break
         limits = memory.with_pages(limits, fewer)
@@ -100,6 +101,20 @@ def allocate(
         f"there is no room for a cache of {tokens:,} tokens: {memory.describe_pool(device)}. "
         "Lower kv_cache_tokens or max_model_len"
     )
+
+
+def cache_groups(model: Decoder, keeps_routes: bool = False) -> tuple[Group, ...]:
+    """The model's layers in groups. Routes are kept by the pages of one without a window."""
+    plan = model.cache_plan().regrouped()
+    groups = [
+        Group(layers, STATE_WINDOW, True)
+        if plan.is_recurrent(layers)
+        else Group(layers, plan.window(layers))
+        for layers in plan.groups
+    ]
+    if keeps_routes and all(group.window for group in groups):
+        groups.append(Group(()))
+    return tuple(groups)
 
 
 def gpu_steps(model: Decoder) -> int:

@@ -1,6 +1,7 @@
 """The programs that run on the device, traced from shapes alone."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -8,12 +9,13 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec, Sharding
 
 from mojax.engine import sampling
-from mojax.engine.batch import SCORED_ROWS, Scores, input_size, unpack_inputs
+from mojax.engine.batch import CONTINUES, Inputs, input_size, unpack_inputs
 from mojax.engine.limits import Limits
+from mojax.engine.scores import SCORED_ROWS, Scores
 from mojax.engine.weights import Structure
-from mojax.models import Decoder
-from mojax.models.attention import Paged
-from mojax.models.routing import count_tokens, stack_ids
+from mojax.models import Decoder, Paged
+from mojax.models.cache import CachePlan, cache_dtype
+from mojax.models.routing import count_tokens, stack_ids, without_padding
 from mojax.models.sharding import all_gather
 
 _WHOLE = PartitionSpec()
@@ -30,58 +32,68 @@ class Programs:
         self.structure = structure = Structure(model, device)
         self._limits = limits
         self._layout = model.layout
-        self._pages_spec = model.pages_spec()
-        pages, state = jax.eval_shape(self.new_state, structure.shapes)
-        self.pages = tuple(map(structure.shaped, pages, self._pages_spec))
+        self._plan = plan_for(model, limits)
+        pages, state = jax.eval_shape(self.new_state)
+        self.pages = tuple(map(structure.shaped, pages, self._plan.specs))
         self.state = structure.shaped(state, self._layout.batch)
 
     def step(self, bucket: int) -> jax.stages.Traced:
         """(weights, pages, sampler state, packed inputs) -> (pages, state, result, hidden).
 
-        The result has for each replica the packed `Scores`, then what `ExpertLog` reads. If the
-        bucket has room for several steps, it has that for each, and `hidden` is the last one's.
+        The result is each replica's for `unpack_result`, and `hidden` is the last step's.
         """
-        limits, layout = self._limits, self._layout
+        limits, layout, steps = self._limits, self._layout, self._limits.most_steps(bucket)
+        one_step = jax.jit(self._one_step)  # so that it is traced once
 
         def on_device(model: Decoder, pages: Any, state: Any, packed: jax.Array) -> tuple:
-            with jax.named_scope("inputs"):
-                inputs = unpack_inputs(packed, limits, bucket)
-                sampled = state.last_token.at[~inputs.tokens].get(mode="clip")
-                tokens = jnp.where(inputs.tokens < 0, sampled, inputs.tokens)
-            context = Paged(
-                page_table=inputs.page_table,
-                kv_lengths=inputs.kv_lengths,
-                query_offsets=inputs.query_offsets,
-                slots=inputs.cache_slots,
-            )
-            with jax.named_scope("model"):
-                hidden, pages, routed = model.forward(tokens, inputs.positions, context, pages)
-            with jax.named_scope("logits"):
-                logits = model.logits(hidden.at[inputs.last_rows].get(mode="promise_in_bounds"))
-            # The devices of a replica draw the same numbers, and so sample the same tokens.
-            with jax.named_scope("sample"):
-                state, scores = sampling.sample(
-                    state, logits, inputs.options, inputs.sampler_slots, inputs.kv_lengths
+            inputs = unpack_inputs(packed, limits, bucket)
+            if steps == 1:
+                pages, state, words, hidden = self._one_step(model, pages, state, inputs)
+            else:
+
+                def next_step(index: jax.Array, carry: tuple) -> tuple:
+                    pages, state, words, _ = carry
+                    pages, state, own, hidden = one_step(model, pages, state, _later(inputs, index))
+                    return pages, state, words.at[index].set(own), hidden
+
+                *_, own, hidden = one_step.eval_shape(model, pages, state, inputs)
+                empty = jnp.zeros((steps, own.size), own.dtype), jnp.zeros_like(hidden)
+                carry = pages, state, *empty
+                pages, state, words, hidden = jax.lax.fori_loop(
+                    0, inputs.most.max(initial=1), next_step, carry
                 )
-            with jax.named_scope("result"):
-                ids = stack_ids(routed, bucket)
-                counts = count_tokens(ids, model.config.num_experts)
-                result = _pack(scores, counts, *([ids] if limits.returns_experts else []))
-                return pages, state, all_gather(result, layout.data), hidden
+            # With no drafts to reject, each sequence gains all that it may.
+            result = jnp.concatenate([inputs.most, words.ravel()])
+            return pages, state, all_gather(result, layout.data), hidden
 
         rows = layout.batch
-        specs = (self._pages_spec, rows, rows), (self._pages_spec, rows, _WHOLE, rows)
+        specs = (self._plan.specs, rows, rows), (self._plan.specs, rows, _WHOLE, rows)
 
         def step(weights: list, *arrays: Any) -> tuple:
             return layout.call(on_device, self.structure.merge(weights), *arrays, specs=specs)
 
-        count = limits.most_steps(bucket)
-        if count > 1:
-            step = _looped(step, limits, bucket)
-        size = count * limits.replicas * input_size(limits, bucket)
-        packed = self._array((size,), jnp.int32, rows)
+        packed = self._array((limits.replicas * input_size(limits, bucket),), jnp.int32, rows)
         arguments = self.structure.shapes, self.pages, self.state, packed
         return self._trace(step, *arguments, results=specs[1], donate=(1, 2))
+
+    def _one_step(self, model: Decoder, pages: Any, state: Any, inputs: Inputs) -> tuple:
+        """Run the model and sample. The words are the `Scores`, then what `ExpertLog` reads."""
+        with jax.named_scope("inputs"):
+            tokens, contexts = _locate(inputs, state, self._limits.page_size)
+            lengths, ends = contexts[0].kv_lengths, contexts[0].query_offsets[1:]
+        with jax.named_scope("model"):
+            hidden, pages, routed = model.advance(tokens, contexts, pages, self._plan)
+        with jax.named_scope("logits"):
+            logits = model.logits(hidden.at[jnp.maximum(ends - 1, 0)].get(mode="clip"))
+        # The devices of a replica draw the same numbers, and so sample the same tokens.
+        with jax.named_scope("sample"):
+            slots = jnp.where(inputs.most > 0, inputs.slots, -1)
+            state, scores = sampling.sample(state, logits, inputs.options, slots, lengths)
+        with jax.named_scope("result"):
+            ids = without_padding(stack_ids(routed, len(tokens)), ends[-1])
+            counts = count_tokens(ids, model.config.num_experts)
+            words = _pack(scores, counts, *([ids] if self._limits.returns_experts else []))
+        return pages, state, words, hidden
 
     def take_rows(self, bucket: int) -> jax.stages.Traced:
         """(a step's hidden states, row numbers) -> those rows. It lets buckets share `score`."""
@@ -105,15 +117,13 @@ class Programs:
         tokens = self._array((SCORED_ROWS,), jnp.int32)
         return self._trace(score, self.structure.shapes, self._hidden(SCORED_ROWS), tokens)
 
-    def new_state(
-        self, weights: list, rows: Sharding | None = None
-    ) -> tuple[Any, sampling.SamplerState]:
-        """Empty pages, and sampler state that is split as `rows`. The weights may be shapes."""
+    def new_state(self, rows: Sharding | None = None) -> tuple[Any, sampling.SamplerState]:
+        """An empty cache, and sampler state that is split as `rows`."""
         limits, vocab_size = self._limits, self.structure.config.vocab_size
         slots = limits.replicas * limits.max_num_seqs
         state = sampling.init_state(slots, limits.max_model_len, vocab_size, rows)
-        model = self.structure.merge(weights)
-        return model.init_pages(limits.num_pages, limits.page_size, limits.kv_cache_dtype), state
+        dtype = cache_dtype(limits.kv_cache_dtype, self.structure.dtype)
+        return self._plan.zeros(limits.num_pages, limits.page_size, dtype, limits.num_states), state
 
     def _hidden(self, rows: int, spec: PartitionSpec = _WHOLE) -> jax.ShapeDtypeStruct:
         return self._array((rows, self.structure.config.hidden_size), self.structure.dtype, spec)
@@ -128,24 +138,48 @@ class Programs:
         return jax.jit(function, donate_argnums=donate, out_shardings=where).trace(*shapes)
 
 
-def _looped(one_step: Callable[..., tuple], limits: Limits, bucket: int) -> Callable[..., tuple]:
-    """Take the steps of a launch, as many as have tokens."""
-    take = jax.jit(one_step)  # so that it is traced once
+def plan_for(model: Decoder, limits: Limits) -> CachePlan:
+    """The model's cache, in the limits' groups."""
+    plan = model.cache_plan()
+    groups = (plan.groups[0] if group.layers is None else group.layers for group in limits.groups)
+    return replace(plan, groups=tuple(groups))
 
-    def step(weights: list, pages: Any, state: Any, packed: jax.Array) -> tuple:
-        plans = packed.reshape(limits.most_steps(bucket), -1)
-        tokens = jax.vmap(lambda plan: unpack_inputs(plan, limits, bucket).query_offsets[-1])(plans)
 
-        def body(index: jax.Array, carry: tuple) -> tuple:
-            pages, state, results, _ = carry
-            pages, state, result, hidden = take(weights, pages, state, plans[index])
-            return pages, state, results.at[index].set(result), hidden
+def _later(inputs: Inputs, index: jax.Array) -> Inputs:
+    """A launch's inputs for this step. After the first, sequences go on while they may."""
+    most = inputs.most - index
+    return inputs._replace(
+        starts=jnp.where(index == 0, inputs.starts, CONTINUES),
+        counts=jnp.where(index == 0, inputs.counts, most > 0),
+        most=most,
+    )
 
-        *_, result, hidden = take.eval_shape(weights, pages, state, plans[0])
-        empty = jnp.zeros((len(plans), result.size), result.dtype), jnp.zeros_like(hidden)
-        return jax.lax.fori_loop(0, (tokens > 0).sum(), body, (pages, state, *empty))
 
-    return step
+def _locate(
+    inputs: Inputs, state: sampling.SamplerState, page_size: int
+) -> tuple[jax.Array, list[Paged]]:
+    """The step's tokens, and where each group caches them, from the lengths on the device."""
+
+    def at(array: jax.Array, *index: jax.Array) -> jax.Array:
+        return array.at[index].get(mode="clip", wrap_negative_indices=False)
+
+    counts, goes_on = inputs.counts, inputs.starts == CONTINUES
+    starts = jnp.where(goes_on, at(state.length, inputs.slots), inputs.starts)
+    # Sums under a mask fuse with their neighbours, where `cumsum` and a search would not.
+    rows, flat = jnp.arange(len(counts)), jnp.arange(len(inputs.tokens))
+    offsets = jnp.where(rows < jnp.arange(len(rows) + 1)[:, None], counts, 0).sum(1)
+    row = (offsets[1:] <= flat[:, None]).sum(1)
+    is_live = flat < offsets[-1]
+    latest = at(state.last_token, at(inputs.slots, row))
+    tokens = jnp.where(is_live & at(goes_on, row), latest, inputs.tokens)
+    positions = jnp.where(is_live, at(starts, row) + flat - at(offsets, row), 0)
+    lengths = jnp.where(counts > 0, starts + counts, 0)
+
+    def context(table: jax.Array) -> Paged:
+        slots = at(table, row, positions // page_size) * page_size + positions % page_size
+        return Paged(positions, table, lengths, offsets, jnp.where(is_live, slots, -1), page_size)
+
+    return tokens, [context(table) for table in inputs.page_tables]
 
 
 def _pack(scores: sampling.Sampled, *extra: jax.Array) -> jax.Array:

@@ -8,9 +8,9 @@ from flax import nnx
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
 from mojax.models import Decoder, hosts
+from mojax.models.changes import is_variable
 from mojax.models.offload import host_sharding, on_host
 from mojax.models.sharding import variables_and_specs
-from mojax.models.state import is_variable
 
 DELETED = (
     "the engine's weights are gone, as after a training step that donates them: "

@@ -1,14 +1,16 @@
 """The engine's host side over a simulated device, on which any wrong page changes the answer."""
 
 from collections import Counter
-from itertools import pairwise
+from dataclasses import replace
 
 import numpy as np
 
-from mojax.engine.batch import SCORED_ROWS, unpack_inputs
+from mojax.engine.batch import CONTINUES, unpack_inputs
 from mojax.engine.engine import Engine
 from mojax.engine.experts import Experts
-from mojax.engine.limits import Limits
+from mojax.engine.limits import STATE_WINDOW, Group, Limits
+from mojax.engine.pages import NO_PAGE
+from mojax.engine.scores import SCORED_ROWS
 from mojax.params import MAX_LOGPROBS, SamplingParams
 from mojax.text.prompts import Prompt
 
@@ -16,6 +18,7 @@ PAGE = 4
 VOCAB = 50
 POISON = VOCAB  # never sampled; as a prompt token it stands for one that makes NaN
 UNWRITTEN, NAN = -1, -2
+FULL, WINDOW, STATE = Group(), Group(window=PAGE + 2), Group(window=STATE_WINDOW, is_recurrent=True)
 
 
 def entry(previous, token):
@@ -50,7 +53,10 @@ def _packed(tokens, logprobs):
 
 
 class SimulatedRunner:
-    """Sees nothing but the packed plans. A prompt token's log-prob is the entry before it."""
+    """Sees nothing but the packed batches. A prompt token's log-prob is the entry before it.
+
+    The first group keeps all entries. Each other one must find the same in what it reads.
+    """
 
     compilations = 0
     experts = Experts()
@@ -60,62 +66,81 @@ class SimulatedRunner:
         self.limits = limits
         self.computed = []  # the number of tokens in each step
         self.uncompiled = set()  # buckets
+        self.gain = lambda most: most  # of the tokens that a sequence may gain in a launch
         self.recover()
 
     def is_compiled(self, bucket):
         return bucket not in self.uncompiled
 
     def recover(self):
-        self.caches = np.full((self.limits.replicas, self.limits.num_pages, PAGE), UNWRITTEN)
-        self.last_tokens = np.full((self.limits.replicas, self.limits.max_num_seqs), -1)
+        limits = self.limits
+        self.caches = np.full((limits.replicas, limits.num_pages, PAGE), UNWRITTEN)
+        self.writers = np.full_like(self.caches, UNWRITTEN)  # which group wrote each entry
+        self.states = np.full((limits.replicas, limits.num_states), UNWRITTEN)
+        self.latest = np.full((limits.replicas, limits.max_num_seqs, 2), -1)  # token, length
 
-    def run(self, plan):
+    def run(self, batch):
+        self.uncompiled.discard(batch.bucket)
         results = []
-        shape = self.limits.most_steps(plan.bucket), self.limits.replicas, -1
-        for step in filter(np.any, plan.packed.reshape(shape)):
-            for replica, packed in enumerate(step):
-                self.cache, self.last_token = self.caches[replica], self.last_tokens[replica]
-                results.append(self._run_replica(plan._replace(packed=packed)))
-        scores, hidden = zip(*results)
-        unused = [0 * scores[0]] * (shape[0] * shape[1] - len(scores))
-        return np.concatenate([*scores, *unused]), np.concatenate(hidden[-shape[1] :])
+        for replica, packed in enumerate(batch.packed.reshape(self.limits.replicas, -1)):
+            self.replica, self.cache = replica, self.caches[replica]
+            inputs = unpack_inputs(packed, self.limits, batch.bucket)
+            gained = np.int32([most and self.gain(most) for most in inputs.most])
+            assert gained.max() <= 1 or inputs.counts.max() == 1
+            steps = [self._step(inputs, gained, step) for step in range(max(gained.max(), 1))]
+            unused = [0 * steps[0][0]] * (self.limits.most_steps(batch.bucket) - len(steps))
+            words = np.concatenate([gained, *(scores for scores, _ in steps), *unused])
+            results.append((words, steps[-1][1]))
+        return map(np.concatenate, zip(*results))
 
-    def _run_replica(self, plan):
-        inputs = unpack_inputs(plan.packed, self.limits, plan.bucket)
-        offsets = inputs.query_offsets.tolist()
-        assert (inputs.cache_slots[offsets[-1] :] == -1).all()
-        self.computed.append(offsets[-1])
-        self.uncompiled.discard(plan.bucket)
-        hidden, sampled = np.zeros(plan.bucket), []
-        for row, (start, stop) in enumerate(pairwise(offsets)):
-            length, slot = inputs.kv_lengths[row], inputs.sampler_slots[row]
-            if start == stop:
-                assert (length, slot) == (0, -1)
-                sampled.append(0)
-                continue
-            assert inputs.last_rows[row] == stop - 1
-            assert inputs.positions[start:stop].tolist() == [*range(length - stop + start, length)]
-            previous = [0, *self._read(inputs.page_table[row], length - stop + start)][-1]
-            for index in range(start, stop):
-                token = int(inputs.tokens[index])
-                previous = entry(previous, token if token >= 0 else self.last_token[~token])
-                self.cache.flat[inputs.cache_slots[index]] = hidden[index] = previous
-            sampled.append(next_token(self._read(inputs.page_table[row], length)))
-            if slot >= 0:
-                self.last_token[slot] = max(sampled[-1], 0)
+    def _step(self, inputs, gained, step):
+        counts = inputs.counts if step == 0 else gained > step
+        self.computed.append(int(counts.sum()))
+        hidden, sampled, first = np.zeros(len(inputs.tokens)), np.zeros(len(counts)), 0
+        latest, states = self.latest[self.replica], self.states[self.replica].copy()
+        for row in np.flatnonzero(counts):
+            slot, start, count = inputs.slots[row], inputs.starts[row], int(counts[row])
+            tokens = inputs.tokens[first : first + count].tolist()
+            if step or start == CONTINUES:
+                *tokens, start = latest[slot].tolist()
+            values = self._advance(inputs.page_tables[:, row], start, tokens, states)
+            hidden[first : (first := first + count)] = values[start:]
+            sampled[row] = next_token(values)
+            if gained[row] > step:
+                latest[slot] = max(sampled[row], 0), len(values)
         return _packed(sampled, np.zeros(len(sampled))), hidden
+
+    def _advance(self, tables, start, tokens, states_before):
+        values = self._read(0, tables[0], 0, start)
+        for token in tokens:
+            values.append(entry(values[-1] if values else 0, token))
+        for index, (group, table) in enumerate(zip(self.limits.groups, tables)):
+            if group.is_recurrent:
+                if start:  # no sequence of this step may have written to it first, either
+                    page = table[(start - 1) // PAGE]
+                    found = states_before[page], self.states[self.replica, page]
+                    assert page >= 0 and found == (values[start - 1],) * 2
+                page = table[(len(values) - 1) // PAGE]
+                assert page >= 0
+                self.states[self.replica, page] = values[-1]
+                continue
+            for position in range(start, len(values)):
+                place = table[position // PAGE], position % PAGE
+                self.cache[place], self.writers[self.replica][place] = values[position], index
+            first = max(start + 1 - group.window, 0) if group.window else 0
+            assert self._read(index, table, first, len(values)) == values[first:]
+        return values
 
     def score(self, hidden, first_row, tokens):
         padding = (0, SCORED_ROWS - len(tokens))
         return _packed(np.pad(tokens, padding), np.pad(hidden[first_row:][: len(tokens)], padding))
 
-    def _read(self, pages, length):
-        values = self.cache[pages].ravel()[:length].tolist()
-        assert UNWRITTEN not in values
-        return values
+    def _read(self, group, pages, first, stop):
+        assert (self.writers[self.replica, pages].ravel()[first:stop] == group).all()
+        return self.cache[pages].ravel()[first:stop].tolist()
 
 
-def make_engine(*, pages=16, seqs=4, tokens=16, prefix_caching=True, replicas=1, steps=1):
+def make_engine(*, pages=16, seqs=4, tokens=16, prefix_caching=True, steps=1, **limits):
     limits = Limits(
         num_pages=pages,
         max_model_len=pages * PAGE,
@@ -124,8 +149,9 @@ def make_engine(*, pages=16, seqs=4, tokens=16, prefix_caching=True, replicas=1,
         max_num_batched_tokens=tokens,
         ladder=(1, 8) if steps == 1 else (8,),
         max_steps=steps,
-        replicas=replicas,
+        **limits,
     )
+    limits = replace(limits, max_model_len=limits.longest(pages))
     return Engine(SimulatedRunner(limits), prefix_caching=prefix_caching)
 
 
@@ -138,11 +164,17 @@ def add(engine, prompt, max_tokens, cache_salt="", **params):
 def check_pages(engine):
     """Each page is free or held, only written pages are shared, and no slot is held twice."""
     stats, running = engine.stats(), [r for s in engine.schedulers for r in s.running]
-    holders = Counter((request.replica, page) for request in running for page in request.pages)
-    assert stats["free_pages"] + len(holders) == stats["total_pages"]
+    holders, own = Counter(), []
     for request in running:
-        own = request.pages[request.num_published :]
-        assert all(holders[request.replica, page] == 1 for page in own)
+        for group, pages in zip(engine.limits.groups, request.pages):
+            held = [(request.replica, group.is_recurrent, page) for page in pages]
+            holders.update(key for key in held if key[2] != NO_PAGE)
+            own += [key for key in held[request.num_published :] if key[2] != NO_PAGE]
+    states = sum(is_state for _, is_state, _ in holders)
+    assert stats["free_pages"] + len(holders) - states == stats["total_pages"]
+    free_states = sum(scheduler.cache.states.num_free for scheduler in engine.schedulers)
+    assert free_states + states == engine.limits.num_states * engine.limits.replicas
+    assert all(holders[key] == 1 for key in own)
     assert len({(request.replica, request.slot) for request in running}) == len(running)
 
 

@@ -6,10 +6,13 @@ import pytest
 
 from tests.engine.interrupts import interrupt_at
 from tests.engine.simulation import (
+    FULL,
     NAN,
     PAGE,
     POISON,
+    STATE,
     VOCAB,
+    WINDOW,
     add,
     check_pages,
     drain,
@@ -33,13 +36,18 @@ def check_answer(request):
         assert [each[token].logprob for each, token in scored] == entries(answer.prompt_ids[:-1])
 
 
-def random_traffic(seed):
+def random_traffic(seed, groups):
     rng = random.Random(seed)
     pages, tokens = rng.randint(3, 30), rng.choice([1, 3, 8, 20, 100])
     seqs = min(tokens, rng.randint(1, 8))
     options = {"prefix_caching": seed % 4 > 0, "replicas": 1 if seed % 5 else 3}
     options["steps"] = 8 if options["replicas"] == 1 and seed % 3 == 0 else 1
-    engine = make_engine(pages=pages, seqs=seqs, tokens=tokens, **options)
+    options |= {"groups": groups, "num_states": rng.randint(2, 12) if STATE in groups else 0}
+    engine = make_engine(
+        pages=pages * (1 + (WINDOW in groups)), seqs=seqs, tokens=tokens, **options
+    )
+    if seed % 2:  # as when drafts are rejected
+        engine.runner.gain = lambda most: rng.randint(1, most)
     engine.runner.uncompiled = set(engine.runner.limits.buckets)
     stems = [rng.choices(range(VOCAB), k=pages * PAGE) for _ in range(2)]
     requests = []
@@ -62,17 +70,20 @@ def random_traffic(seed):
     return engine, requests
 
 
-def test_random_arrivals_aborts_and_preemption_conserve_pages_and_answers():
+@pytest.mark.parametrize(
+    "groups", [(FULL,), (FULL, WINDOW), (FULL, WINDOW, STATE)], ids=["full", "window", "recurrent"]
+)
+def test_random_arrivals_aborts_and_preemption_conserve_pages_and_answers(groups):
     reasons, preemptions, hits = set(), 0, 0
     for seed in range(150):
-        engine, requests = random_traffic(seed)
+        engine, requests = random_traffic(seed, groups)
         for request in requests:
             check_answer(request)
             reasons.add(request.answer.finish_reason)
         stats, pages = engine.stats(), range(engine.runner.limits.num_pages)
         for scheduler in engine.schedulers:
-            assert sorted(scheduler.pool.allocate() for _ in pages) == list(pages)
-            assert scheduler.pool.num_free == 0
+            assert sorted(scheduler.cache.pool.allocate() for _ in pages) == list(pages)
+            assert scheduler.cache.pool.num_free == 0
         preemptions += stats["preemptions"]
         hits += stats["cached_tokens"]
     assert reasons == {"stop", "length", "abort", "error"}
@@ -194,7 +205,9 @@ def test_nan_pages_never_enter_the_prefix_cache():
         request = add(engine, prompt, 4)
         drain(engine)
         assert (request.answer.finish_reason, request.num_cached) == ("error", cached)
-    assert NAN not in engine.runner.cache[engine.schedulers[0].pool.match(request.page_keys)]
+    assert (
+        NAN not in engine.runner.cache[engine.schedulers[0].cache.pool.match(0, request.page_keys)]
+    )
 
 
 def test_a_preempted_request_resumes_from_what_is_left_of_its_pages():
@@ -211,3 +224,66 @@ def test_an_overloaded_pool_does_not_thrash():
     requests = [add(engine, [index] * 20, 12) for index in range(VOCAB)]
     drain(engine)
     assert sum(engine.runner.computed) < 1.25 * sum(request.max_length for request in requests)
+
+
+def test_a_launch_that_adds_fewer_tokens_than_it_may_loses_none():
+    engine = make_engine(pages=32, steps=8)
+    engine.runner.gain = lambda most: min(most, 3)
+    request = add(engine, range(5), 20)
+    assert [len(engine.step()) for _ in range(4)] == [0, 1, 3, 3]
+    drain(engine)
+    check_answer(request)
+
+
+def test_requests_with_other_salts_share_no_pages():
+    engine = make_engine(pages=32)
+    requests = []
+    for salt in "a", "b", "", "a":
+        requests.append(add(engine, range(2 * PAGE + 1), 1, cache_salt=salt))
+        drain(engine)
+    assert [request.num_cached for request in requests] == [0, 0, 0, 2 * PAGE]
+
+
+def test_a_window_gives_its_pages_to_long_requests():
+    engine = make_engine(pages=200, seqs=4, tokens=16, groups=(FULL, WINDOW))
+    assert engine.limits.max_model_len >= 1.8 * engine.stats()["kv_cache_tokens"]
+    requests = [add(engine, [i] * 150, 30) for i in range(4)]  # 1.8 times the 400 tokens
+    while not all(request.answer.token_ids for request in requests):
+        engine.step()
+    assert engine.stats()["running"] > 1
+    drain(engine)
+    longest = add(engine, [7] * (engine.limits.max_model_len - 1), 1)
+    drain(engine)
+    assert engine.stats()["preemptions"] == 0
+    for request in *requests, longest:
+        check_answer(request)
+
+
+def test_a_hit_is_the_longest_that_every_group_can_serve():
+    engine = make_engine(pages=64, groups=(FULL, WINDOW))
+    first = add(engine, range(6 * PAGE + 1), 1)
+    drain(engine)
+    pool = engine.schedulers[0].cache.pool
+    pool.demote(1, first.page_keys[4])  # which a window at column 5 or 6 reads
+    held = [pool.allocate() for _ in range(64 - 12 + 1)]
+    pool.release(held)
+    again = add(engine, range(6 * PAGE + 1), 1)
+    drain(engine)
+    assert again.num_cached == 4 * PAGE
+
+
+def test_states_are_saved_where_later_prompts_resume():
+    engine = make_engine(pages=64, tokens=64, groups=(FULL, STATE), num_states=12)
+
+    def cached(prompt, max_tokens=1):
+        request = add(engine, prompt, max_tokens)
+        drain(engine)
+        check_answer(request)
+        return request
+
+    shared = list(range(2 * PAGE + 3))
+    forks = [cached(shared + [30 + i] * 2 * PAGE).num_cached for i in range(3)]
+    assert forks == [0, 0, 2 * PAGE]
+    turn = cached(prompt := [40] * (2 * PAGE + 1), 20 * PAGE)
+    assert cached([*turn.token_ids, 1]).num_cached == 22 * PAGE
+    assert cached(prompt).num_cached == 2 * PAGE  # the long answer's states have not pushed it out

@@ -11,9 +11,9 @@ from mojax import SamplingParams
 from mojax.engine.compile.xla_options import GPU_COMPILER_OPTIONS
 from mojax.engine.limits import GPU_STEPS, Limits
 from mojax.engine.step import Programs
+from mojax.models.changes import variables
 from mojax.models.checkpoint.outline import expert_matrices
 from mojax.models.offload import host_sharding
-from mojax.models.state import variables
 from pallas_kernels.dispatch import record_choices
 from tests.h100 import launches
 from tests.llm import comparison

@@ -146,7 +146,7 @@ class OwnParam(nnx.Param):
         lambda moe, patch: patch(
             moe, "down", nnx.Param(moe.down[...], on_get_value=lambda _, x: x)
         ),
-        lambda moe, patch: patch(moe, "_settle", lambda x: x),
+        lambda moe, patch: patch(moe, "experts", lambda x: x),
         lambda moe, patch: patch(Router, "__call__", lambda self, x: x),
     ],
     ids=["module", "variable", "hook", "attribute", "method"],

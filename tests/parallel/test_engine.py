@@ -189,7 +189,7 @@ def with_new_attention(*layout):
 
 def test_a_new_attention_has_each_replicas_pages_with_all_its_heads(monkeypatch):
     model = with_new_attention(2, 2)
-    shards = [x.addressable_shards[0].data for x in model.init_pages(3, 4)]
+    shards = [x.addressable_shards[0].data for x in model.cache_plan().zeros(3, 4, model.dtype, 0)]
     assert [shard.shape[:2] for shard in shards] == [(3, 1), (3, 2)]
 
     monkeypatch.setattr(memory, "_room", lambda *_: (sum(shard.nbytes for shard in shards), ""))

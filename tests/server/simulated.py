@@ -16,7 +16,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from mojax.engine.batch import unpack_inputs
+from mojax.engine.batch import CONTINUES, unpack_inputs
 from mojax.engine.engine import Engine
 from mojax.engine.limits import Limits
 from mojax.server.process import serve
@@ -54,23 +54,19 @@ class TimedRunner(SimulatedRunner):
         self._sampled = np.zeros(limits.max_num_seqs, np.int32)
         self._step, self._launch, self._due = step_ms / 1000, launch_ms / 1000, 0.0
 
-    def run(self, plan):
-        steps = plan.packed.reshape(self.limits.most_steps(plan.bucket), -1)
-        results = [self._sample(packed, plan.bucket) for packed in steps]
-        time.sleep(self._launch)
-        self._due = max(self._due, time.perf_counter()) + self._step * steps.any(axis=1).sum()
-        return _Result(np.concatenate(results), self._due), None
-
-    def _sample(self, packed, bucket):
-        inputs = unpack_inputs(packed, self.limits, bucket)
+    def run(self, batch):
+        inputs = unpack_inputs(batch.packed, self.limits, batch.bucket)
         if FATAL in inputs.tokens:
             raise RuntimeError("the device is on fire")
-        last = inputs.tokens[inputs.last_rows]
-        last = np.where(last < 0, self._sampled[np.maximum(~last, 0)], last)
-        sampled = 97 + (last - 96) % 26
-        sampling = (inputs.sampler_slots >= 0) & (inputs.kv_lengths > 0)
-        self._sampled[inputs.sampler_slots[sampling]] = sampled[sampling]
-        return _packed(sampled, np.zeros(len(sampled)))
+        given = inputs.tokens[inputs.counts.cumsum() - 1]
+        last = np.where(inputs.starts == CONTINUES, self._sampled[inputs.slots], given)
+        words, sampling = [inputs.most], inputs.most > 0
+        for step in range(1, 1 + self.limits.most_steps(batch.bucket)):
+            words.append(_packed(97 + (last - 97 + step) % 26, np.zeros(len(last))))
+        self._sampled[inputs.slots[sampling]] = (97 + (last - 97 + inputs.most) % 26)[sampling]
+        time.sleep(self._launch)
+        self._due = max(self._due, time.perf_counter()) + self._step * inputs.most.max(initial=1)
+        return _Result(np.concatenate(words), self._due), None
 
 
 def _after_hanging(hang, run, *arguments):

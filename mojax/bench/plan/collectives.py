@@ -8,7 +8,7 @@ from typing import NamedTuple
 from mojax.bench.floors import sparse_layers
 from mojax.bench.plan.hardware import Cluster
 from mojax.bench.plan.share import Share
-from mojax.engine.batch import scores_size
+from mojax.engine.scores import scores_size
 from mojax.models import Config
 from mojax.models.expert_parallel import ROWS_TO_HALVE
 

@@ -12,8 +12,9 @@ from jax.sharding import AbstractMesh, NamedSharding
 from mojax.engine import memory, sampling
 from mojax.engine.limits import Limits
 from mojax.models import Config, Decoder, checkpoint
-from mojax.models.block import Layer
+from mojax.models.cache import cache_dtype
 from mojax.models.checkpoint.outline import formats_of, outline, shard_shape, share_bytes
+from mojax.models.layer import Layer
 from mojax.models.mesh import DATA, TENSOR, obstacle
 from mojax.models.quantized import QuantizedWeight
 from pallas_kernels import moe
@@ -125,8 +126,8 @@ class Share:
 
     def page(self, limits: Limits) -> jax.ShapeDtypeStruct:
         """The device's part of one page of one layer."""
-        options = limits.page_size, limits.kv_cache_dtype
-        whole = jax.eval_shape(lambda: self.model.init_pages(1, *options))[0]
+        dtype = cache_dtype(limits.kv_cache_dtype, self.model.dtype)
+        whole = self.model.cache_plan().shapes(1, limits.page_size, dtype, 0)[0]
         return jax.ShapeDtypeStruct((1, self.heads[1], *whole.shape[2:]), whole.dtype)
 
     def cache(self, limits: Limits, allowed_bytes: int) -> Cache:

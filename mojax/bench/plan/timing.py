@@ -14,8 +14,8 @@ from mojax.bench.plan.collectives import ALL_TO_ALL, Batch, Collective, chance_t
 from mojax.bench.plan.hardware import Cluster, Gpu
 from mojax.bench.plan.share import Matrix, Share
 from mojax.models import MoE
-from mojax.models.block import Layer
-from mojax.models.layers import MLP
+from mojax.models.basic import MLP
+from mojax.models.layer import Layer
 
 # From profiles of Qwen3-30B-A3B on one H200.
 KERNEL_SECONDS = 4e-6  # on the device, beyond a kernel's bytes or operations

@@ -155,7 +155,7 @@ def _describe(value: Any, seen: dict[int, int]) -> Any:
         return value
     if kind is jax.sharding.Mesh:
         return value.axis_names, value.device_ids.tolist()
-    if kind in (tuple, pallas_kernels.ClampedSwiglu):
+    if kind in (tuple, pallas_kernels.ClampedSwiglu, pallas_kernels.Geglu):
         return [_describe(item, seen) for item in value]
     if isinstance(value, nnx.Module | nnx.Variable):
         if id(value) in seen:

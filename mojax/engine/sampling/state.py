@@ -18,9 +18,10 @@ _UNUSED = np.iinfo(np.int32).max  # past any vocabulary, so scatters drop it
 
 
 class SamplerState(NamedTuple):
-    """A row for each slot. Only `last_token` means anything in a slot that was not installed."""
+    """A row for each slot. Only the first two mean anything in a slot that was not installed."""
 
     last_token: Array  # [slots]
+    length: Array  # [slots]: the tokens before that one
     history: Array  # [slots, max_len]: the prompt, then the answer
     bias_ids: Array  # [slots, entries]
     bias_values: Array  # [slots, entries]
@@ -42,6 +43,7 @@ def init_state(
     # Made on the host, because each `jnp.zeros` would be a compilation.
     return SamplerState(
         last_token=put(np.zeros(slots, np.int32)),
+        length=put(np.zeros(slots, np.int32)),
         history=put(np.zeros((slots, max_len), np.int32)),
         bias_ids=put(np.full((slots, biases), _UNUSED, np.int32)),
         bias_values=put(np.zeros((slots, biases), np.float32)),
@@ -91,5 +93,6 @@ def record(state: SamplerState, slots: Array, lengths: Array, tokens: Array) -> 
     tokens = jnp.maximum(tokens, 0)
     return state._replace(
         last_token=state.last_token.at[slots].set(tokens, mode="drop"),
+        length=state.length.at[slots].set(lengths, mode="drop"),
         history=state.history.at[slots, lengths].set(tokens, mode="drop"),
     )

@@ -106,6 +106,7 @@ def test_tokens_are_recorded_only_in_live_slots():
     state, _ = sample(init_state(ROWS, 16, VOCAB), logits, words, slots, lengths)
     first, last = logits[0].argmax(), logits[3].argmax()
     assert state.last_token.tolist() == [0, 0, last, 0, 0, first, 0, 0]
+    assert state.length.tolist() == [5, 0, 16, 0, 0, 3, 0, 0]
     expected = np.zeros((ROWS, 16), np.int32)
     expected[5, 3] = first
     np.testing.assert_array_equal(state.history, expected)

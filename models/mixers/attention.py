@@ -1,7 +1,6 @@
 """Grouped-query attention, over packed sequences or over a paged cache."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from typing import Any
 
 import jax
@@ -10,52 +9,18 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from pallas_kernels import Implementation, flash_attention, paged_attention
-from pallas_kernels.kv_cache import FP8_CACHE, project_and_write_kv, rotate_and_write_kv
+from pallas_kernels.kv_cache import rotate_and_write_kv
 from pallas_kernels.kv_cache.reference import rotate_qk
 from pallas_kernels.linear import linear
 from pallas_kernels.quantized import Weight
 
-from .config import Rope
-from .layers import Linear, normal, ones, zeros
-from .quantized import Frozen
-from .rope import rotation
-from .sharding import Axes, Roles, Sharded, psum
-
-
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class Packed:
-    """The flat tokens are `batch_size` whole rows; a token sees its own segment of its row."""
-
-    batch_size: int = field(metadata={"static": True})
-    segment_ids: jax.Array | None = None  # [B, T]
-
-    num_tokens = None
-
-    @property
-    def is_live(self) -> jax.Array | None:
-        """Which flat tokens are not padding, which has a negative segment id."""
-        return None if self.segment_ids is None else self.segment_ids.reshape(-1) >= 0
-
-
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class Paged:
-    """The flat tokens continue sequences whose keys and values lie in pages. Padding comes last."""
-
-    page_table: jax.Array  # [S, max_pages]
-    kv_lengths: jax.Array  # [S], counting the new tokens
-    query_offsets: jax.Array  # [S + 1]: where each sequence's new tokens start
-    slots: jax.Array  # [T]: where each token is cached; -1 for padding
-
-    is_live = None
-
-    @property
-    def num_tokens(self) -> jax.Array:
-        return self.query_offsets[-1]
-
-
-type Context = Packed | Paged
+from ..basic import Linear, normal, ones, zeros
+from ..cache import Full, Window
+from ..config import Rope
+from ..context import Context, Packed, Paged, flat_positions
+from ..quantized import Frozen
+from ..rope import rotation
+from ..sharding import Axes, Roles, Sharded, psum
 
 
 class QKV(Sharded):
@@ -153,55 +118,79 @@ class Attention(Sharded):
         norms = {"q_norm": ("tensor",), "k_norm": ("kv",)} if self.qk_norm_across_heads else {}
         return {"sinks": ("tensor",), **norms}
 
+    @property
+    def keeps(self) -> Full:
+        """Keys, then values, for each KV head."""
+        page: dict[str, Any] = {"outer": (self.num_kv_heads, 2), "width": self.head_dim}
+        page["split"] = self.layout.kv
+        return Window(**page, tokens=self.window) if self.window else Full(**page)
+
+    @property
+    def only_rotates(self) -> bool:
+        """Whether nothing comes between the matmuls and each head's own norm and rotation."""
+        return self.qkv.q_bias is None and not self.qk_norm_across_heads and self.clip_qkv is None
+
     def __call__(
         self,
         x: jax.Array,
+        context: Context | None = None,
+        cache: Any = None,
         *,
         positions: jax.Array | None = None,
         segment_ids: jax.Array | None = None,
-    ) -> jax.Array:
-        """Attend within each row of `x` [B, T, hidden_size]."""
+    ) -> Any:
+        """In a layer, map flat tokens `x` [T, hidden_size] to the same, and the cache.
+
+        Without a `context`, attend within each row of `x` [B, T, hidden_size], with no cache.
+        """
+        if isinstance(context, Paged):
+            arrays, options = self.writing(context)
+            cache, q = rotate_and_write_kv(cache, self._heads(x), *arrays, **options)
+            return self.read(q, context, cache), cache
+        if context is not None:
+            return self._within_rows(x, context), cache
         if x.ndim != 3:
             raise ValueError(f"x must be [batch, tokens, hidden_size]; got {list(x.shape)}")
-        positions = flat_positions(x.shape[:2], positions)
-        y, _ = self.forward(x.reshape(-1, x.shape[2]), positions, Packed(len(x), segment_ids), None)
-        return y.reshape(x.shape)
+        context = Packed(flat_positions(x.shape[:2], positions), len(x), segment_ids)
+        return self._within_rows(x.reshape(-1, x.shape[2]), context).reshape(x.shape)
 
-    def page_shape(self, page_size: int) -> tuple[int, ...]:
-        """The shape of one page of the cache, heads first."""
-        return self.num_kv_heads, 2, page_size, self.head_dim
+    def writing(self, context: Paged) -> tuple[tuple[Any, Any, Any], dict[str, Any]]:
+        """The arrays and options that follow q, k and v in the kernels that write the cache."""
+        options = {"eps": self.norm_eps, "implementation": self.implementation}
+        return (context.slots, *self._turning(context)), options | self._scales()
 
-    def forward(
-        self, x: jax.Array, positions: jax.Array, context: Context, pages: jax.Array | None
-    ) -> tuple[jax.Array, jax.Array | None]:
-        """Attend with flat tokens `x` [T, hidden_size]; return the output and the pages."""
-        cos_sin = rotation(self.rope, self.head_dim, positions)
+    def read(self, q: jax.Array, context: Paged, cache: jax.Array) -> jax.Array:
+        """The output for rotated queries [T, heads, head_dim], whose keys are in the cache."""
+        y = paged_attention(
+            q, cache, context.page_table, context.kv_lengths,
+            query_offsets=context.query_offsets, **self._scales(), **self._options(),
+        )  # fmt: skip
+        return self.out(y.reshape(len(q), -1))
+
+    def _within_rows(self, x: jax.Array, context: Packed) -> jax.Array:
+        q, k, v = self._heads(x)
+        q, k = rotate_qk(q, k, *self._turning(context), self.norm_eps)
+        y = flash_attention(
+            *(part.reshape(context.batch_size, -1, *part.shape[1:]) for part in (q, k, v)),
+            causal=True, segment_ids=context.segment_ids, **self._options(),
+        )  # fmt: skip
+        return self.out(y.reshape(len(x), -1))
+
+    def _turning(self, context: Context) -> tuple[Any, Any]:
+        """The rotation, and the norms of each head that come before it."""
         norms = None if self.qk_norm_across_heads else self._norms()
-        sinks = None if self.sinks is None else self.sinks[...]
+        return rotation(self.rope, self.head_dim, context.positions), norms
 
-        if isinstance(context, Paged):
-            assert pages is not None
-            arrays = context.slots, cos_sin, norms
-            options: dict[str, Any] = {"eps": self.norm_eps, "implementation": self.implementation}
-            is_plain = not self.qk_norm_across_heads and self.clip_qkv is None
-            if is_plain and type(self.qkv) is QKV and self.qkv.q_bias is None:  # only the matmuls
-                pages, q = project_and_write_kv(pages, x, self.qkv.weights, *arrays, **options)
-            else:
-                pages, q = rotate_and_write_kv(pages, self._heads(x), *arrays, **options)
-            y = paged_attention(
-                q, pages, context.page_table, context.kv_lengths,
-                query_offsets=context.query_offsets, sinks=sinks,
-                scale=self.scale, window=self.window, implementation=self.implementation,
-            )  # fmt: skip
-        else:
-            q, k, v = self._heads(x)
-            q, k = rotate_qk(q, k, cos_sin, norms, self.norm_eps)
-            y = flash_attention(
-                *(part.reshape(context.batch_size, -1, *part.shape[1:]) for part in (q, k, v)),
-                causal=True, segment_ids=context.segment_ids, sinks=sinks,
-                scale=self.scale, window=self.window, implementation=self.implementation,
-            )  # fmt: skip
-        return self.out(y.reshape(len(x), -1)), pages
+    def _scales(self) -> dict[str, Any]:
+        return {"kv_scales": None if self.cache_scales is None else self.cache_scales[...]}
+
+    def _options(self) -> dict[str, Any]:
+        return {
+            "sinks": None if self.sinks is None else self.sinks[...],
+            "scale": self.scale,
+            "window": self.window,
+            "implementation": self.implementation,
+        }
 
     def _heads(self, x: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
         q, k, v = self.qkv(x)
@@ -223,24 +212,3 @@ class Attention(Sharded):
         wide = y.astype(jnp.float32)
         mean = psum(jnp.square(wide).mean(1, keepdims=True), axes) / psum(1, axes)
         return (wide * jax.lax.rsqrt(mean + self.norm_eps) * weight).astype(y.dtype)
-
-
-def cache_dtype(kv_cache_dtype: str, model_dtype: DTypeLike) -> jnp.dtype:
-    """The dtype of a cache's arrays. The names are vLLM's."""
-    own = jnp.dtype(model_dtype)
-    if kv_cache_dtype not in ("auto", own.name, "fp8", "fp8_e4m3"):
-        raise ValueError(
-            f"kv_cache_dtype must be 'auto', 'fp8' or the model's {own.name!r}, "
-            f"got {kv_cache_dtype!r}"
-        )
-    return FP8_CACHE if kv_cache_dtype.startswith("fp8") else own
-
-
-def flat_positions(shape: tuple[int, ...], positions: jax.Array | None) -> jax.Array:
-    """Flatten the positions of [B, T] tokens; by default each row counts from 0."""
-    if positions is None:
-        return jnp.tile(jnp.arange(shape[1]), shape[0])
-    positions = jnp.asarray(positions)
-    if positions.shape not in (shape, shape[1:], (1, shape[1])):
-        raise ValueError(f"positions must be {list(shape)}; got {list(positions.shape)}")
-    return jnp.broadcast_to(positions, shape).reshape(-1)

@@ -96,29 +96,21 @@ class MLP(nnx.Module):
         return (jax.nn.silu(both[:, 0]) * both[:, 1]).astype(x.dtype)
 
 
-class AddNorm(nnx.Module):
-    """Adds a branch's output to the residual stream, and norms the sum for the next branch."""
+class RMSNorm(nnx.Module):
+    """Scales each row of [T, size] to a root mean square of 1, and multiplies it by a weight."""
 
     def __init__(
-        self,
-        size: int,
-        *,
-        eps: float,
-        scale: float,
-        dtype: DTypeLike,
-        implementation: Implementation,
+        self, size: int, *, eps: float, dtype: DTypeLike, implementation: Implementation
     ) -> None:
         self.eps = eps
-        self.scale = scale
         self.implementation = implementation
         self.weight = ones((size,), dtype)
 
-    def __call__(self, stream: jax.Array, branch: jax.Array) -> tuple[jax.Array, jax.Array]:
-        return add_rms_norm(
-            stream,
-            branch,
-            self.weight[...],
-            eps=self.eps,
-            scale=self.scale,
-            implementation=self.implementation,
-        )
+    def __call__(self, x: jax.Array) -> jax.Array:
+        arrays = x, jnp.zeros_like(x), self.weight[...]
+        return add_rms_norm(*arrays, eps=self.eps, implementation=self.implementation)[1]
+
+
+def add(stream: jax.Array, branch: jax.Array, scale: float = 1.0) -> jax.Array:
+    """`stream + scale * branch`, rounded once."""
+    return (stream.astype(jnp.float32) + scale * branch.astype(jnp.float32)).astype(stream.dtype)

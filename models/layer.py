@@ -1,30 +1,31 @@
 """One layer of the decoder."""
 
+from typing import Any
+
 import jax
 from flax import nnx
 from jax.typing import DTypeLike
 
 from pallas_kernels import ClampedSwiglu, Implementation
 
-from .attention import Attention, Context
+from .basic import MLP, RMSNorm, add
 from .config import Config
-from .layers import MLP, AddNorm
-from .moe import MoE
+from .context import Context
+from .mixers import Attention
+from .moe import MoE, call_and_report
 from .routing import Routed
 
 
-def add_norm(config: Config, dtype: DTypeLike, implementation: Implementation) -> AddNorm:
-    return AddNorm(
-        config.hidden_size,
-        eps=config.norm_eps,
-        scale=config.residual_scale,
-        dtype=dtype,
-        implementation=implementation,
-    )
+def rms_norm(config: Config, dtype: DTypeLike, implementation: Implementation) -> RMSNorm:
+    size, eps = config.hidden_size, config.norm_eps
+    return RMSNorm(size, eps=eps, dtype=dtype, implementation=implementation)
 
 
 class Layer(nnx.Module):
-    """Attention, then experts (`moe`) or a dense `mlp`; the other of the two is None."""
+    """A mixer (`attention`), then experts (`moe`) or a dense `mlp`; the other of the two is None.
+
+    `fused.call_layer` computes the same in fewer launches.
+    """
 
     def __init__(
         self,
@@ -37,7 +38,8 @@ class Layer(nnx.Module):
         rngs: nnx.Rngs,
     ) -> None:
         c = config
-        self.attention_norm = add_norm(c, dtype, implementation)
+        self.residual_scale = c.residual_scale
+        self.attention_norm = rms_norm(c, dtype, implementation)
         self.attention = Attention(
             c.hidden_size, c.num_heads, c.num_kv_heads, c.head_dim,
             rope=c.rope, scale=c.attention_scale, window=c.window(index),
@@ -46,7 +48,7 @@ class Layer(nnx.Module):
             clip_qkv=c.clip_qkv,
             dtype=dtype, implementation=implementation, rngs=rngs,
         )  # fmt: skip
-        self.mlp_norm = add_norm(c, dtype, implementation)
+        self.mlp_norm = rms_norm(c, dtype, implementation)
         moe = mlp = None
         if c.is_sparse(index):
             clamped = ClampedSwiglu(c.swiglu_limit, c.swiglu_alpha) if c.swiglu_limit else None
@@ -65,28 +67,14 @@ class Layer(nnx.Module):
         self.moe, self.mlp = moe, mlp
 
     def __call__(
-        self,
-        stream: jax.Array,
-        x: jax.Array,
-        next_norm: AddNorm,
-        positions: jax.Array,
-        context: Context,
-        pages: jax.Array | None,
-        replay: jax.Array | None,
-    ) -> tuple[jax.Array, jax.Array, jax.Array | None, Routed | None]:
-        """Return the residual stream, its `next_norm`, the pages and the routing.
+        self, x: jax.Array, context: Context, cache: Any
+    ) -> tuple[jax.Array, Any, Routed | None]:
+        """Map flat tokens `x` [T, hidden_size] to the same, the layer's cache and its routing."""
+        branch, cache = self.attention(self.attention_norm(x), context, cache)
+        x = add(x, branch, self.residual_scale)
+        branch, routed = self.feed_forward(self.mlp_norm(x), context)
+        return add(x, branch, self.residual_scale), cache, routed
 
-        `x` is `attention_norm` of the stream. The layer before applies it, in the same pass that
-        adds its own output to the stream.
-        """
-        with jax.named_scope("attention"):
-            branch, pages = self.attention.forward(x, positions, context, pages)
-        if self.moe is None:
-            assert self.mlp is not None
-            with jax.named_scope("mlp"):
-                stream, x = self.mlp_norm(stream, branch)
-                return *next_norm(stream, self.mlp(x)), pages, None
-        with jax.named_scope("moe"):
-            norms = self.mlp_norm, next_norm
-            stream, x, routed = self.moe.forward(stream, branch, *norms, context, replay)
-        return stream, x, pages, routed
+    def feed_forward(self, x: jax.Array, context: Context) -> tuple[jax.Array, Routed | None]:
+        """`moe(x)` or `mlp(x)`, and the routing if there are experts in it."""
+        return call_and_report(self.mlp if self.moe is None else self.moe, x, context)

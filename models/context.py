@@ -1,0 +1,68 @@
+"""What a layer is told about its flat tokens: whole rows, or continuations of cached sequences."""
+
+from dataclasses import dataclass, field
+
+import jax
+import jax.numpy as jnp
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Packed:
+    """The flat tokens are `batch_size` whole rows; a token sees its own segment of its row."""
+
+    positions: jax.Array  # [T]
+    batch_size: int = field(metadata={"static": True})
+    segment_ids: jax.Array | None = None  # [B, T]
+    replay: jax.Array | None = None  # [T, k]: experts to use, in the rows that do not start at -1
+
+    num_tokens = None
+
+    @property
+    def is_live(self) -> jax.Array | None:
+        """Which flat tokens are not padding, which has a negative segment id."""
+        return None if self.segment_ids is None else self.segment_ids.reshape(-1) >= 0
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Paged:
+    """The flat tokens continue sequences whose past lies in pages. Padding comes last."""
+
+    positions: jax.Array  # [T]
+    page_table: jax.Array  # [S, max_pages]
+    kv_lengths: jax.Array  # [S], counting the new tokens
+    query_offsets: jax.Array  # [S + 1]: where each sequence's new tokens start
+    slots: jax.Array  # [T] page * page_size + offset: where each token is cached; -1 for nowhere
+    page_size: int = field(metadata={"static": True})
+
+    is_live = None
+    replay = None
+
+    @property
+    def num_tokens(self) -> jax.Array:
+        return self.query_offsets[-1]
+
+    def state_rows(self) -> tuple[jax.Array, jax.Array]:
+        """For a `Recurrent` layer: the row [S] that each sequence reads, and the one it writes.
+
+        A page there is the state after the latest of its tokens. -1 is zeros, or nowhere.
+        """
+        counts = jnp.diff(self.query_offsets)
+        before = self.kv_lengths - counts - 1
+        sources = self.page_table[jnp.arange(len(counts)), before // self.page_size]
+        targets = self.slots[self.query_offsets[1:] - 1] // self.page_size
+        return jnp.where((counts > 0) & (before >= 0), sources, -1), jnp.where(counts, targets, -1)
+
+
+type Context = Packed | Paged
+
+
+def flat_positions(shape: tuple[int, ...], positions: jax.Array | None) -> jax.Array:
+    """Flatten the positions of [B, T] tokens; by default each row counts from 0."""
+    if positions is None:
+        return jnp.tile(jnp.arange(shape[1]), shape[0])
+    positions = jnp.asarray(positions)
+    if positions.shape not in (shape, shape[1:], (1, shape[1])):
+        raise ValueError(f"positions must be {list(shape)}; got {list(positions.shape)}")
+    return jnp.broadcast_to(positions, shape).reshape(-1)

@@ -1,0 +1,159 @@
+"""Every decision to fuse. A module that is wrapped, subclassed or replaced is called instead.
+
+A layer's last kernel also applies the next layer's first norm, so `Stream` carries both.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from pallas_kernels.kv_cache import project_and_write_kv
+from pallas_kernels.moe import moe_add_rms_norm
+from pallas_kernels.norm import add_rms_norm
+from pallas_kernels.route import norm_and_route
+
+from . import offload
+from .basic import Linear, RMSNorm, add
+from .context import Context, Paged
+from .layer import Layer
+from .mixers.attention import QKV, Attention
+from .moe import MoE, SharedExpert
+from .router import Router, settle
+from .routing import Routed
+from .sharding import Axes, psum
+from .vocabulary import Head
+
+_CALLS: dict[type, Any] = {
+    kind: kind.__call__
+    for kind in (Layer, RMSNorm, Attention, QKV, MoE, Router, SharedExpert, Linear, Head)
+}
+
+
+class Stream(NamedTuple):
+    """The residual stream [T, H], and the next norm of it if that has been applied."""
+
+    value: jax.Array
+    normed: jax.Array | None = None
+
+    def through(self, norm: Any) -> jax.Array:
+        return norm(self.value) if self.normed is None else self.normed
+
+
+def first_norm(part: nnx.Module) -> RMSNorm | None:
+    """The norm that opens a layer, or the final one, if the kernel before may apply it."""
+    norm = part.attention_norm if _is_stock(part, Layer) else part  # type: ignore[attr-defined]
+    return norm if _is_stock(norm, RMSNorm) else None  # type: ignore[return-value]
+
+
+def call_layer(
+    layer: Any, stream: Stream, next_norm: RMSNorm | None, context: Context, cache: Any
+) -> tuple[Stream, Any, Routed | None]:
+    """`layer(stream.value, context, cache)`, in fewer launches."""
+    if not _is_stock(layer, Layer):
+        value, cache, routed = layer(stream.value, context, cache)
+        return Stream(value), cache, routed
+    scale = layer.residual_scale
+    with jax.named_scope("attention"):
+        branch, cache = _mix(layer.attention, stream.through(layer.attention_norm), context, cache)
+    with jax.named_scope("mlp" if layer.moe is None else "moe"):
+        if _is_stock(layer.moe, MoE):
+            stream, weights, routed = _route(layer, stream.value, branch, context)
+            x = stream.through(layer.mlp_norm)
+            stream = _experts(
+                layer.moe, stream.value, x, weights, routed.ids, context, next_norm, scale
+            )
+        else:
+            stream = _add(stream.value, branch, layer.mlp_norm, scale)
+            branch, routed = layer.feed_forward(stream.through(layer.mlp_norm), context)
+            stream = _add(stream.value, branch, next_norm, scale)
+    return stream, cache, routed
+
+
+def logprobs(head: Any, hidden: jax.Array, tokens: jax.Array, scale: float) -> jax.Array:
+    """The log-softmax of `scale * head(hidden)` at `tokens`, if possible without all the logits."""
+    if _is_stock(head, Head):
+        return head.logprobs(hidden, tokens, scale)
+    everywhere = jax.nn.log_softmax(scale * head(hidden).astype(jnp.float32))
+    chosen = everywhere.at[jnp.arange(len(tokens)), tokens]
+    return chosen.get(mode="fill", wrap_negative_indices=False)
+
+
+def _is_stock(module: object, kind: Any) -> bool:
+    return type(module) is kind and kind.__call__ is _CALLS[kind]
+
+
+def _add(stream: jax.Array, branch: jax.Array, norm: Any, scale: float) -> Stream:
+    """The residual addition and the norm after it."""
+    if not _is_stock(norm, RMSNorm):
+        return Stream(add(stream, branch, scale))
+    options = {"eps": norm.eps, "scale": scale, "implementation": norm.implementation}
+    return Stream(*add_rms_norm(stream, branch, norm.weight[...], **options))
+
+
+def _mix(mixer: Any, x: jax.Array, context: Context, cache: Any) -> tuple[jax.Array, Any]:
+    """The q, k and v projections, with their norms, their rotation and the cache's write."""
+    is_stock = _is_stock(mixer, Attention) and _is_stock(mixer.qkv, QKV)
+    if not (is_stock and isinstance(context, Paged) and mixer.only_rotates):
+        return mixer(x, context, cache)
+    arrays, options = mixer.writing(context)
+    cache, q = project_and_write_kv(cache, x, mixer.qkv.weights, *arrays, **options)
+    return mixer.read(q, context, cache), cache
+
+
+def _route(
+    layer: Any, stream: jax.Array, branch: jax.Array, context: Context
+) -> tuple[Stream, jax.Array, Routed]:
+    """The addition, the norm and the router, which prefetches experts. It has no gradient."""
+    moe, router, norm = layer.moe, layer.moe.router, layer.mlp_norm
+    is_stock = _is_stock(norm, RMSNorm) and _is_stock(router, Router)
+    if is_stock and isinstance(context, Paged) and norm.implementation == router.implementation:
+        gate_up = moe.gate_up[...]
+        stream, x, *chosen = norm_and_route(
+            stream, branch, norm.weight[...], router.weight[...],
+            gate_up=gate_up if _is_whole(moe) and not offload.on_host(gate_up) else None,
+            eps=norm.eps, scale=layer.residual_scale, **router.options(),
+        )  # fmt: skip
+    else:
+        added = _add(stream, branch, norm, layer.residual_scale)
+        stream, x = added.value, added.through(norm)
+        chosen = list(router(x))
+    return Stream(stream, x), *settle(router, chosen, context.is_live, context.replay)
+
+
+def _experts(
+    moe: MoE,
+    stream: jax.Array,
+    x: jax.Array,
+    weights: jax.Array,
+    ids: jax.Array,
+    context: Context,
+    norm: RMSNorm | None,
+    scale: float,
+) -> Stream:
+    """The experts' weighted sum, the addition and the next norm."""
+    count, shared, tensor = context.num_tokens, moe.shared, moe.layout.tensor
+    if norm is not None and _is_whole(moe):
+        stream = stream if shared is None else add(stream, shared(x), scale)
+        both = moe_add_rms_norm(
+            x, *moe.matrices(ids, count), weights, ids, stream, norm.weight[...],
+            eps=norm.eps, scale=scale, num_tokens=count, **moe.options(),
+        )  # fmt: skip
+        return Stream(*both)
+    if shared is not None and not moe.layout.experts and _is_split_alike(shared, tensor):
+        # One all-reduce serves the chosen experts and the shared one.
+        own = shared.weigh(x) * shared.down.product(shared.activate(x))
+        branch = psum(add(moe.local_experts(x, weights, ids, count), own), tensor)
+    else:
+        branch = moe.experts(x, weights, ids, count)
+    return _add(stream, branch, norm, scale)
+
+
+def _is_split_alike(shared: SharedExpert, tensor: Axes) -> bool:
+    is_stock = _is_stock(shared, SharedExpert) and _is_stock(shared.down, Linear)
+    return is_stock and shared.down.layout.tensor == tensor
+
+
+def _is_whole(moe: MoE) -> bool:
+    return not (moe.layout.tensor or moe.layout.experts)
