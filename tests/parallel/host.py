@@ -6,6 +6,7 @@ import sys
 import threading
 
 import jax
+import jax.numpy as jnp
 
 from mojax import LLM, SamplingParams, load
 from mojax.engine import sizing
@@ -47,11 +48,18 @@ def main(port, rank, file):
     llm = engine(data_parallel_size=2, tensor_parallel_size=2, enable_expert_parallel=True)
     say([[device.process_index for device in row] for row in llm.model.mesh.devices])
     say(sum(shard.size for shard in read if shard.ndim > 2))
+    negated = jax.tree.map(jnp.negative, llm.model)
+    narrow = jax.tree.map(lambda x: x.astype(jnp.bfloat16), llm.model)
     for mistake in (
         lambda: llm.generate([[1]] * (1 + rank)),
         lambda: llm.generate([10**6 * rank]),  # which one host alone refuses
         lambda: engine(tensor_parallel_size=4),
         lambda: engine(data_parallel_size=2, load_format=["auto", "dummy"][rank]),
+        # Host 1 alone refuses these, and both must go on with the old weights.
+        lambda: llm.update_weights([negated, None][rank]),
+        lambda: llm.update_weights([negated, narrow][rank]),
+        lambda: engine(data_parallel_size=2, max_num_seqs=1 - rank),
+        lambda: llm.stream([1]) if rank else llm.generate([1]),
     ):
         try:
             mistake()

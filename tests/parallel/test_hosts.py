@@ -45,8 +45,11 @@ def test_two_hosts_answer_as_one_and_a_lost_one_ends_the_other(lost, monkeypatch
     experts = sum(leaf.size for leaf in jax.tree.leaves(alone.model) if leaf.ndim > 2)
     for file in files:
         events = list(map(json.loads, file.read_text().splitlines()))
-        assert [*events[:2], *events[6:]] == [[[0, 0], [1, 1]], experts // 2, wanted, "fp8"]
+        assert [*events[:2], *events[10:]] == [[[0, 0], [1, 1]], experts // 2, wanted, "fp8"]
         assert all("every host must give the same prompts" in event for event in events[2:4])
         assert "need 4 devices, but there are only 2" in events[4]
         assert "every host must give the same weights" in events[5]
+        causes = "must be a Decoder", "as bfloat16", "max_num_seqs must be", "needs a tokenizer"
+        for event, cause in zip(events[6:10], causes, strict=True):
+            assert "host 1 refused" in event and cause in event
     assert hosts[lost].returncode == 9 and hosts[1 - lost].returncode != 0

@@ -9,7 +9,7 @@ from mojax.engine.sampling.draw import draw
 from mojax.engine.sampling.options import unpack
 from mojax.engine.sampling.selection import search_top
 from mojax.params import SamplingParams
-from tests.engine.sampling.support import pack, probabilities
+from tests.engine.sampling.support import pack, probabilities, run
 
 pytestmark = pytest.mark.optimized
 
@@ -110,3 +110,9 @@ def test_rounding_in_the_logits_leaves_the_draws_alone():
     logits, params = LOGITS["flat"], SamplingParams(top_p=0.9)
     nudged = logits + np.random.default_rng(1).normal(size=logits.size) * 1e-6
     np.testing.assert_array_equal(over_positions(logits, params), over_positions(nudged, params))
+
+
+def test_min_p_comes_before_top_p():
+    """Of the two tokens that min_p leaves, the first alone has more than top_p."""
+    logits = np.log([[0.4, 0.3, 0.15, 0.15]] * 64)
+    assert not run(logits, [SamplingParams(min_p=0.5, top_p=0.55)] * 64).token.any()
