@@ -6,9 +6,9 @@ import psutil
 from mojax.compat import POOL_VARIABLE
 from mojax.models.checkpoint.memory import PINNED_VARIABLE, pinned_limit, size_text
 from mojax.models.checkpoint.outline import share_bytes
-from mojax.training.blueprint import Blueprint
+from mojax.training.model_spec import ModelSpec
+from mojax.training.optimizer_state import HOST_MEMORY, MasterState
 from mojax.training.settings import Settings
-from mojax.training.state import HOST_MEMORY, MasterState
 
 Needs = dict[str, int]  # bytes for each device, by purpose
 
@@ -18,7 +18,7 @@ class DoesNotFit(ValueError):
 
 
 def check_fits(
-    blueprint: Blueprint,
+    spec: ModelSpec,
     settings: Settings,
     state: MasterState,
     compiled: jax.stages.Compiled | None = None,
@@ -27,17 +27,17 @@ def check_fits(
     pinned = [x for x in jax.tree.leaves(state) if x.sharding.memory_kind == HOST_MEMORY]
     host = {"optimizer state": share_bytes(pinned)}
     device = {
-        "weights": share_bytes(blueprint.shapes),
+        "weights": share_bytes(spec.shapes),
         "optimizer state": share_bytes(state) - share_bytes(pinned),
     }
     if analysis := compiled and compiled.memory_analysis():
         device["gradients and activations"] = analysis.temp_size_in_bytes
         host["the update's buffers"] = analysis.host_temp_size_in_bytes
     else:
-        is_widened = settings.accumulate > 1 and blueprint.dtype.itemsize == 2
+        is_widened = settings.accumulate > 1 and spec.dtype.itemsize == 2
         device["gradients"] = device["weights"] * (2 if is_widened else 1)
 
-    devices = list(blueprint.mesh.devices.flat)
+    devices = list(spec.mesh.devices.flat)
     remedies = _remedies(settings, compiled is not None)
     available = psutil.virtual_memory().available
     if devices[0].platform == "cpu":
@@ -56,9 +56,9 @@ def check_fits(
     _check(host, len(devices), limit, "of pinned host memory", [f"a larger {PINNED_VARIABLE}"])
 
 
-def host_can_copy(blueprint: Blueprint) -> bool:
+def host_can_copy(spec: ModelSpec) -> bool:
     """Whether a checkpoint, at up to 14 bytes a parameter, fits the host with room to spare."""
-    return 14 * blueprint.num_parameters < psutil.virtual_memory().available / 2
+    return 14 * spec.num_parameters < psutil.virtual_memory().available / 2
 
 
 def _remedies(settings: Settings, for_activations: bool) -> list[str]:

@@ -143,9 +143,11 @@ class ModelSpec:
 
 
 def _weights(model: Decoder) -> Weights:
+    """What is trained. A checkpoint's scales for an FP8 cache would not fit the tuned weights."""
     return {
         jax.tree_util.keystr(path, simple=True, separator=".").removesuffix(".value"): leaf
         for path, leaf in jax.tree.leaves_with_path(model)
+        if "cache_scales" not in jax.tree_util.keystr(path)
     }
 
 

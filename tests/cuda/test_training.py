@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from mojax.models.checkpoint.outline import share_bytes, total_bytes
-from mojax.training.blueprint import Blueprint
+from mojax.training.model_spec import ModelSpec
 from mojax.training.settings import Settings
 from mojax.training.step import GPU_COMPILER_OPTIONS, Step
 from tests.cuda import compiler
@@ -19,9 +19,9 @@ def compiled(folder, layers, **options):
     config = json.loads(CONFIG.read_text()) | {"num_hidden_layers": layers}
     (folder / CONFIG.name).write_text(json.dumps(config))
     settings = Settings(seq_len=512, dtype="bfloat16", balance_loss=0.01, **options)
-    blueprint = Blueprint(str(folder), settings)
-    traced = Step(blueprint, settings).trace(remat=True)
-    return blueprint.shapes, compiler.compile(traced, GPU_COMPILER_OPTIONS, blueprint.mesh.size)
+    spec = ModelSpec(str(folder), settings)
+    traced = Step(spec, settings).trace(remat=True)
+    return spec.shapes, compiler.compile(traced, GPU_COMPILER_OPTIONS, spec.mesh.size)
 
 
 @pytest.mark.parametrize("update", ["stream", "cpu"])
