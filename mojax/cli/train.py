@@ -93,6 +93,9 @@ class TrainingOptions(OptionGroup):
     keep_checkpoints: Annotated[int, Option(help="How many of the last checkpoints stay.")] = (
         Settings.keep_checkpoints
     )
+    allow_other_data: Annotated[
+        bool, Option("--allow-other-data", help="Resume although the data's tokens have changed.")
+    ] = False
 
 
 def train(

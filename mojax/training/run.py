@@ -98,7 +98,11 @@ def prepare_run(
         "data": rows.digest(),
     }
     if saved:
-        _refuse_changes(["other data or another tokenizer"] * (saved["data"] != record["data"]))
+        if saved["data"] != record["data"] and not settings.allow_other_data:
+            raise ValueError(
+                "--out holds a run with other data, or data that was tokenized another way; "
+                "pass --allow-other-data to go on with this, or choose another --out"
+            )
         if saved["step"] > steps:
             raise ValueError(f"the run in --out is at step {saved['step']}, beyond {steps} steps")
     return Run(settings, rows, Rows(held, length), num_cut, reader.ends, record)

@@ -66,6 +66,7 @@ class Settings:
     eval_every: int = 100
     save_every: int = 500
     keep_checkpoints: int = 2
+    allow_other_data: bool = False
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():

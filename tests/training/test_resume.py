@@ -17,6 +17,7 @@ from mojax.training.model_spec import ModelSpec
 from mojax.training.settings import Settings, flag
 from tests import fixtures
 from tests.cli.tiny import write_model
+from tests.models.checkpoint.test_cache_scales import write as write_with_scales
 from tests.training.helpers import metrics, run
 
 SETTINGS = {"steps": 12, "seq_len": 16, "batch_size": 2, "eval_every": 4, "save_every": 3}
@@ -212,3 +213,18 @@ def test_a_folder_in_other_use_is_left_alone(whole, copy, tmp_path, monkeypatch)
     shutil.rmtree(copy / "checkpoints")
     with pytest.raises(FileExistsError, match="holds a trained model, but no checkpoint"):
         run(whole.model, whole.data, copy, **SETTINGS)
+
+
+def test_a_run_can_go_on_with_other_data(whole, copy, tmp_path):
+    (data := tmp_path / "data.txt").write_text(whole.data.read_text().upper())
+    longer = SETTINGS | {"steps": 13}
+    lines = run(whole.model, data, copy, **longer, allow_other_data=True)
+    assert lines[: len(whole.lines)] == whole.lines and lines[-1]["step"] == 13
+    assert run(whole.model, data, copy, **longer) == lines
+
+
+def test_a_checkpoint_with_scales_for_its_cache_can_be_tuned(tmp_path):
+    (data := tmp_path / "data.jsonl").write_text(json.dumps({"input_ids": list(range(8))}))
+    model = write_with_scales(tmp_path / "model", {"k_scale": 2, "v_scale": 3})
+    lines = run(model, data, tmp_path / "out", steps=1, seq_len=8, batch_size=1, held_out=0)
+    assert lines[0]["loss"] > 0
