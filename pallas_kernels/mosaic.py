@@ -54,12 +54,13 @@ def launch(body: Callable[..., None], name: str, *, interpret: bool, **options: 
     return lambda *operands: kernel(*(x if isinstance(x, jax.Ref) else whole(x) for x in operands))
 
 
-def whole(x: jax.Array) -> jax.Array:
+def whole[T](arrays: T) -> T:
     """Keep XLA from passing a slice to a kernel as a pointer into the array it was cut from.
 
-    Such a pointer may be misaligned, and what a kernel writes through it is lost.
+    Such a pointer may be misaligned, and what a kernel writes through it is lost. Each array has
+    its own barrier: XLA warns of one that takes all the results of another kernel.
     """
-    return lax.optimization_barrier(x)
+    return jax.tree.map(lax.optimization_barrier, arrays)
 
 
 def multiprocessors(interpret: bool) -> int:

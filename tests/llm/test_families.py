@@ -15,7 +15,12 @@ def test_matches_transformers(family):
     expected = fixtures.expected(family)
     prompt, answer = expected["tokens"].tolist(), expected["greedy"].tolist()
     logprobs = np.asarray(jax.nn.log_softmax(expected["logits"]))
-    sizes = {"max_num_batched_tokens": len(prompt), "kv_cache_tokens": 2 * len(prompt) + 3 * PAGE}
+    # Layers with a window give pages back, so less holds as much.
+    spare = -2 if family == "gpt_oss" else 3
+    sizes = {
+        "max_num_batched_tokens": len(prompt),
+        "kv_cache_tokens": 2 * len(prompt) + spare * PAGE,
+    }
     llm = make_llm(fixtures.checkpoint(family), **sizes)
     params = greedy(len(answer), logprobs=5, prompt_logprobs=5)
 
