@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
-from mojax.engine.engine import Delta
+from mojax.engine.launch import Delta
 from mojax.engine.request import Request
 
 

@@ -1,8 +1,8 @@
 """Copies that pass through L2 without pushing anything else out.
 
 A decode step reads many times L2's size of weights in each layer. Left alone, they would send the
-activations out to memory and back. Pallas has no argument for a copy's eviction policy, so the
-instruction that it has just emitted is replaced by one that has it.
+activations out to memory and back, at 3 to 17 µs a layer of Qwen3-30B-A3B. Pallas has no argument
+for a copy's eviction policy, so the instruction that it has just emitted is given one.
 """
 
 import re

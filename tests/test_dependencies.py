@@ -1,6 +1,7 @@
 """pyproject.toml against what CI runs, and against what the product imports."""
 
 import ast
+import re
 import sys
 import tomllib
 from pathlib import Path
@@ -41,3 +42,12 @@ def test_the_dependencies_are_what_the_product_imports():
     names -= {"mojax", "pallas_kernels", "jaxlib", "torch"}  # ours, JAX's own, an optional peer
     names = {canonicalize_name(name).replace("orbax", "orbax-checkpoint") for name in names}
     assert names | {"jinja2"} == set(REQUIRED)  # transformers leaves that one to its users
+
+
+def test_private_names_are_only_in_compat():
+    for package in "mojax", "models", "pallas_kernels":
+        for path in (ROOT / package).rglob("*.py"):
+            found = re.findall(
+                r"jax\._src|jaxlib\.mlir|_pytree__", path.read_text(encoding="utf-8")
+            )
+            assert path.name == "compat.py" or not found, path

@@ -19,6 +19,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from pallas_kernels.quantized import dequantize
 
 from .. import hosts
+from ..compat import attributes
 from ..decoder import Decoder
 from ..families import FAMILIES, settings_for
 from ..families.naming import Parts, Shape
@@ -121,7 +122,7 @@ def _check_structure(own: Any, wanted: Any, path: str) -> None:
             raise ValueError(f"{path} was donated to a step; save the model that the step returned")
         return
     if isinstance(wanted, nnx.Module) and type(own) is type(wanted):
-        for name in vars(own) | vars(wanted):
+        for name in attributes(own) | attributes(wanted):
             if not (name.startswith("_pytree__") or name in _NO_PART_OF_THE_MODEL + _SAVED_APART):
                 _check_structure(vars(own).get(name), vars(wanted).get(name), f"{path}.{name}")
     elif type(own) is not type(wanted) or own != wanted:

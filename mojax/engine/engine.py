@@ -1,28 +1,23 @@
-"""The loop that joins scheduler and runner, with the host one launch ahead of the device."""
+"""The one way in, for every caller and thread. The host runs one launch ahead of the device."""
 
 from __future__ import annotations
 
 import contextlib
-import logging
 import random
 import threading
 from collections import deque
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import asdict, dataclass, replace
-from typing import TYPE_CHECKING, Any, NamedTuple
-
-import numpy as np
+from dataclasses import asdict, replace
+from typing import TYPE_CHECKING, Any
 
 from mojax.engine import interrupts
 from mojax.engine.answer import Answer
-from mojax.engine.batch import Batch, Result, make_batch, unpack_inputs, unpack_result
 from mojax.engine.experts import ExpertLog
+from mojax.engine.launch import Delta, Launch, Totals
 from mojax.engine.limits import Limits
-from mojax.engine.request import Chunk, Request
-from mojax.engine.scheduler import Schedule, Scheduler
-from mojax.engine.scores import SCORED_ROWS, unpack_scores
-from mojax.outputs import FinishReason
-from mojax.params import SamplingParams, needs_install
+from mojax.engine.request import Request
+from mojax.engine.scheduler import Scheduler
+from mojax.params import SamplingParams
 from mojax.text import Tokenizer
 from mojax.text.prompts import Prompt, check_prompt, need_tokenizer
 
@@ -30,35 +25,7 @@ if TYPE_CHECKING:
     from mojax.engine.runner import Runner
     from mojax.models import Decoder
 
-logger = logging.getLogger("mojax")
-
 _NESTED = "the engine is in the middle of a call: only stats() works there"
-
-
-class Delta(NamedTuple):
-    """What a step added to a request: a token with its text, or the failure that ended it."""
-
-    request: Request
-    text: str
-    finish_reason: FinishReason | None
-
-
-@dataclass(slots=True)
-class Totals:
-    """Counts since the engine started."""
-
-    steps: int = 0
-    prompt_tokens: int = 0
-    cached_tokens: int = 0
-    generated_tokens: int = 0
-    preemptions: int = 0
-
-
-class _Launched(NamedTuple):
-    work: list[list[Chunk]]  # by replica
-    batch: Batch
-    result: Any
-    prompt_scores: list[tuple[Request, int, Any]]  # a request, how many rows, their result
 
 
 class Engine:
@@ -87,7 +54,7 @@ class Engine:
         self._requests: dict[Request, None] = {}  # in order of arrival
         self._arrived: deque[Request] = deque()
         self._aborted: deque[Request] = deque()
-        self._in_flight: _Launched | None = None
+        self._in_flight: Launch | None = None
         self._lock = threading.Condition()
         self._is_changing = False
         self._sleeper: threading.Thread | None = None  # until the engine can step again
@@ -142,8 +109,14 @@ class Engine:
                 previous, self._in_flight = self._in_flight, None
                 # Tokens that are ready do not wait for the next step's compilation.
                 if not (previous and self._decoding_is_uncompiled()):
-                    self._in_flight = self._launch()
-                return self._commit(previous) if previous else []
+                    self._in_flight = Launch(
+                        self.runner, self.schedulers, self._experts, self._totals
+                    )
+                deltas = previous.commit() if previous else []
+                for delta in deltas:
+                    if delta.finish_reason:
+                        self._retire(delta.request)
+                return deltas
 
     def check_ready(self) -> None:
         """Refuse new work that no other thread is going to make possible."""
@@ -259,7 +232,6 @@ class Engine:
 
     def _rebuild(self) -> None:
         self._in_flight = None
-        self.runner.recover()
         self.schedulers = self._new_schedulers()
         for request in list(self._requests):
             request.answer.repair()
@@ -269,6 +241,7 @@ class Engine:
             else:
                 del self._requests[request]
                 request.has_left = True
+        self.runner.recover()
 
     def _new_schedulers(self) -> list[Scheduler]:
         limits, caching = self.runner.limits, self._prefix_caching
@@ -292,92 +265,3 @@ class Engine:
         running = max(len(scheduler.running) for scheduler in self.schedulers)
         is_ready = self.runner.is_compiled(self.runner.limits.bucket_for(running))
         return not (is_ready or any(scheduler.waiting for scheduler in self.schedulers))
-
-    def _launch(self) -> _Launched | None:
-        schedules = [scheduler.schedule() for scheduler in self.schedulers]
-        for schedule in schedules:
-            self._totals.preemptions += len(schedule.preempted)
-            if schedule.admitted:
-                self._start(schedule)
-        if not any(work := [schedule.chunks for schedule in schedules]):
-            return None
-        batch = make_batch(work, [each.cache.tables for each in self.schedulers], self.limits)
-        result, hidden = self.runner.run(batch)
-        prompt_scores = [
-            launched
-            for replica, chunks in enumerate(work)
-            for launched in self._score_prompts(chunks, hidden, replica * batch.bucket)
-        ]
-        return _Launched(work, batch, result, prompt_scores)
-
-    def _start(self, schedule: Schedule) -> None:
-        """Set up the requests that a launch admits."""
-        starts = {chunk.request: chunk.start for chunk in schedule.chunks}
-        for request in schedule.admitted:
-            answer = request.answer
-            if needs_install(answer.params):
-                slot = request.replica * self.runner.limits.max_num_seqs + request.slot
-                self.runner.install(slot, request.token_ids, answer.params, answer.stop_ids)
-            self._experts.recall(request, starts[request])
-            if request.num_cached is None:
-                request.num_cached = starts[request]
-                self._totals.prompt_tokens += request.prompt_length
-                self._totals.cached_tokens += request.num_cached
-
-    def _score_prompts(
-        self, chunks: list[Chunk], hidden: Any, row: int
-    ) -> list[tuple[Request, int, Any]]:
-        """Launch the scoring of the prompt tokens that follow this step's, where it is wanted."""
-        launched = []
-        for request, start, count, _ in chunks:
-            if start < request.prompt_length and (first := request.first_unscored) is not None:
-                end = min(start + count, request.prompt_length - 1)
-                for position in range(max(start, first), end, SCORED_ROWS):
-                    tokens = request.token_ids[position + 1 : min(position + SCORED_ROWS, end) + 1]
-                    result = self.runner.score(hidden, row + position - start, tokens)
-                    launched.append((request, len(tokens), result))
-            row += count
-        return launched
-
-    def _commit(self, launched: _Launched) -> list[Delta]:
-        limits, (bucket, packed) = self.limits, launched.batch
-        words = np.asarray(launched.result).reshape(limits.replicas, -1)
-        results = [unpack_result(own, limits, bucket) for own in words]
-        for request, rows, scores in launched.prompt_scores:
-            request.answer.append_prompt_scores(
-                unpack_scores(np.asarray(scores), SCORED_ROWS), rows
-            )
-        self._totals.steps += len(results[0].scores)
-        self._experts.count([result.routing for result in results])
-        deltas: list[Delta] = []
-        for chunks, inputs, result in zip(launched.work, packed.reshape(len(words), -1), results):
-            if limits.returns_experts:
-                self._experts.record(chunks, unpack_inputs(inputs, limits, bucket), result)
-            self._append(chunks, result, deltas)
-        return deltas
-
-    def _append(self, chunks: list[Chunk], result: Result, deltas: list[Delta]) -> None:
-        """Give each request the tokens that count, up to the first that ends it."""
-        steps = [(scores, scores.token.tolist()) for scores in result.scores]
-        for row, (chunk, gained) in enumerate(zip(chunks, result.gained)):
-            request, answer = chunk.request, chunk.request.answer
-            tokens: list[int] = []
-            if answer.finish_reason is not None:
-                continue  # it ended while this launch was in flight
-            for scores, sampled in steps[: gained or 1]:  # a chunk that samples nothing can fail
-                if (token := sampled[row]) < 0:
-                    count = len(request.token_ids) + len(tokens)
-                    logger.warning("A request of %d tokens failed: no usable logits", count)
-                    answer.finish_reason = "error"
-                    deltas.append(Delta(request, "", "error"))
-                elif gained:
-                    tokens.append(token)
-                    text = answer.append(token, scores, row)
-                    deltas.append(Delta(request, text, answer.finish_reason))
-                if answer.finish_reason is not None:
-                    break
-            self._totals.generated_tokens += len(tokens)
-            if answer.finish_reason != "error":
-                self.schedulers[request.replica].commit(chunk, tokens)
-            if answer.finish_reason is not None:
-                self._retire(request)

@@ -17,7 +17,8 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from mojax.engine.engine import Delta, Engine
+from mojax.engine.engine import Engine
+from mojax.engine.launch import Delta
 from mojax.engine.request import Request
 from mojax.params import SamplingParams
 from mojax.server.errors import ApiError

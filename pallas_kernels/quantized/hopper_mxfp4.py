@@ -12,9 +12,8 @@ import numpy as np
 from jax import lax
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import arith
 
+from ..compat import arith, ir
 from ..mosaic import PER_ROW, Ref, load
 from .mxfp4 import BLOCK, MAX_EXPONENT, decode_pairs, to_pairs
 

@@ -5,7 +5,7 @@ from unittest.mock import Mock
 
 import pytest
 
-from mojax.engine.engine import Delta
+from mojax.engine.launch import Delta
 from mojax.params import SamplingParams
 from mojax.server.metrics import Metrics
 from mojax.server.server_options import ServerOptions

@@ -25,6 +25,7 @@ import pallas_kernels
 from mojax import compat, models
 from mojax.engine.limits import Limits
 from mojax.models import hosts
+from mojax.models.compat import attributes
 from mojax.models.offload import on_host
 from mojax.models.quantized import Frozen
 from pallas_kernels.dispatch import Choice
@@ -164,7 +165,7 @@ def _describe(value: Any, seen: dict[int, int]) -> Any:
     if kind in (nnx.Param, Frozen) and isinstance(array := value.get_raw_value(), jax.Array):
         fields = {**value.get_metadata(), "array": (array.shape, str(array.dtype), on_host(array))}
     elif kind is nnx.List or _is_ours(kind):
-        fields = {k: v for k, v in vars(value).items() if not k.startswith("_pytree__")}
+        fields = attributes(value)
         if kind is models.Decoder:
             fields.pop("source", None)
     else:

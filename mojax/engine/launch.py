@@ -1,0 +1,142 @@
+"""One launch on the host's side: from the schedulers to the device, and back into the answers."""
+
+from __future__ import annotations
+
+import logging
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from mojax.engine.batch import Result, make_batch, unpack_inputs, unpack_result
+from mojax.engine.experts import ExpertLog
+from mojax.engine.request import Chunk, Request
+from mojax.engine.scheduler import Schedule, Scheduler
+from mojax.engine.scores import SCORED_ROWS, unpack_scores
+from mojax.outputs import FinishReason
+from mojax.params import needs_install
+
+if TYPE_CHECKING:
+    from mojax.engine.runner import Runner
+
+logger = logging.getLogger("mojax")
+
+
+class Delta(NamedTuple):
+    """What a step added to a request: a token with its text, or the failure that ended it."""
+
+    request: Request
+    text: str
+    finish_reason: FinishReason | None
+
+
+@dataclass(slots=True)
+class Totals:
+    """Counts since the engine started."""
+
+    steps: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    generated_tokens: int = 0
+    preemptions: int = 0
+
+
+class Launch:
+    """Schedules the next work of all replicas, and starts it without waiting."""
+
+    def __init__(
+        self, runner: Runner, schedulers: list[Scheduler], experts: ExpertLog, totals: Totals
+    ) -> None:
+        self._runner, self._limits, self._schedulers = runner, runner.limits, schedulers
+        self._experts, self._totals = experts, totals
+        schedules = [scheduler.schedule() for scheduler in schedulers]
+        for schedule in schedules:
+            totals.preemptions += len(schedule.preempted)
+            if schedule.admitted:
+                self._start(schedule)
+        self._work = [schedule.chunks for schedule in schedules]
+        if not self:
+            return
+        tables = [scheduler.cache.tables for scheduler in schedulers]
+        self._batch = make_batch(self._work, tables, self._limits)
+        self._result, hidden = runner.run(self._batch)
+        self._prompt_scores = [
+            launched
+            for replica, chunks in enumerate(self._work)
+            for launched in self._score_prompts(chunks, hidden, replica * self._batch.bucket)
+        ]
+
+    def __bool__(self) -> bool:
+        """Whether there was anything to start."""
+        return any(self._work)
+
+    def _start(self, schedule: Schedule) -> None:
+        """Set up the requests that a launch admits."""
+        starts = {chunk.request: chunk.start for chunk in schedule.chunks}
+        for request in schedule.admitted:
+            answer = request.answer
+            if needs_install(answer.params):
+                slot = request.replica * self._limits.max_num_seqs + request.slot
+                self._runner.install(slot, request.token_ids, answer.params, answer.stop_ids)
+            self._experts.recall(request, starts[request])
+            if request.num_cached is None:
+                request.num_cached = starts[request]
+                self._totals.prompt_tokens += request.prompt_length
+                self._totals.cached_tokens += request.num_cached
+
+    def _score_prompts(
+        self, chunks: list[Chunk], hidden: Any, row: int
+    ) -> list[tuple[Request, int, Any]]:
+        """Launch the scoring of the prompt tokens that follow this step's, where it is wanted."""
+        launched = []
+        for request, start, count, _ in chunks:
+            if start < request.prompt_length and (first := request.first_unscored) is not None:
+                end = min(start + count, request.prompt_length - 1)
+                for position in range(max(start, first), end, SCORED_ROWS):
+                    tokens = request.token_ids[position + 1 : min(position + SCORED_ROWS, end) + 1]
+                    result = self._runner.score(hidden, row + position - start, tokens)
+                    launched.append((request, len(tokens), result))
+            row += count
+        return launched
+
+    def commit(self) -> list[Delta]:
+        """Wait for the device, and give the requests what it has added."""
+        limits, (bucket, packed) = self._limits, self._batch
+        words = np.asarray(self._result).reshape(limits.replicas, -1)
+        results = [unpack_result(own, limits, bucket) for own in words]
+        for request, rows, scores in self._prompt_scores:
+            request.answer.append_prompt_scores(
+                unpack_scores(np.asarray(scores), SCORED_ROWS), rows
+            )
+        self._totals.steps += len(results[0].scores)
+        self._experts.count([result.routing for result in results])
+        deltas: list[Delta] = []
+        for chunks, inputs, result in zip(self._work, packed.reshape(len(words), -1), results):
+            if limits.returns_experts:
+                self._experts.record(chunks, unpack_inputs(inputs, limits, bucket), result)
+            self._append(chunks, result, deltas)
+        return deltas
+
+    def _append(self, chunks: list[Chunk], result: Result, deltas: list[Delta]) -> None:
+        """Give each request the tokens that count, up to the first that ends it."""
+        steps = [(scores, scores.token.tolist()) for scores in result.scores]
+        for row, (chunk, gained) in enumerate(zip(chunks, result.gained)):
+            request, answer = chunk.request, chunk.request.answer
+            tokens: list[int] = []
+            if answer.finish_reason is not None:
+                continue  # it ended while this launch was in flight
+            for scores, sampled in steps[: gained or 1]:  # a chunk that samples nothing can fail
+                if (token := sampled[row]) < 0:
+                    count = len(request.token_ids) + len(tokens)
+                    logger.warning("A request of %d tokens failed: no usable logits", count)
+                    answer.finish_reason = "error"
+                    deltas.append(Delta(request, "", "error"))
+                elif gained:
+                    tokens.append(token)
+                    text = answer.append(token, scores, row)
+                    deltas.append(Delta(request, text, answer.finish_reason))
+                if answer.finish_reason is not None:
+                    break
+            self._totals.generated_tokens += len(tokens)
+            if answer.finish_reason != "error":
+                self._schedulers[request.replica].commit(chunk, tokens)
