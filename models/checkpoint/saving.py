@@ -123,7 +123,7 @@ def _check_structure(own: Any, wanted: Any, path: str) -> None:
         return
     if isinstance(wanted, nnx.Module) and type(own) is type(wanted):
         for name in attributes(own) | attributes(wanted):
-            if not (name.startswith("_pytree__") or name in _NO_PART_OF_THE_MODEL + _SAVED_APART):
+            if name not in _NO_PART_OF_THE_MODEL + _SAVED_APART:
                 _check_structure(vars(own).get(name), vars(wanted).get(name), f"{path}.{name}")
     elif type(own) is not type(wanted) or own != wanted:
         found, expected = (
