@@ -16,7 +16,6 @@ import psutil
 from jax._src import config, xla_bridge
 from jax.experimental.compilation_cache import compilation_cache
 
-from mojax.models.checkpoint.memory import JAX_PINNED_LIMIT_GIB, PINNED_VARIABLE
 from mojax.options import DEFAULT_MEMORY_SHARE
 from pallas_kernels.dispatch import is_hopper
 
@@ -25,6 +24,8 @@ logger = logging.getLogger("mojax")
 POOL_VARIABLE = "XLA_PYTHON_CLIENT_MEM_FRACTION"
 _POOL_VARIABLES = ("XLA_CLIENT_MEM_FRACTION", POOL_VARIABLE)
 _JAX_POOL_SHARE = 0.75
+PINNED_VARIABLE = "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB"
+_JAX_PINNED_LIMIT_GIB = 64
 _PINNED_SHARE = 0.7  # of the host's memory; JAX pins ahead of need, up to its limit
 
 
@@ -35,7 +36,7 @@ def prepare(memory_share: float = DEFAULT_MEMORY_SHARE) -> None:
         os.environ[POOL_VARIABLE] = str(max(memory_share, _JAX_POOL_SHARE))
     if not started and not os.environ.get(PINNED_VARIABLE):
         gib = int(_PINNED_SHARE * psutil.virtual_memory().total / 2**30)
-        os.environ[PINNED_VARIABLE] = str(max(gib, JAX_PINNED_LIMIT_GIB))
+        os.environ[PINNED_VARIABLE] = str(max(gib, _JAX_PINNED_LIMIT_GIB))
     if jax.config.jax_enable_compilation_cache and jax.config.jax_compilation_cache_dir is None:
         _use_compilation_cache()
 
@@ -53,6 +54,11 @@ def pool_share() -> float:
     """The share of the card that JAX's pool may take."""
     values = [os.environ[name] for name in _POOL_VARIABLES if os.environ.get(name)]
     return float(values[0]) if values else _JAX_POOL_SHARE
+
+
+def pinned_limit() -> int:
+    """The bytes of host memory that JAX may pin."""
+    return int(float(os.environ.get(PINNED_VARIABLE) or _JAX_PINNED_LIMIT_GIB) * 2**30)
 
 
 def without_caching() -> contextlib.AbstractContextManager[None]:

@@ -12,7 +12,7 @@ from typing import Any
 
 import jax
 
-from mojax import compat, loading
+from mojax import advice, compat, loading
 from mojax.engine import interrupts, sizing
 from mojax.engine.compile import Progress
 from mojax.engine.engine import Engine
@@ -85,12 +85,12 @@ class LLM:
             model = checkpoint.load(
                 model,
                 **how,
-                budget=loading.EngineBudget(options),
+                admit=advice.EngineBudget(options).admit,
                 progress=partial(progress, "load") if progress else None,
                 download_progress=partial(progress, "download") if progress else None,
             )
             how["revision"] = None
-            self._reload = partial(checkpoint.load, str(folder), **how)
+            self._reload = partial(checkpoint.load, str(folder), **how, admit=advice.Budget().admit)
         self._model: Decoder | None = model
         if (seed := options.seed) is None:
             seed = hosts.least(random.SystemRandom().getrandbits(31), self._is_shared)

@@ -1,9 +1,7 @@
 """`mojax.load`, and what an engine reads from a model's folder besides its weights."""
 
-import itertools
 import os
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal
 
@@ -11,29 +9,20 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from mojax import compat
+from mojax.advice import Budget
 from mojax.engine import sizing
+from mojax.memory import offloaded_bytes, size_text
 from mojax.models import Config, Decoder, checkpoint, hosts
-from mojax.models.checkpoint.memory import (
-    Budget,
-    Foreseen,
-    NoRoomError,
-    Outliner,
-    offloaded_bytes,
-    size_text,
-)
 from mojax.models.checkpoint.metadata import GENERATION_CONFIG, read_scheme, sampling_defaults
-from mojax.models.checkpoint.outline import expert_matrices, offloaded_layers, share_bytes
-from mojax.models.mesh import TENSOR, check_layout, make_mesh
+from mojax.models.checkpoint.outline import expert_matrices, offloaded_layers
+from mojax.models.mesh import check_layout, make_mesh
 from mojax.models.offload import on_host
-from mojax.options import DEFAULT_MEMORY_SHARE, EngineOptions
+from mojax.options import EngineOptions
 from mojax.params import SamplingParams
 from mojax.text import Tokenizer
 from pallas_kernels import Implementation
 
 Folder = str | os.PathLike[str]
-
-_SHORTEST_ADVICE = 1024  # tokens of a request or a cache
-_SMALL_STEP = 2048  # tokens
 
 
 @hosts.without_users_mesh()
@@ -72,6 +61,7 @@ def load(
         implementation=implementation,
         load_format=load_format,
         progress=progress,
+        admit=Budget().admit,
     )
 
 
@@ -120,66 +110,6 @@ def _check_layout_agrees(options: EngineOptions, model: Decoder) -> None:
             )
 
 
-@dataclass(frozen=True)
-class EngineBudget(Budget):
-    """Room for the weights and for an engine with these options."""
-
-    options: EngineOptions
-    reserve = 0.01
-
-    def check(self, name: str, model: Decoder, device: Any) -> None:
-        """Size the engine as it will size itself, on the device as the weights will leave it."""
-        super().check(name, model, device)
-        if hosts.are_several(
-            model.layout.mesh
-        ):  # they size it together, and no host may stop alone
-            return
-        resident = share_bytes(model) - offloaded_bytes(model)
-        loaded: Any = Foreseen(device, resident)
-        try:
-            sizing.fit_limits(self.options, model, loaded)
-        except NoRoomError as error:
-            message = f"once {size_text(resident)} of the weights of {name} are loaded, {error}"
-            raise NoRoomError(message, error.missing) from None
-
-    def remedies(self, model: Decoder, device: Any, outline_with: Outliner) -> Iterator[str]:
-        """First the changes to the engine, which leave the weights as they are."""
-        options, share = self.options, DEFAULT_MEMORY_SHARE
-
-        def advice(changes: dict[str, Any], device: Any = device) -> str | None:
-            try:
-                EngineBudget(replace(options, **changes)).check_with_reserve(model, device)
-            except ValueError:
-                return None
-            return " and ".join(f"{option}={value!r}" for option, value in changes.items())
-
-        larger = {"gpu_memory_utilization": share} if options.gpu_memory_utilization < share else {}
-        if larger and (found := advice(larger)):
-            yield found
-        elif (growth := share / compat.pool_share()) > 1:
-            found = advice(larger, Foreseen(device, growth=growth))
-            if found is not None:
-                pool = f"{compat.POOL_VARIABLE}={share} set before JAX starts"
-                yield f"{found} and {pool}" if found else pool
-        yield from itertools.islice(filter(None, map(advice, self._shorter())), 1)
-        for name, value in ("max_num_batched_tokens", _SMALL_STEP), ("kv_cache_dtype", "fp8"):
-            if found := advice({name: value}):
-                yield found
-        yield from super().remedies(model, device, outline_with)
-
-    def mesh_text(self, mesh: Mesh) -> str:
-        """A mesh in the words of `LLM`'s arguments."""
-        return f"tensor_parallel_size={mesh.shape[TENSOR]}"
-
-    def _shorter(self) -> Iterator[dict[str, int]]:
-        """The given lengths, cut to ever smaller powers of two."""
-        names = "kv_cache_tokens", "max_model_len"
-        given = {name: int(getattr(self.options, name) or 0) for name in names}
-        tokens = 1 << (max(given.values()) - 1).bit_length()
-        while (tokens := tokens // 2) >= _SHORTEST_ADVICE:
-            yield {name: tokens for name in names if given[name] > tokens}
-
-
 def _check_agrees(
     model: Decoder,
     *,
@@ -206,7 +136,7 @@ def _check_agrees(
         if conflict:
             raise ValueError(
                 f"{option} cannot be applied to a loaded model (this one has dtype {own_dtype}, "
-                f"quantization {model.quantization!r}, {offloaded_bytes(model) / 1e9:.1f} GB "
+                f"quantization {model.quantization!r}, {size_text(offloaded_bytes(model))} "
                 f"offloaded and implementation {model.implementation!r}): pass it to mojax.load"
             )
 

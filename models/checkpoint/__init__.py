@@ -1,7 +1,7 @@
 """Reading and writing Hugging Face checkpoints."""
 
 from .hub import resolve
-from .loading import choose_dtype, load, read_outline
+from .loader import choose_dtype, load, read_outline
 from .metadata import eos_token_ids, read_config
 from .saving import save
 

@@ -27,6 +27,7 @@ from ..sharding import variables_and_specs
 from .formats import Formats
 
 type Parameter = Any  # an `nnx.Param`, or a `QuantizedWeight` in its place
+type Outliner = Callable[..., Decoder]  # the outline of a load, with any changes to its arguments
 
 
 def outline(

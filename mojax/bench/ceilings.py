@@ -15,6 +15,11 @@ class Ceilings:
     matmul_flops: float
     source: str = "known"
 
+    @property
+    def fp8_flops(self) -> float:
+        """Scaled as measured on an H100. All known ceilings are Hopper's; others may lack FP8."""
+        return self.matmul_flops * (1488 / 726 if self.source == "known" else 1)
+
 
 # Measured with tuned kernels, which reach more than the quick probes below.
 KNOWN = {

@@ -1,20 +1,21 @@
-"""The least time that a workload can take: its bytes or operations over a device's ceilings."""
+"""The roofline: a step's bytes and operations, from the layers, over a device's ceilings."""
 
 import math
 import timeit
+from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import jax
 import numpy as np
+from flax import nnx
 
 from mojax.bench.ceilings import Ceilings, ceilings
-from mojax.models import Config, Decoder
-from mojax.models.checkpoint.outline import expert_matrices
+from mojax.matrices import Matrix, matrices_of
+from mojax.models import Config, Decoder, Recurrent
+from mojax.models.cache import Kind, cache_dtype, kind_of
+from mojax.models.checkpoint.outline import total_bytes
 from mojax.models.offload import on_host
-
-FP8_SPEEDUP = 1488 / 726  # of matmuls, as measured on an H100; all known ceilings are Hopper's
-_EXPERT_BYTES = {"fp8": 1, "mxfp4": 17 / 32}  # a weight; FP8's scales add under 1%
 
 
 def sparse_layers(config: Config) -> int:
@@ -29,48 +30,80 @@ def even_experts(config: Config, tokens: float) -> float:
     return config.num_experts * (1 - (1 - config.experts_per_token / config.num_experts) ** tokens)
 
 
-def projection_weights(config: Config) -> int:
-    """Matrix elements in all layers that every token uses, apart from the routers'."""
-    sparse = sparse_layers(config)
-    attention = 2 * (config.num_heads + config.num_kv_heads) * config.head_dim
-    mlps = sparse * config.shared_expert_size + (config.num_layers - sparse) * config.mlp_size
-    return (config.num_layers * attention + 3 * mlps) * config.hidden_size
+class Cost(NamedTuple):
+    """The seconds of `calls` equal operations, if only one resource were the limit."""
+
+    calls: int
+    reading: float
+    computing: float
+    fetching: float = 0  # from the host
+    moving: float = 0  # rows of the stream, which no floor counts, since kernels can be fused
 
 
-def attended_pairs(config: Config, start: int, end: int) -> int:
-    """Query-key pairs, over all layers, of one sequence's positions `start` to `end` - 1."""
+class _Mixer(NamedTuple):
+    """How a layer reads its cache on one device."""
 
-    def before(length: int, window: int | None) -> int:
-        seen = min(length, window or length)
+    window: int | None
+    bytes: float  # of a key with its value
+    operations: float  # for a query and a key
+
+    def pairs(self, length: int) -> int:
+        """Of a query and a key, in a sequence of this length."""
+        seen = min(length, self.window or length)
         return seen * (seen + 1) // 2 + (length - seen) * seen
 
-    windows = map(config.window, range(config.num_layers))
-    return sum(before(end, window) - before(start, window) for window in windows)
 
-
-@dataclass(frozen=True)
 class Floors:
-    """One model's floors on one device. `itemsize` is the bytes of a value that is not quantized.
+    """The least time for one device's part of a model. Offloaded experts come over a link."""
 
-    The experts of `offloaded_layers` come over a link of `link_bytes_per_s`.
-    """
-
-    config: Config
-    itemsize: int
-    ceilings: Ceilings
-    quantization: str | None = None
-    kv_cache_dtype: str = "auto"
-    offloaded_layers: int = 0
-    link_bytes_per_s: float = math.inf
+    def __init__(
+        self,
+        model: Decoder,
+        ceilings: Ceilings,
+        kv_cache_dtype: str = "auto",
+        link_bytes_per_s: float = math.inf,
+    ) -> None:
+        self.ceilings, self.link_bytes_per_s = ceilings, link_bytes_per_s
+        self._config = config = model.config
+        self._row_bytes = config.hidden_size * model.dtype.itemsize
+        self._is_spread = bool(model.layout.experts)
+        self._head = matrices_of(model.embedding if model.head is None else model.head, config)
+        self._matrices: Counter[Matrix] = Counter()
+        self._mixers: Counter[_Mixer] = Counter()
+        self.offloaded_layers, itemsize = 0, cache_dtype(kv_cache_dtype, model.dtype).itemsize
+        for layer, count in Counter(model.layers).items():
+            self._matrices.update(count * matrices_of(layer, config))
+            self.offloaded_layers += count * on_host(layer)
+            if kind := kind_of(layer):
+                self._mixers[_mixer(model, layer, kind, itemsize)] += count
 
     @classmethod
     def of(cls, model: Decoder, kv_cache_dtype: str) -> "Floors":
         """The floors on the default device."""
-        offloaded = sum(map(on_host, expert_matrices(model)))
-        return cls(
-            model.config, model.dtype.itemsize, ceilings(model.dtype.name),
-            model.quantization, kv_cache_dtype, offloaded, _link() if offloaded else math.inf,
-        )  # fmt: skip
+        link = _link() if on_host(model) else math.inf
+        return cls(model, ceilings(model.dtype.name), kv_cache_dtype, link)
+
+    def dense(self, tokens: float) -> list[Cost]:
+        """The layers' products that every token goes through."""
+        return [self._product(x, n, tokens) for x, n in self._matrices.items() if not x.experts]
+
+    def experts(self, tokens: float, touched: float) -> list[Cost]:
+        """The experts' products, if the tokens choose `touched` experts of each layer."""
+        stacks = ((x, n) for x, n in self._matrices.items() if x.experts)
+        return [self._product(x, n, tokens * x.choices, touched / x.experts) for x, n in stacks]
+
+    def head(self, rows: float) -> list[Cost]:
+        """The output layer."""
+        return [self._product(x, 1, rows) for x in self._head]
+
+    def attention(self, start: int, end: int, sequences: float = 1) -> list[Cost]:
+        """Positions `start` to `end` - 1 of sequences, where each reads the cache for itself."""
+        costs, limits = [], self.ceilings
+        for mixer, count in self._mixers.items():
+            pairs = sequences * count * (mixer.pairs(end) - mixer.pairs(start))
+            reading = pairs * mixer.bytes / limits.read_bytes_per_s
+            costs.append(Cost(count, reading, pairs * mixer.operations / limits.matmul_flops))
+        return costs
 
     def memory_seconds(self, steps: int, experts: float, spans: Iterable[tuple[int, int]]) -> float:
         """The time to read the weights `steps` times, and the live cache for each decoded token.
@@ -78,46 +111,40 @@ class Floors:
         `experts` are read in each sparse layer; `spans` holds each sequence's decoded positions.
         A layer's experts cannot be fetched before its routing is known, so the link's time adds.
         """
-        config = self.config
-        head = config.vocab_size * config.hidden_size
-        weights = (head + self._router_weights) * self.itemsize
-        weights += projection_weights(config) * (1 if self.quantization == "fp8" else self.itemsize)
-        resident = (sparse_layers(config) - self.offloaded_layers) * experts * self._expert_bytes
-        pairs = sum(attended_pairs(config, start, end) for start, end in spans)
-        cache = pairs * 2 * config.num_kv_heads * config.head_dim
-        cache *= 1 if self.kv_cache_dtype.startswith("fp8") else self.itemsize
-        on_device = (steps * (weights + resident) + cache) / self.ceilings.read_bytes_per_s
-        return on_device + steps * self._link_seconds(experts)
+        weights = self.dense(0) + self.experts(0, experts) + self.head(0)
+        cache = sum(cost.reading for span in spans for cost in self.attention(*span))
+        return steps * sum(cost.reading + cost.fetching for cost in weights) + cache
 
     def compute_seconds(self, tokens: int, *, prompts: int = 1, scored: bool = False) -> float:
         """The time for the prompts' matrix products, or for the link's work beside them.
 
         Every token of a `scored` prompt goes through the head.
         """
-        config = self.config
-        experts = sparse_layers(config) * config.experts_per_token * self._expert_weights
-        is_faster = self.quantization == "fp8" and self.ceilings.source == "known"
-        matrices = (projection_weights(config) + experts) / (FP8_SPEEDUP if is_faster else 1)
-        head = config.vocab_size * config.hidden_size if scored else 0
-        linear = 2 * tokens * (matrices + self._router_weights + head)
-        attention = 4 * attended_pairs(config, 0, tokens) * config.num_heads * config.head_dim
-        link = self._link_seconds(even_experts(config, prompts * tokens))
-        return max(prompts * (linear + attention) / self.ceilings.matmul_flops, link)
+        rows = prompts * tokens
+        costs = self.dense(rows) + self.experts(rows, even_experts(self._config, rows))
+        costs += self.head(rows if scored else 0) + self.attention(0, tokens, prompts)
+        return max(sum(cost.computing for cost in costs), sum(cost.fetching for cost in costs))
 
-    @property
-    def _router_weights(self) -> int:
-        return sparse_layers(self.config) * self.config.num_experts * self.config.hidden_size
+    def _product(self, matrix: Matrix, count: int, rows: float, part_read: float = 1) -> Cost:
+        limits, size = self.ceilings, count * part_read * matrix.bytes
+        rate = limits.fp8_flops if matrix.takes_fp8 else limits.matmul_flops
+        computing = 2 * count * rows * matrix.elements * matrix.part / rate
+        own_rows = rows * matrix.part if matrix.experts and self._is_spread else rows
+        moving = count * own_rows * self._row_bytes / limits.read_bytes_per_s
+        if matrix.on_host:
+            return Cost(count, 0, computing, size / self.link_bytes_per_s, moving)
+        return Cost(count, size / limits.read_bytes_per_s, computing, 0, moving)
 
-    @property
-    def _expert_weights(self) -> int:
-        return 3 * self.config.expert_size * self.config.hidden_size
 
-    @property
-    def _expert_bytes(self) -> float:
-        return self._expert_weights * _EXPERT_BYTES.get(self.quantization or "", self.itemsize)
-
-    def _link_seconds(self, experts: float) -> float:
-        return self.offloaded_layers * experts * self._expert_bytes / self.link_bytes_per_s
+def _mixer(model: Decoder, layer: nnx.Module, kind: Kind, itemsize: int) -> _Mixer:
+    devices = model.layout.size(kind.split)
+    if isinstance(kind, Recurrent):  # a step reads one state and writes one
+        return _Mixer(1, 2 * total_bytes(kind.parts) / devices, 0)
+    # The queries are a mixer's widest projection, and a pair takes two products of that width.
+    keepers = (part for _, part in nnx.iter_modules(layer) if hasattr(part, "keeps"))
+    widths = [x.width * x.part for part in keepers for x in matrices_of(part, model.config)]
+    size = math.prod(kind.outer) * kind.width * itemsize / devices
+    return _Mixer(getattr(kind, "tokens", None), size, 4 * max(widths, default=0))
 
 
 def _link() -> float:

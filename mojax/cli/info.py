@@ -52,9 +52,9 @@ def info(
     import jax
 
     from mojax.bench.choices import QWEN3_30B_A3B, find_choices
+    from mojax.memory import offloaded_bytes
     from mojax.models import checkpoint
     from mojax.models.checkpoint.formats import choose_scheme, formats_under
-    from mojax.models.checkpoint.memory import offloaded_bytes
     from mojax.models.checkpoint.outline import outline, share_bytes
 
     options: dict[str, Any] = {"dtype": dtype, "cpu_offload_gb": cpu_offload_gb}
@@ -87,7 +87,7 @@ def versions(*packages: str) -> dict[str, str]:
 def describe(device: "jax.Device") -> str:
     import psutil
 
-    from mojax.compat import pool_share
+    from mojax.memory import Room
 
     facts = [device.device_kind]
     if capability := getattr(device, "compute_capability", None):
@@ -97,8 +97,8 @@ def describe(device: "jax.Device") -> str:
     if device.platform == "cpu":
         memory = psutil.virtual_memory().total
         facts += [f"{psutil.cpu_count()} cores", f"{memory / 2**30:.1f} GiB"]
-    elif pool := (device.memory_stats() or {}).get("bytes_limit"):
-        facts.append(f"{pool / pool_share() / 2**30:.1f} GiB")
+    elif card := Room.of([device]).card:
+        facts.append(f"{card / 2**30:.1f} GiB")
     return f"{device.platform}:{device.id}  {', '.join(facts)}"
 
 

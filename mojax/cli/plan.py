@@ -93,7 +93,7 @@ def plan(
 
     It needs no GPU and no weights. The exit status is 1 if no layout fits.
     """
-    from mojax.bench.plan import Blueprint, Workload, compare_layouts, report
+    from mojax.bench.plan import Workload, compare_layouts, render
     from mojax.models import checkpoint
     from mojax.options import EngineOptions
 
@@ -101,14 +101,14 @@ def plan(
     loading = {name: given[name] for name in given.keys() & {"dtype", "quantization"}}
     options = EngineOptions(**{name: given[name] for name in given.keys() - loading.keys()})
     folder = checkpoint.resolve(model, revision=revision, weights=False)
-    blueprint = Blueprint.read(folder, **loading)
-    workload = Workload(batch, context or min(_CONTEXT, blueprint.config.max_length))
-    comparison = compare_layouts(blueprint, cluster, workload, options, goal)
+    outline = checkpoint.read_outline(folder, **loading)
+    workload = Workload(batch, context or min(_CONTEXT, outline.config.max_length))
+    comparison = compare_layouts(outline, cluster, workload, options, goal)
     if as_json:
-        print(json.dumps(report.record(comparison, given), indent=2))
+        print(json.dumps(render.record(comparison, given), indent=2))
     else:
         console = Console(width=120, markup=False, highlight=False)
-        for part in report.describe(comparison, given):
+        for part in render.describe(comparison, given):
             console.print(part, soft_wrap=isinstance(part, str))
     if comparison.best is None:
-        raise ValueError(report.shortfall(comparison))
+        raise ValueError(render.shortfall(comparison))

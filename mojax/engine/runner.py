@@ -7,9 +7,11 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from mojax.engine import memory, sampling
+from mojax import memory
+from mojax.engine import sampling
 from mojax.engine.batch import Batch
 from mojax.engine.compile import Executables, Progress
 from mojax.engine.experts import Experts
@@ -24,6 +26,13 @@ from mojax.params import SamplingParams
 logger = logging.getLogger("mojax")
 
 CLOSED = "this LLM has been closed"
+_GAP_BYTES = 2**22
+
+
+def working_bytes(model: Decoder, limits: Limits) -> int:
+    """The temporary memory of the largest program that a runner launches."""
+    rows = max(limits.max_num_seqs, SCORED_ROWS)
+    return memory.step_bytes(model, limits.max_num_batched_tokens, rows)
 
 
 class Runner:
@@ -56,7 +65,7 @@ class Runner:
         self._weights: list | None = self._programs.structure.weights_of(model)
         self._is_shared = hosts.are_several(layout.mesh)
         self._is_asleep = self._is_closed = False
-        self._working_bytes = memory.working_bytes(model, limits)
+        self._working_bytes = working_bytes(model, limits)
         with hosts.agreeing("cache sizes", self._is_shared):
             self._allocate()
 
@@ -114,8 +123,8 @@ class Runner:
             self.free()
             if not memory.is_exhausted(error):
                 raise
-            raise ValueError(
-                f"there is no room for the cache: {memory.describe_pool(self.device)}. "
+            raise memory.NoRoomError(
+                f"there is no room for the cache in {memory.Room.of(self._devices)}. "
                 "Free the gradients or other arrays first"
             ) from None
         self._is_asleep = False
@@ -194,9 +203,25 @@ class Runner:
         programs, layout = self._programs, self._programs.structure.layout
         rows = layout.sharding(layout.data)
         with jax.default_device(self.device), contextlib.ExitStack() as stack:
-            for device in self._devices:
-                stack.enter_context(memory.set_aside(self._working_bytes, device))
-            self._gaps = [memory.leave_gap(device) for device in self._devices]
+            pooled = [device for device in self._devices if memory.Room.of([device]).card]
+            for device in pooled:  # held meanwhile, so that a step later finds it in one piece
+                stack.callback(_block(self._working_bytes, device).delete)
+            self._gaps = [_leave_gap(device) for device in pooled]
             state = jax.block_until_ready(programs.new_state(rows))
         places = jax.tree.map(lambda shape: shape.sharding, (programs.pages, programs.state))
         self._pages, self._state = jax.device_put(state, places)
+
+
+def _leave_gap(device: jax.Device) -> list[jax.Array]:
+    """Leave a small gap in a GPU's pool, which lasts as long as the arrays returned.
+
+    A step's inputs and results fit there best. Cut from the large free block instead, they could
+    move the step's temporary memory, to which every node of its CUDA graph points.
+    """
+    before, gap, after = (_block(_GAP_BYTES, device) for _ in range(3))
+    gap.delete()
+    return [before, after]
+
+
+def _block(size: int, device: jax.Device) -> jax.Array:
+    return jnp.zeros(size // 4, jnp.int32, device=device).block_until_ready()

@@ -1,16 +1,23 @@
 """Fitting the options to a model and its device, and allocating a runner of that size."""
 
 import logging
+import math
+from dataclasses import replace
+from typing import NamedTuple
 
 import jax
 from jax.typing import DTypeLike
 
-from mojax.engine import memory
+from mojax import memory
+from mojax.engine import sampling
 from mojax.engine.compile import Progress
 from mojax.engine.limits import CPU_LADDER, GPU_STEPS, STATE_WINDOW, Group, Limits
-from mojax.engine.runner import Runner
+from mojax.engine.runner import Runner, working_bytes
+from mojax.engine.step import plan_for
+from mojax.memory import CacheUnits, NoRoomError, Room, size_text
 from mojax.models import Config, Decoder, hosts
 from mojax.models.cache import cache_dtype
+from mojax.models.checkpoint.outline import total_bytes
 from mojax.models.offload import on_host
 from mojax.models.sharding import Layout
 from mojax.options import EngineOptions
@@ -20,6 +27,20 @@ logger = logging.getLogger("mojax")
 _CPU_NUM_SEQS, _CPU_BATCHED_TOKENS = 32, 256
 _LEAST_BATCHED_TOKENS = 512
 _ALLOCATION_ATTEMPTS = 3
+_CPU_CACHE_BYTES = 2**30
+_PREFIX_CACHE_ROOM = 4  # a cache may be this many times what the running requests can fill
+_STATES_A_REQUEST = 4
+_SLACK_BYTES = 2**28  # for the runner's gap, and holes in the pool that no array of the cache fits
+
+
+class Footprint(NamedTuple):
+    """How an engine would divide what its weights leave free on a device."""
+
+    working: int  # bytes of a step's temporary arrays and the sampler's state
+    left: int  # bytes for pages; negative if the rest does not fit
+    units: CacheUnits
+    states: int
+    pages: int  # that fit
 
 
 def check_model(options: EngineOptions, config: Config, dtype: DTypeLike) -> None:
@@ -32,13 +53,17 @@ def check_model(options: EngineOptions, config: Config, dtype: DTypeLike) -> Non
         )
 
 
-def fit_limits(options: EngineOptions, model: Decoder, device: jax.Device) -> Limits:
-    """Fill in the defaults for this model and device, and size the cache."""
-    on_cpu = device.platform == "cpu"
+def fit_limits(options: EngineOptions, model: Decoder, room: Room) -> Limits:
+    """Fill in the defaults for this model, and size the cache for the room beside its weights."""
+    return fit_cache(options, model, wanted_limits(options, model, on_cpu=not room.gpu), room)
+
+
+def wanted_limits(options: EngineOptions, model: Decoder, *, on_cpu: bool) -> Limits:
+    """The limits but for the size of the cache."""
     usual = _CPU_BATCHED_TOKENS if on_cpu else gpu_batched_tokens(model.layout)
     tokens = options.max_num_batched_tokens or max(usual, options.max_num_seqs or 1)
     sequences = options.max_num_seqs or (_CPU_NUM_SEQS if on_cpu else Limits.max_num_seqs)
-    wanted = Limits(
+    return Limits(
         num_pages=0,
         groups=cache_groups(model, bool(options.enable_return_routed_experts)),
         max_model_len=int(options.max_model_len or model.config.max_length),
@@ -51,21 +76,95 @@ def fit_limits(options: EngineOptions, model: Decoder, device: jax.Device) -> Li
         returns_experts=bool(options.enable_return_routed_experts),
         kv_cache_dtype=options.kv_cache_dtype,
     )
-    return memory.fit_cache(
-        model,
-        wanted,
-        device,
-        memory_share=options.gpu_memory_utilization,
-        kv_cache_tokens=options.kv_cache_tokens,
-        min_tokens=options.max_model_len,
-        prefix_caching=options.enable_prefix_caching,
+
+
+def footprint(options: EngineOptions, model: Decoder, limits: Limits, room: Room) -> Footprint:
+    """All hosts call this together, and get the pages and states that each has room for."""
+    several = hosts.are_several(model.layout.mesh)
+    dtype = cache_dtype(limits.kv_cache_dtype, model.dtype)
+    units = CacheUnits.of(plan_for(model, limits), limits.page_size, dtype)
+    sizes = limits.max_model_len, model.config.vocab_size
+    slot = total_bytes(jax.eval_shape(lambda: sampling.init_state(1, *sizes)))
+    working = working_bytes(model, limits) + limits.max_num_seqs * slot + _SLACK_BYTES
+    left, states = room.free_within(options.gpu_memory_utilization) - working, 0
+    if units.state_bytes:
+        # Up to half the room, for running requests and for the places where a prompt may resume.
+        wanted = limits.max_num_seqs * (_STATES_A_REQUEST if options.enable_prefix_caching else 2)
+        states = hosts.least(max(min(wanted, left // 2 // units.state_bytes), 2), several)
+        left -= states * units.state_bytes
+    pages = hosts.least(min(max(left, 0) // units.page_bytes, units.most_pages), several)
+    return Footprint(working, left, units, states, pages)
+
+
+def pages_to_run(limits: Limits, requests: int, length: int) -> int:
+    """The most pages that so many requests of this length hold, if they all run at once."""
+
+    def held(group: Group) -> int:
+        # A window may straddle a page at each end. The two launches in flight are shared.
+        windows = requests * (limits.pages_for(group.window or length) + 2)
+        in_flight = limits.pages_for(2 * limits.max_num_batched_tokens)
+        return min(requests * limits.peak(group, length), windows + in_flight)
+
+    return sum(map(held, limits.paged_groups))
+
+
+def fit_cache(options: EngineOptions, model: Decoder, limits: Limits, room: Room) -> Limits:
+    """Set the size of the cache, and cut `max_model_len` down to it unless that was given."""
+    working, left, units, states, fitting = footprint(options, model, limits, room)
+    length, least = options.max_model_len, limits.pages_needed(options.max_model_len or 2)
+    if tokens := options.kv_cache_tokens:
+        asker, held = f"kv_cache_tokens={tokens}", replace(limits, num_pages=fitting).cache_tokens
+        pages = len(limits.paged_groups) * limits.pages_for(int(tokens))
+        if pages < least:
+            raise ValueError(
+                f"max_model_len={length or 2} does not fit in {asker}, "
+                f"whose longest request has {limits.longest(pages):,} tokens"
+            )
+    else:
+        asker, held = f"max_model_len={length}" if length else "", limits.longest(fitting)
+        useful = pages_to_run(limits, limits.max_num_seqs, limits.max_model_len)
+        pages = min(fitting, useful * (_PREFIX_CACHE_ROOM if options.enable_prefix_caching else 1))
+        if not room.card:
+            pages = min(pages, _CPU_CACHE_BYTES // units.page_bytes)
+        pages = max(pages, least)
+    if pages <= fitting:
+        return _with_pages(replace(limits, num_states=states), pages)
+
+    needed, share = pages * units.page_bytes, options.gpu_memory_utilization
+    lack = "there is no room for a cache"
+    if asker:
+        lack = (
+            f"{asker} needs {size_text(needed)} of cache, but there is room for only "
+            f"{held:,} tokens ({size_text(fitting * units.page_bytes)})"
+        )
+    account = (
+        f"a step needs {size_text(working)} with max_num_batched_tokens="
+        f"{limits.max_num_batched_tokens} and max_num_seqs={limits.max_num_seqs}, and "
     )
+    if fitting == units.most_pages:
+        account = f"a layer's cache is limited to {memory.MAX_ELEMENTS:,} elements"
+    elif room.card:
+        account += (
+            f"gpu_memory_utilization={share} allows {size_text(share * room.card)}, "
+            f"while {size_text(room.used)} are in use in {room}"
+        )
+    else:
+        account += f"{size_text(room.free)} is free in {room}"
+    missing = needed - left if pages <= units.most_pages else math.inf
+    raise NoRoomError(f"{lack}: {account}", missing)
+
+
+def _with_pages(limits: Limits, num_pages: int) -> Limits:
+    """Limits for a cache of this size, which must hold any one request."""
+    return replace(limits, num_pages=num_pages, max_model_len=limits.longest(num_pages))
 
 
 def start(options: EngineOptions, model: Decoder, progress: Progress | None) -> Runner:
     """Allocate a runner on the model's devices."""
+    jax.block_until_ready(model)  # so that the loader's temporary arrays are gone
     if mesh := model.layout.mesh:
-        device = memory.fullest(mesh.local_devices)
+        rooms = {each: Room.of([each]) for each in mesh.local_devices}
+        device = min(rooms, key=lambda each: rooms[each].free if rooms[each].card else 0)
     else:
         arrays = [leaf for leaf in jax.tree.leaves(model) if isinstance(leaf, jax.Array)]
         device, *others = {device for array in arrays for device in array.sharding.device_set}
@@ -83,7 +182,7 @@ def allocate(
     options: EngineOptions, model: Decoder, device: jax.Device, progress: Progress | None = None
 ) -> Runner:
     """Allocate the cache; a smaller one if free memory lies in gaps too small to use."""
-    limits = fit_limits(options, model, device)
+    limits = fit_limits(options, model, Room.of([device]))
     least = limits.pages_needed(options.max_model_len or 2)
     if options.kv_cache_tokens or hosts.are_several(model.layout.mesh):  # no host shrinks alone
         least = limits.num_pages
@@ -96,9 +195,9 @@ def allocate(
         tokens, fewer = limits.cache_tokens, limits.num_pages * 9 // 10
         if fewer < least:
             break
-        limits = memory.with_pages(limits, fewer)
-    raise ValueError(
-        f"there is no room for a cache of {tokens:,} tokens: {memory.describe_pool(device)}. "
+        limits = _with_pages(limits, fewer)
+    raise NoRoomError(
+        f"there is no room for a cache of {tokens:,} tokens in {Room.of([device])}. "
         "Lower kv_cache_tokens or max_model_len"
     )
 

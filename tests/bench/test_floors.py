@@ -7,43 +7,69 @@ import jax
 import pytest
 
 from mojax.bench import floors
-from mojax.bench.ceilings import KNOWN
+from mojax.bench.ceilings import KNOWN, Ceilings
 from mojax.models.checkpoint import read_config, read_outline
+from mojax.models.checkpoint.formats import Scheme, formats_under
+from mojax.models.checkpoint.outline import outline
+from tests.models.test_surgery import PARTS, RICH, Average, Wrapper, change
 
 CONFIGS = Path(__file__).parents[1] / "configs"
 H100 = KNOWN["NVIDIA H100 80GB HBM3", "bfloat16"]
 PROMPTS = {1: 1024, 8: 1024, 32: 1024, 128: 256}
 
 
-def decode_ms(config, batch, **options):
+def decode_ms(model, batch, **options):
     spans = [(PROMPTS[batch] + 32, PROMPTS[batch] + 160)] * batch
-    experts = floors.even_experts(config, batch)
-    return (
-        floors.Floors(config, 2, H100, **options).memory_seconds(128, experts, spans) * 1000 / 128
-    )
+    experts = floors.even_experts(model.config, batch)
+    return floors.Floors(model, H100, **options).memory_seconds(128, experts, spans) * 1000 / 128
 
 
 def test_qwen3_on_an_h100():
-    config = read_config(CONFIGS / "qwen3-30b-a3b")
-    assert [round(decode_ms(config, batch), 1) for batch in PROMPTS] == [2.0, 8.6, 18.3, 20.9]
-    assert round(8192 / floors.Floors(config, 2, H100).compute_seconds(8192), -2) == 83_600
-    scoring = floors.Floors(config, 2, H100).compute_seconds(1500, prompts=12, scored=True)
+    model = read_outline(CONFIGS / "qwen3-30b-a3b")
+    assert [round(decode_ms(model, batch), 1) for batch in PROMPTS] == [2.0, 8.6, 18.3, 20.9]
+    assert round(8192 / floors.Floors(model, H100).compute_seconds(8192), -2) == 83_600
+    scoring = floors.Floors(model, H100).compute_seconds(1500, prompts=12, scored=True)
     assert round(12 * 1500 / scoring, -3) == 109_000
 
 
 def test_mixtral_on_an_h100_in_fp8():
-    config = read_config(CONFIGS / "mixtral-8x7b")
-    steps = [round(decode_ms(config, batch, quantization="fp8"), 1) for batch in PROMPTS]
-    assert steps == [4.2, 14.0, 16.6, 17.0]
-    assert round(8192 / floors.Floors(config, 2, H100, "fp8").compute_seconds(8192), -3) == 50_000
-    saved = decode_ms(config, 32) - decode_ms(config, 32, kv_cache_dtype="fp8")
+    model = read_outline(CONFIGS / "mixtral-8x7b", quantization="fp8")
+    assert [round(decode_ms(model, batch), 1) for batch in PROMPTS] == [4.2, 14.0, 16.6, 17.0]
+    assert round(8192 / floors.Floors(model, H100).compute_seconds(8192), -3) == 50_000
+    saved = decode_ms(model, 32) - decode_ms(model, 32, kv_cache_dtype="fp8")
     assert saved == pytest.approx(32 * 1120.5 * 32 * 2 * 8 * 128 / 3.10e9)
+
+
+def test_fp8_weights_that_meet_16_bit_rows_save_only_bytes():
+    fp8 = formats_under(Scheme("fp8", "fp8"))
+    models = outline(RICH), outline(RICH, fp8, rounds_rows=lambda *_: False), outline(RICH, fp8)
+    plain, weights_only, both = (floors.Floors(model, H100) for model in models)
+    assert plain.compute_seconds(8) == weights_only.compute_seconds(8) > both.compute_seconds(8)
+    reading = [each.memory_seconds(1, 2, []) for each in (plain, weights_only, both)]
+    assert reading[0] > reading[1] == reading[2]
+
+
+def test_wrappers_change_no_floor_and_a_recurrent_mixer_reads_its_state():
+    def of(model):
+        own = floors.Floors(model, H100)
+        return own.memory_seconds(1, 2, [(0, 9)]), own.compute_seconds(9, scored=True)
+
+    model = outline(RICH)
+    for path in sorted(PARTS, reverse=True):
+        change(model, path, Wrapper)
+    assert of(model) == pytest.approx(of(outline(RICH)), rel=1e-9, abs=0)
+
+    model = outline(RICH)
+    for layer in model.layers:
+        layer.attention = Average()
+    seconds = floors.Floors(model, H100).memory_seconds(0, 0, [(100, 105)])
+    assert seconds * H100.read_bytes_per_s == pytest.approx(5 * RICH.num_layers * 2 * 32 * 4)
 
 
 def test_gpt_oss_reads_about_its_whole_size_at_a_large_batch():
     model = read_outline(CONFIGS / "gpt-oss-120b")
     size = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves((model.layers, model.head)))
-    seconds = floors.Floors(model.config, 2, H100, model.quantization).memory_seconds(1, 128, [])
+    seconds = floors.Floors(model, H100).memory_seconds(1, 128, [])
     assert seconds * H100.read_bytes_per_s == pytest.approx(size, rel=0.002)
 
 
@@ -52,10 +78,9 @@ def test_offloaded_experts_are_bound_by_the_link(monkeypatch):
     model, expert = read_outline(CONFIGS / "mixtral-8x7b", cpu_offload_gb=28), 3 * 14336 * 4096 * 2
     measured = floors.Floors.of(model, "auto")
     assert 0 < measured.link_bytes_per_s < math.inf
-    own = dataclasses.replace(measured, link_bytes_per_s=41e9)
-    added = own.memory_seconds(1, 2, []) - floors.Floors(model.config, 2, H100).memory_seconds(
-        1, 2, []
-    )
+    own = floors.Floors(model, H100, link_bytes_per_s=41e9)
+    resident = floors.Floors(read_outline(CONFIGS / "mixtral-8x7b"), H100)
+    added = own.memory_seconds(1, 2, []) - resident.memory_seconds(1, 2, [])
     assert added == pytest.approx(10 * 2 * expert * (1 / 41e9 - 1 / 3.10e12))
     assert own.compute_seconds(8192) == pytest.approx(10 * 8 * expert / 41e9)
 
@@ -76,5 +101,8 @@ def test_windows_and_dense_layers():
         dense_layers=(0, 1),
         mlp_size=10,
     )
-    assert floors.attended_pairs(config, 1, 5) == (2 + 3 + 3 + 3) + (2 + 3 + 4 + 5)
-    assert floors.projection_weights(config) == 2 * 4096 * (2 * 4096 + 2 * 1024 + 3 * 10)
+    own = floors.Floors(outline(config), Ceilings(1, 1))
+    pairs = sum(cost.computing for cost in own.attention(1, 5)) / (4 * 4096)
+    assert pairs == (2 + 3 + 3 + 3) + (2 + 3 + 4 + 5)
+    weights = sum(cost.computing for cost in own.dense(1)) / 2
+    assert weights == 2 * 4096 * (2 * 4096 + 2 * 1024 + 3 * 10)

@@ -15,13 +15,16 @@ import numpy as np
 import pytest
 from jax.sharding import AbstractMesh, PartitionSpec
 
-from mojax import compat
-from mojax.bench.plan import FABRICS, GPUS, Blueprint, Cluster, Workload, compare_layouts
+from mojax import SamplingParams, compat
+from mojax.bench.plan import FABRICS, GPUS, Cluster, Workload, compare_layouts
 from mojax.bench.plan.collectives import ALL_TO_ALL
-from mojax.bench.plan.share import Split
+from mojax.bench.plan.split import Split
 from mojax.bench.plan.timing import busiest
 from mojax.engine import sizing
+from mojax.engine.request import Request
+from mojax.engine.scheduler import Scheduler
 from mojax.engine.step import Programs
+from mojax.memory import Room
 from mojax.models import checkpoint, expert_parallel
 from mojax.models.checkpoint.outline import outline, share_bytes
 from mojax.models.mesh import make_mesh
@@ -35,16 +38,16 @@ EXTRAS = replace(helpers.CONFIG, shared_expert_size=8, qk_norm_across_heads=True
 
 
 @functools.cache
-def published(name):
-    return Blueprint.read(CONFIGS / name)
+def published(name, quantization=None):
+    return checkpoint.read_outline(CONFIGS / name, quantization=quantization)
 
 
-def estimate(blueprint, split, workload=(5, 16), *, hosts=1, fabric="nvlink", **options):
+def estimate(model, split, workload=(5, 16), *, hosts=1, fabric="nvlink", **options):
     gpus = split[0] * split[1]
     cluster = Cluster(
         gpu=GPUS["h100"], gpus=gpus, gpus_per_host=gpus // hosts, between_hosts=FABRICS[fabric]
     )
-    found = compare_layouts(blueprint, cluster, Workload(*workload), EngineOptions(**options))
+    found = compare_layouts(model, cluster, Workload(*workload), EngineOptions(**options))
     return next(each for each in found.estimates if each.split == split)
 
 
@@ -56,7 +59,7 @@ def on_mesh(config, split, mesh=None, **options):
 
 def traced_step(model, planned, step):
     programs = Programs(model, replace(planned.limits, num_pages=4))
-    return programs.step(planned.steps[step].batch.bucket)
+    return programs.step(planned.steps[step].size.bucket)
 
 
 @pytest.mark.parametrize(
@@ -67,7 +70,7 @@ def traced_step(model, planned, step):
     ],
 )
 def test_bytes_are_those_of_the_compiled_step(config, split):
-    planned = estimate(Blueprint(outline(config)), split)
+    planned = estimate(outline(config), split)
     lowered = traced_step(on_mesh(config, split), planned, "decode").lower()
     compiled = helpers.collectives(lowered.compile({"xla_backend_optimization_level": 0}))
 
@@ -87,8 +90,8 @@ def test_bytes_are_those_of_the_compiled_step(config, split):
 def test_each_call_is_in_the_step_lowered_for_a_gpu(tokens, exchanges):
     """171 rows a device are the fewest that go in halves."""
     split, options = Split(2, 4, True), {"dtype": jnp.bfloat16, "implementation": "xla"}
-    blueprint = Blueprint(outline(EXTRAS, **options))
-    planned = estimate(blueprint, split, max_num_batched_tokens=tokens)
+    model = outline(EXTRAS, **options)
+    planned = estimate(model, split, max_num_batched_tokens=tokens)
     traced = traced_step(on_mesh(EXTRAS, split, **options), planned, "prefill")
     text = traced.lower(lowering_platforms=("cuda",)).as_text()
 
@@ -130,7 +133,7 @@ def test_bytes_on_the_wire_are_what_an_exchange_sends_under_even_routing(monkeyp
     jax.block_until_ready(jax.jit(mapped)(ids.astype(np.int32)))
     jax.effects_barrier()
 
-    split, blueprint = Split(1, devices, True), Blueprint(outline(config))
+    split, model = Split(1, devices, True), outline(config)
     row, half = config.hidden_size * 4, tokens // 2  # so large a batch goes in halves
     size, (host, place) = np.asarray(sent[0]) * row, divmod(np.arange(devices), 2)
     crosses = host[:, None] != host
@@ -140,36 +143,60 @@ def test_bytes_on_the_wire_are_what_an_exchange_sends_under_even_routing(monkeyp
         "roce": (size[place[:, None] != place].sum(), devices * 3 * half * 6 * row),
     }
     for fabric, (within, between) in wanted.items():
-        planned = estimate(blueprint, split, hosts=4, fabric=fabric, max_num_batched_tokens=tokens)
+        planned = estimate(model, split, hosts=4, fabric=fabric, max_num_batched_tokens=tokens)
         out, back = (e for e in planned.steps["prefill"].collectives if e.kind == ALL_TO_ALL)
         assert out.bytes_within_hosts == pytest.approx(within / devices, rel=0.02)
         assert out.bytes_between_hosts == pytest.approx(between / devices, rel=0.02)
         assert back.wire_bytes == out.wire_bytes
 
 
+QWEN, QWEN_FP8, MIXTRAL_FP8 = ("qwen3-30b-a3b",), ("qwen3-30b-a3b", "fp8"), ("mixtral-8x7b", "fp8")
+
+
 @pytest.mark.parametrize(
-    ("batch", "prompt", "measured_ms"),
-    [(1, 1024, 3.33), (8, 1024, 9.82), (32, 1024, 19.72), (128, 256, 22.96)],
+    ("model", "batch", "prompt", "measured_ms"),
+    [
+        (QWEN, 1, 1024, 3.12),
+        (QWEN, 4, 1024, 6.33),
+        (QWEN, 8, 1024, 9.77),
+        (QWEN, 32, 1024, 19.6),
+        (QWEN, 128, 256, 22.7),
+        (QWEN, 1, 32000, 5.24),
+        (QWEN_FP8, 1, 1024, 2.41),
+        (QWEN_FP8, 32, 1024, 11.5),
+        (MIXTRAL_FP8, 1, 1024, 5.03),
+        (MIXTRAL_FP8, 32, 1024, 17.6),
+    ],
 )
-def test_decode_on_an_h100_is_near_what_was_measured(batch, prompt, measured_ms):
-    """The measurements are those of docs/performance.md, 96 tokens into an answer on average."""
-    cluster, workload = Cluster(gpu=GPUS["h100"], gpus=1), Workload(batch, prompt + 96)
-    times = (
-        compare_layouts(published("qwen3-30b-a3b"), cluster, workload).best.steps["decode"].times
-    )
-    assert times.step * 1e3 == pytest.approx(measured_ms, rel=0.25)
+def test_decode_on_an_h100_is_near_what_was_measured(model, batch, prompt, measured_ms):
+    """Measured by `mojax bench`, 96 tokens into an answer on average."""
+    planned = estimate(published(*model), Split(1, 1, False), (batch, prompt + 96))
+    times = planned.steps["decode"].times
+    assert planned.fits and times.step * 1e3 == pytest.approx(measured_ms, rel=0.25)
     assert times.host < times.device
 
 
-def test_prefill_and_the_cache_on_an_h100_are_near_what_was_measured():
-    cluster = Cluster(gpu=GPUS["h100"], gpus=1)
-    options = EngineOptions(max_model_len=9216)
-    best = compare_layouts(published("qwen3-30b-a3b"), cluster, Workload(1, 8192), options).best
-    assert best.steps["prefill"].times.step == pytest.approx(8192 / 57_500, rel=0.25)
-    assert best.cache_tokens == pytest.approx(157_024, rel=0.002)
+@pytest.mark.parametrize(
+    ("model", "prompt", "tokens_per_s"),
+    [
+        (QWEN, 8192, 8192 / 0.149),
+        (QWEN, 32000, 32000 / 1.132),
+        (QWEN_FP8, 8192, 69_400),
+        (MIXTRAL_FP8, 8192, 36_800),
+    ],
+)
+def test_prefill_on_an_h100_is_near_what_was_measured(model, prompt, tokens_per_s):
+    step = estimate(published(*model), Split(1, 1, False), (1, prompt)).steps["prefill"]
+    assert step.times.step == pytest.approx(8192 / tokens_per_s, rel=0.25)
+
+
+def test_the_default_cache_on_an_h100_is_no_smaller_than_was_measured():
+    planned = estimate(published(*QWEN), Split(1, 1, False))
+    assert 157_000 <= planned.cache_tokens == pytest.approx(157_024, rel=0.002)
 
 
 BLOCKS = {"quant_method": "fp8", "weight_block_size": [128, 128], "ignore": ["model.layers.2"]}
+WINDOWS = ["sliding_attention", "full_attention"] * 2
 
 
 @pytest.mark.parametrize(
@@ -178,6 +205,7 @@ BLOCKS = {"quant_method": "fp8", "weight_block_size": [128, 128], "ignore": ["mo
         ("qwen3-235b-a22b", {"mlp_only_layers": [1]}, Split(8, 1, False), "fp8", "fp8"),
         ("qwen3-235b-a22b", {"quantization_config": BLOCKS}, Split(2, 2, True), None, "auto"),
         ("gpt-oss-120b", {"layer_types": ["full_attention"] * 4}, Split(2, 1, False), None, "auto"),
+        ("gpt-oss-120b", {"layer_types": WINDOWS}, Split(2, 1, False), None, "auto"),
     ],
 )
 def test_the_cache_is_the_one_that_the_engine_would_allocate(
@@ -186,17 +214,42 @@ def test_the_cache_is_the_one_that_the_engine_would_allocate(
     settings = json.loads((CONFIGS / name / "config.json").read_text())
     (tmp_path / "config.json").write_text(json.dumps(settings | changes | {"num_hidden_layers": 4}))
     options = {"kv_cache_dtype": kv_cache_dtype, "gpu_memory_utilization": 0.25}
-    planned = estimate(Blueprint.read(tmp_path, quantization=quantization), split, **options)
+    planned = estimate(
+        checkpoint.read_outline(tmp_path, quantization=quantization), split, **options
+    )
 
     tensor, data, spread = split
     layout = {"mesh": make_mesh(data, tensor), "enable_expert_parallel": spread}
     model = checkpoint.read_outline(tmp_path, quantization=quantization, **layout)
     monkeypatch.setenv(compat.POOL_VARIABLE, "0.25")
     stats = {"bytes_limit": GPUS["h100"].memory_bytes // 4, "bytes_in_use": share_bytes(model)}
-    card = SimpleNamespace(platform="gpu", memory_stats=lambda: stats)
-    assert planned.cache.weights == share_bytes(model)
-    limits = sizing.fit_limits(EngineOptions(**options), model, card)
-    assert limits == replace(planned.limits, num_pages=planned.cache.pages)
+    card = SimpleNamespace(platform="gpu", device_kind="H100", memory_stats=lambda: stats)
+    assert planned.weights == share_bytes(model)
+    limits = sizing.fit_limits(EngineOptions(**options), model, Room.of([card]))
+    assert limits == replace(planned.limits, num_pages=planned.footprint.pages)
+    assert planned.cache_tokens == limits.cache_tokens
+
+
+def most_running(limits, requests, length):
+    """How many requests a scheduler that is a launch ahead gets to decode at once."""
+    scheduler, most, in_flight = Scheduler(limits, prefix_caching=False), 0, []
+    asked = {"prompt_ids": [0] * (length - 128), "max_tokens": 128, "params": SamplingParams()}
+    for _ in range(requests):
+        scheduler.add(Request(SimpleNamespace(**asked, token_ids=[], prompt_logprobs=[]), seed=0))
+    for _ in range(100):
+        launched = scheduler.schedule().chunks
+        for chunk in in_flight:
+            scheduler.commit(chunk, [0] * chunk.most)
+        most, in_flight = max(most, sum(chunk.decodes for chunk in launched)), launched
+    return most
+
+
+def test_a_batch_fits_if_the_scheduler_can_run_it_with_windows_given_back():
+    planned = estimate(published("gpt-oss-120b"), Split(1, 1, False), (8, 32768))
+    assert planned.fits and planned.cache_tokens < 8 * 32768 / 1.5
+    limits = replace(planned.limits, num_pages=planned.needed_pages, max_steps=1)
+    assert most_running(limits, 8, 32768) == 8
+    assert most_running(replace(limits, num_pages=limits.num_pages * 9 // 10), 8, 32768) < 8
 
 
 @pytest.mark.slow
@@ -210,7 +263,7 @@ def test_the_cache_is_the_one_that_the_engine_would_allocate(
 def test_the_warnings_are_the_choices_of_the_traced_step(sizes):
     config = replace(helpers.CONFIG, hidden_size=128, num_layers=1, dense_layers=(), **sizes)
     split, mesh = Split(2, 1, False), AbstractMesh((1, 2), ("data", "tensor"), abstract_device=H100)
-    planned = estimate(Blueprint(outline(config, dtype=jnp.bfloat16)), split)
+    planned = estimate(outline(config, dtype=jnp.bfloat16), split)
     with dispatch.record_choices() as choices:
         traced_step(on_mesh(config, split, mesh, dtype=jnp.bfloat16), planned, "decode")
     main = [choice for choice in choices if choice.operation in ("paged_attention", "fused_moe")]
@@ -227,7 +280,7 @@ def test_the_warnings_follow_the_format_of_the_experts(dtype, wanted):
         helpers.CONFIG, hidden_size=128, expert_size=128, num_layers=1, dense_layers=()
     )
     model = outline(config, lambda path, shape: "mxfp4" if len(shape) > 2 else None, dtype=dtype)
-    assert estimate(Blueprint(model), Split(2, 1, False)).off_kernels.get("fused_moe") == wanted
+    assert estimate(model, Split(2, 1, False)).off_kernels.get("fused_moe") == wanted
 
 
 def test_the_busiest_device_is_that_of_a_simulation():

@@ -4,15 +4,15 @@ import re
 
 import pytest
 
-from mojax.bench.plan import GPUS, Blueprint, Cluster, Workload, compare_layouts
+from mojax.bench.plan import GPUS, Cluster, Workload, compare_layouts
 from mojax.bench.plan.collectives import ALL_TO_ALL
-from mojax.bench.plan.share import Split
+from mojax.bench.plan.split import Split
 from mojax.engine.compile.xla_options import compiler_options
 from mojax.engine.limits import Limits
-from mojax.engine.memory import working_bytes
+from mojax.engine.runner import working_bytes
 from mojax.engine.sizing import gpu_batched_tokens, gpu_steps
 from mojax.engine.step import Programs
-from mojax.models.checkpoint.memory import offloaded_bytes
+from mojax.memory import offloaded_bytes
 from mojax.models.checkpoint.outline import total_bytes
 from mojax.models.mesh import make_mesh
 from tests.cuda import compiler
@@ -111,7 +111,7 @@ def test_the_plan_counts_the_padding_that_crosses_between_hosts(hosts, members):
     assert members in groups and not any("3,4" in each for each in groups)
 
     cluster = Cluster(gpu=GPUS["h100"], gpus=8, gpus_per_host=8 // hosts)
-    found = compare_layouts(Blueprint(abstract_model(config)), cluster, Workload(4, 16)).estimates
+    found = compare_layouts(abstract_model(config), cluster, Workload(4, 16)).estimates
     [planned] = [each.steps["decode"].collectives for each in found if each.split == split]
     out, back = (each.bytes_between_hosts for each in planned if each.kind == ALL_TO_ALL)
     crossing = 2 * (hosts - 1) / hosts  # of a result's values, which have 2 bytes

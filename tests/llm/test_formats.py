@@ -5,11 +5,14 @@ import numpy as np
 import pytest
 
 import mojax
-from mojax.engine import memory
+from mojax.engine import sizing
 from mojax.engine.compile import store
 from mojax.engine.limits import Limits
+from mojax.engine.runner import working_bytes
+from mojax.memory import Room
 from mojax.models.checkpoint import read_outline
 from mojax.models.offload import on_host
+from mojax.options import EngineOptions
 from tests import fixtures
 from tests.llm.helpers import greedy, make_llm
 
@@ -51,19 +54,18 @@ def test_options_must_agree_with_a_loaded_model():
         make_llm(FOLDER, kv_cache_dtype="int8", progress=lambda *_: pytest.fail("loaded"))
 
 
-def test_an_fp8_cache_holds_twice_the_tokens_and_offload_needs_room(monkeypatch):
+def test_an_fp8_cache_holds_twice_the_tokens_and_offload_needs_room():
     model, offloaded = (read_outline(MIXTRAL, cpu_offload_gb=gb) for gb in (0, 30))
     limits = Limits(num_pages=0, max_model_len=32768)
-    extra = memory.working_bytes(offloaded, limits) - memory.working_bytes(model, limits)
+    extra = working_bytes(offloaded, limits) - working_bytes(model, limits)
     assert extra == 3 * (8 * 3 * 14336 * 4096 * 2)
 
     def tokens(kv_cache_dtype):
         wanted = Limits(num_pages=0, max_model_len=32768, kv_cache_dtype=kv_cache_dtype)
-        options = {"kv_cache_tokens": None, "min_tokens": None, "prefix_caching": True}
-        fitted = memory.fit_cache(model, wanted, jax.devices()[0], memory_share=1, **options)
+        working = sizing.footprint(EngineOptions(), model, wanted, Room(0)).working
+        fitted = sizing.fit_cache(EngineOptions(), model, wanted, Room(working + 2**29))
         return fitted.num_pages * fitted.page_size
 
-    monkeypatch.setattr(memory, "_room", lambda *_: (2**29, ""))
     assert (tokens("auto"), tokens("fp8")) == (4096, 8192)
 
 

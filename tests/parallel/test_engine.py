@@ -12,12 +12,14 @@ import pytest
 from flax import nnx
 
 from mojax import LLM, SamplingParams
-from mojax.engine import memory, sampling
+from mojax.engine import sampling, sizing
 from mojax.engine.compile.xla_options import compiler_options
 from mojax.engine.limits import Limits
-from mojax.engine.runner import Runner
+from mojax.engine.runner import Runner, working_bytes
 from mojax.engine.step import Programs
+from mojax.memory import Room
 from mojax.models import Attention, expert_parallel
+from mojax.options import EngineOptions
 from tests import fixtures
 from tests.llm.helpers import greedy, make_llm, tokens_of
 from tests.parallel.helpers import CONFIG, abstract, collectives, model_on
@@ -153,7 +155,7 @@ def test_working_memory_has_room_for_a_gathered_layer():
     )
     plain, split = (abstract(4, config=config, fully_sharded=flag) for flag in (False, True))
     layer = sum(4 * leaf.size for leaf in jax.tree.leaves(plain.layers[1]))
-    assert memory.working_bytes(split, limits) - memory.working_bytes(plain, limits) >= layer
+    assert working_bytes(split, limits) - working_bytes(plain, limits) >= layer
 
 
 def test_each_device_holds_its_share_of_the_cache():
@@ -187,15 +189,15 @@ def with_new_attention(*layout):
     return model
 
 
-def test_a_new_attention_has_each_replicas_pages_with_all_its_heads(monkeypatch):
+def test_a_new_attention_has_each_replicas_pages_with_all_its_heads():
     model = with_new_attention(2, 2)
     shards = [x.addressable_shards[0].data for x in model.cache_plan().zeros(3, 4, model.dtype, 0)]
     assert [shard.shape[:2] for shard in shards] == [(3, 1), (3, 2)]
 
-    monkeypatch.setattr(memory, "_room", lambda *_: (sum(shard.nbytes for shard in shards), ""))
     wanted = Limits(num_pages=0, page_size=4, max_model_len=64, replicas=2)
-    options = {"kv_cache_tokens": None, "min_tokens": None, "prefix_caching": True}
-    fitted = memory.fit_cache(model, wanted, jax.devices()[0], memory_share=1, **options)
+    working = sizing.footprint(EngineOptions(), model, wanted, Room(0)).working
+    room = Room(working + sum(shard.nbytes for shard in shards))
+    fitted = sizing.fit_cache(EngineOptions(), model, wanted, room)
     assert fitted.num_pages == 3
 
 

@@ -5,6 +5,5 @@ It reads config.json alone, and starts no JAX backend.
 
 from mojax.bench.plan.hardware import FABRICS, GPUS, NVLINK, Cluster
 from mojax.bench.plan.layouts import Workload, compare_layouts
-from mojax.bench.plan.share import Blueprint
 
-__all__ = ["FABRICS", "GPUS", "NVLINK", "Blueprint", "Cluster", "Workload", "compare_layouts"]
+__all__ = ["FABRICS", "GPUS", "NVLINK", "Cluster", "Workload", "compare_layouts"]

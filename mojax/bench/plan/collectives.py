@@ -7,24 +7,22 @@ from typing import NamedTuple
 
 from mojax.bench.floors import sparse_layers
 from mojax.bench.plan.hardware import Cluster
-from mojax.bench.plan.share import Share
+from mojax.bench.plan.split import Split
 from mojax.engine.scores import scores_size
-from mojax.models import Config
+from mojax.models import Config, Decoder
 from mojax.models.expert_parallel import ROWS_TO_HALVE
 
 ALL_REDUCE, ALL_GATHER, ALL_TO_ALL = "all-reduce", "all-gather", "all-to-all"
 _WORD = 4  # bytes of a float32 or an int32
 
 
-class Batch(NamedTuple):
+class StepSize(NamedTuple):
     """A replica's work in one step."""
 
     tokens: int
     bucket: int  # the tokens with their padding
     rows: int  # of logits
     all_tokens: int  # of all replicas
-    pairs: float  # of a query and a key, over all layers
-    keys: float  # read from the cache, over all layers
     steps: int = 1  # that share a launch
 
 
@@ -60,19 +58,19 @@ def chance_to_visit(config: Config, devices: int) -> float:
     return 1 - math.comb(experts - experts // devices, k) / math.comb(experts, k)
 
 
-def trips(share: Share, batch: Batch) -> list[int]:
+def trips(model: Decoder, step: StepSize) -> list[int]:
     """The rows, with padding, that a device sends to the experts: all at once, or in halves."""
-    config, (tensor, data, _) = share.config, share.split
-    rows = -(-batch.bucket // tensor)
+    config, (tensor, data, _) = model.config, Split.of(model)
+    rows = -(-step.bucket // tensor)
     is_large = rows * config.experts_per_token * data * tensor >= ROWS_TO_HALVE * config.num_experts
     return [rows // 2, rows - rows // 2] if is_large else [rows]
 
 
-def step_collectives(share: Share, batch: Batch, cluster: Cluster) -> list[Collective]:
+def step_collectives(model: Decoder, step: StepSize, cluster: Cluster) -> list[Collective]:
     """Every collective in the step, as the device that sends the most sees it."""
-    config, (tensor, data, spread) = share.config, share.split
-    layout, sparse = share.model.layout, sparse_layers(config)
-    row = config.hidden_size * share.model.dtype.itemsize
+    config, (tensor, data, spread) = model.config, Split.of(model)
+    layout, sparse = model.layout, sparse_layers(config)
+    row = config.hidden_size * model.dtype.itemsize
     found: list[Collective] = []
 
     def add(kind: str, purpose: str, count: int, devices: int, buffer: int, hosts: int = 1) -> None:
@@ -89,22 +87,22 @@ def step_collectives(share: Share, batch: Batch, cluster: Cluster) -> list[Colle
         "shared expert": sparse if config.shared_expert_size and spread else 0,
     }
     for purpose, count in sums.items():
-        add(ALL_REDUCE, purpose, count, tensor, batch.bucket * row)
+        add(ALL_REDUCE, purpose, count, tensor, step.bucket * row)
     if config.qk_norm_across_heads:
         for purpose, axes in ("query norm", layout.tensor), ("key norm", layout.kv):
-            add(ALL_REDUCE, purpose, config.num_layers, layout.size(axes), batch.bucket * _WORD)
+            add(ALL_REDUCE, purpose, config.num_layers, layout.size(axes), step.bucket * _WORD)
     if spread:
-        devices, parts = data * tensor, trips(share, batch)
+        devices, parts = data * tensor, trips(model, step)
         for rows in sorted(set(parts)):
             count = sparse * parts.count(rows)
             choices = devices * rows * 2 * config.experts_per_token * _WORD
             add(ALL_GATHER, "routers' choices", count, devices, choices, cluster.hosts)
-            for purpose, buffer, sent in _exchanges(share, batch, cluster, rows, row):
+            for purpose, buffer, sent in _exchanges(model, step, cluster, rows, row):
                 found.append(Collective(ALL_TO_ALL, purpose, count, devices, buffer, *sent))
         add(ALL_GATHER, "experts' results", sparse, tensor, tensor * sum(parts) * row)
-    vocabulary = share.model.embedding.weight.shape[0]
-    add(ALL_GATHER, "logits", 1, tensor, batch.rows * vocabulary * _WORD)
-    result = scores_size(batch.rows) + sparse * config.num_experts
+    vocabulary = model.embedding.weight.shape[0]
+    add(ALL_GATHER, "logits", 1, tensor, step.rows * vocabulary * _WORD)
+    result = step.rows + scores_size(step.rows) + sparse * config.num_experts
     add(ALL_GATHER, "sampled tokens", 1, data, data * result * _WORD, cluster.hosts)
     return [each for each in found if each.count and each.devices > 1]
 
@@ -116,14 +114,14 @@ def _direct(to_each: float, devices: int, hosts: int) -> tuple[int, int]:
 
 
 def _exchanges(
-    share: Share, batch: Batch, cluster: Cluster, rows: int, row_bytes: int
+    model: Decoder, step: StepSize, cluster: Cluster, rows: int, row_bytes: int
 ) -> Iterator[tuple[str, int, tuple[int, int]]]:
     """Each all-to-all's purpose and buffer, and its bytes within and between hosts."""
-    config, (tensor, data, _), hosts = share.config, share.split, cluster.hosts
+    config, (tensor, data, _), hosts = model.config, Split.of(model), cluster.hosts
     devices = data * tensor
     outgoing = min(config.experts_per_token, devices) * rows * row_bytes
     # Padding comes last and stays at home, so a replica's first device has the most to send.
-    live = rows * min(1, batch.tokens / -(-batch.bucket // tensor))
+    live = rows * min(1, step.tokens / -(-step.bucket // tensor))
     sent = _direct(live * chance_to_visit(config, devices) * row_bytes, devices, hosts)
     if not cluster.between_hosts.is_nvlink:
         # XLA is ragged only within a host. A device swaps a whole buffer, padding included, with

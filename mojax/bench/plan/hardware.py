@@ -4,7 +4,6 @@ import math
 from dataclasses import dataclass
 
 from mojax.bench.ceilings import KNOWN
-from mojax.bench.floors import FP8_SPEEDUP
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,7 +49,7 @@ def _hopper(name: str, gib: float) -> Gpu:
         memory_bytes=int(gib * 2**30),
         read_bytes_per_s=ceilings.read_bytes_per_s,
         matmul_flops=ceilings.matmul_flops,
-        fp8_flops=FP8_SPEEDUP * ceilings.matmul_flops,
+        fp8_flops=ceilings.fp8_flops,
     )
 
 

@@ -1,15 +1,19 @@
 """Every layout of a model on a cluster: whether it fits a workload, and which is best."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
-from mojax.bench.floors import attended_pairs
-from mojax.bench.plan.collectives import Batch, Collective, step_collectives
+from mojax.bench.ceilings import Ceilings
+from mojax.bench.floors import Cost, Floors
+from mojax.bench.plan.collectives import Collective, StepSize, step_collectives
 from mojax.bench.plan.hardware import Cluster
-from mojax.bench.plan.share import Blueprint, Cache, Share, Split
+from mojax.bench.plan.split import Split, Splitter, off_kernels
 from mojax.bench.plan.timing import Times, step_times
+from mojax.engine import sizing
 from mojax.engine.limits import Limits
-from mojax.engine.sizing import check_model, gpu_batched_tokens, gpu_steps
+from mojax.memory import Room
+from mojax.models import Decoder
+from mojax.models.checkpoint.outline import share_bytes
 from mojax.options import EngineOptions
 
 type Goal = Literal["decode", "prefill"]
@@ -27,16 +31,16 @@ class Workload:
 
 
 @dataclass(frozen=True)
-class Step:
+class StepEstimate:
     """The estimate for one kind of step."""
 
-    batch: Batch
+    size: StepSize
     collectives: list[Collective]
     times: Times
 
     @property
     def tokens_per_s(self) -> float:
-        return self.batch.all_tokens / self.times.step
+        return self.size.all_tokens / self.times.step
 
 
 @dataclass(frozen=True)
@@ -45,25 +49,30 @@ class Estimate:
 
     split: Split
     limits: Limits
-    cache: Cache
+    weights: int
+    footprint: sizing.Footprint
     needed_pages: int
     off_kernels: dict[str, str]
-    steps: dict[Goal, Step]
+    steps: dict[Goal, StepEstimate]
 
     @property
     def fits(self) -> bool:
-        return self.cache.pages >= self.needed_pages
+        return self.footprint.pages >= self.needed_pages
 
     @property
     def cache_tokens(self) -> int:
-        return self.cache.pages * self.limits.page_size
+        return replace(self.limits, num_pages=self.footprint.pages).cache_tokens
+
+    @property
+    def needed_bytes(self) -> int:
+        return self.needed_pages * self.footprint.units.page_bytes
 
 
 @dataclass(frozen=True)
 class Comparison:
     """The layouts that divide the model, best first, and the reasons why the others do not."""
 
-    blueprint: Blueprint
+    model: Decoder
     cluster: Cluster
     workload: Workload
     goal: Goal
@@ -77,19 +86,19 @@ class Comparison:
 
 
 def compare_layouts(
-    blueprint: Blueprint,
+    model: Decoder,
     cluster: Cluster,
     workload: Workload,
     options: EngineOptions | None = None,
     goal: Goal = "decode",
 ) -> Comparison:
-    """Estimate each layout that uses all the GPUs, with `tensor` inside a host.
+    """Estimate each layout of an `outline` that uses all the GPUs, with `tensor` inside a host.
 
     The best fits the workload, keeps to the Mosaic kernels if any does, and then has the most
     tokens a second in the step that `goal` names.
     """
-    config, options = blueprint.config, options or EngineOptions()
-    check_model(options, config, blueprint.dtype)
+    config, options = model.config, options or EngineOptions()
+    sizing.check_model(options, config, model.dtype)
     if workload.context > config.max_length:
         raise ValueError(
             f"a context of {workload.context:,} tokens is more than the model's "
@@ -102,59 +111,60 @@ def compare_layouts(
         if on_host % tensor == 0
         for spread in ((False, True) if config.num_experts and cluster.gpus > 1 else (False,))
     ]
-    refused = {split: reason for split in splits if (reason := blueprint.obstacle(split))}
+    splitter = Splitter(model)
+    refused = {split: reason for split in splits if (reason := splitter.obstacle(split))}
     allowed = int(options.gpu_memory_utilization * cluster.gpu.memory_bytes)
     estimates = [
-        _estimate(blueprint.share(split), cluster, workload, options, allowed)
+        _estimate(splitter.outline(split), cluster, workload, options)
         for split in splits
         if split not in refused
     ]
 
     def rank(each: Estimate) -> tuple:
         if not each.fits:
-            return True, each.needed_pages * each.cache.page - each.cache.left
+            return True, each.needed_bytes - each.footprint.left
         step = each.steps[goal]
         return False, len(each.off_kernels), -step.tokens_per_s, step.times.device
 
     estimates.sort(key=rank)
-    return Comparison(blueprint, cluster, workload, goal, allowed, estimates, refused)
+    return Comparison(model, cluster, workload, goal, allowed, estimates, refused)
 
 
 def _estimate(
-    share: Share, cluster: Cluster, workload: Workload, options: EngineOptions, allowed_bytes: int
+    model: Decoder, cluster: Cluster, workload: Workload, options: EngineOptions
 ) -> Estimate:
-    config, replicas, context = share.config, share.split.data_parallel_size, workload.context
+    split, gpu, context = Split.of(model), cluster.gpu, workload.context
+    replicas, weights = split.data_parallel_size, share_bytes(model)
     requests = -(-workload.batch // replicas)
-    tokens = max(options.max_num_batched_tokens or gpu_batched_tokens(share.model.layout), requests)
-    limits = Limits(
-        num_pages=0,
-        max_model_len=options.max_model_len or config.max_length,
-        max_num_seqs=min(max(Limits.max_num_seqs, requests), tokens),
-        max_num_batched_tokens=tokens,
-        max_steps=gpu_steps(share.model),
-        replicas=replicas,
-        kv_cache_dtype=options.kv_cache_dtype,
-    )
+    usual = options.max_num_batched_tokens or sizing.gpu_batched_tokens(model.layout)
+    tokens, sequences = max(usual, requests), max(Limits.max_num_seqs, requests)
+    options = replace(options, max_num_batched_tokens=tokens, max_num_seqs=min(sequences, tokens))
+    limits = sizing.wanted_limits(options, model, on_cpu=False)
+    room = Room(gpu.memory_bytes, weights, gpu.name, gpu.memory_bytes)
+    floors = Floors(model, Ceilings(gpu.read_bytes_per_s, gpu.matmul_flops), limits.kv_cache_dtype)
 
-    def step(tokens: int, all_tokens: int, pairs: float, keys: float, steps: int = 1) -> Step:
+    def step(tokens: int, all_tokens: int, attention: list[Cost], steps: int = 1) -> StepEstimate:
         bucket = limits.bucket_for(tokens)
-        batch = Batch(tokens, bucket, limits.rows(bucket), all_tokens, pairs, keys, steps)
-        collectives = step_collectives(share, batch, cluster)
-        itemsize = share.page(limits).dtype.itemsize
-        return Step(batch, collectives, step_times(share, batch, collectives, cluster, itemsize))
+        size = StepSize(tokens, bucket, limits.rows(bucket), all_tokens, steps)
+        collectives = step_collectives(model, size, cluster)
+        times = step_times(model, floors, size, attention, collectives, cluster)
+        return StepEstimate(size, collectives, times)
 
-    last, whole = attended_pairs(config, context - 1, context), attended_pairs(config, 0, context)
-    read, prefill_tokens = requests * last, min(tokens, limits.max_num_seqs * context)
-    prompts = prefill_tokens / context
-    keys = max(prompts, 0.5) * last  # a chunk of a prompt reads half of its keys, on average
+    decoding = floors.attention(context - 1, context, requests)
+    prefill = min(tokens, limits.max_num_seqs * context)
+    # A prompt's queries read their keys together, and a chunk of one reads half, on average.
+    keys = floors.attention(context - 1, context, max(prefill / context, 0.5))
+    pairs = floors.attention(0, context, prefill / context)
+    prompts = [each._replace(reading=once.reading) for each, once in zip(pairs, keys)]
     return Estimate(
-        split=share.split,
+        split=split,
         limits=limits,
-        cache=share.cache(limits, allowed_bytes),
-        needed_pages=requests * limits.pages_for(context),
-        off_kernels=share.off_kernels(limits),
+        weights=weights,
+        footprint=sizing.footprint(options, model, limits, room),
+        needed_pages=sizing.pages_to_run(limits, requests, context),
+        off_kernels=off_kernels(model, limits.page_size),
         steps={
-            "decode": step(requests, workload.batch, read, read, limits.decode_steps(requests)),
-            "prefill": step(prefill_tokens, replicas * prefill_tokens, prompts * whole, keys),
+            "decode": step(requests, workload.batch, decoding, limits.decode_steps(requests)),
+            "prefill": step(prefill, replicas * prefill, prompts),
         },
     )

@@ -10,7 +10,7 @@ from flax import nnx
 from safetensors.numpy import save_file
 
 import mojax
-from mojax.models.checkpoint import load, loading, read_outline
+from mojax.models.checkpoint import load, loader, read_outline
 from mojax.models.checkpoint.outline import formats_of, parameters_of
 from mojax.models.checkpoint.tensors import find_tensors
 from mojax.models.mesh import make_mesh
@@ -71,9 +71,9 @@ def test_published_fp8_loads_as_it_is(tmp_path, scheme):
 
 
 def test_only_converted_weights_are_moved_to_close_a_gap(tmp_path, monkeypatch):
-    moves, close_gap = [], loading.close_gap
+    moves, close_gap = [], loader.close_gap
     monkeypatch.setattr(
-        loading, "close_gap", lambda x: moves.append((x, close_gap(x))) or moves[-1][1]
+        loader, "close_gap", lambda x: moves.append((x, close_gap(x))) or moves[-1][1]
     )
     load_both(tmp_path, "channel")
     assert not moves

@@ -9,10 +9,10 @@ from rich.table import Table
 
 from mojax.bench.plan.collectives import ALL_REDUCE, ALL_TO_ALL
 from mojax.bench.plan.hardware import Link
-from mojax.bench.plan.layouts import Comparison, Estimate, Step
-from mojax.bench.plan.share import Split
+from mojax.bench.plan.layouts import Comparison, Estimate, StepEstimate
+from mojax.bench.plan.split import Split
 from mojax.engine.limits import Limits
-from mojax.models.checkpoint.memory import size_text
+from mojax.memory import size_text
 
 FORMAT = 1
 
@@ -41,10 +41,10 @@ def record(comparison: Comparison, given: dict[str, Any]) -> dict[str, Any]:
             {
                 **each.split._asdict(),
                 "fits": each.fits,
-                "weight_bytes": each.cache.weights,
-                "working_bytes": each.cache.working,
-                "cache_bytes": each.cache.left,
-                "needed_cache_bytes": each.needed_pages * each.cache.page,
+                "weight_bytes": each.weights,
+                "working_bytes": each.footprint.working,
+                "cache_bytes": each.footprint.left,
+                "needed_cache_bytes": each.needed_bytes,
                 "cache_tokens": each.cache_tokens,
                 "off_kernels": each.off_kernels,
                 **{name: _step_record(step) for name, step in each.steps.items()},
@@ -93,15 +93,15 @@ def describe(comparison: Comparison, given: dict[str, Any]) -> Iterator[str | Ta
 def shortfall(comparison: Comparison) -> str:
     """Why nothing fits, for the layout that comes closest."""
     closest, workload = comparison.estimates[0], comparison.workload
-    cache, needed = closest.cache, closest.needed_pages * closest.cache.page
+    cache, needed = closest.footprint, closest.needed_bytes
     remedies = ["more GPUs"]
-    if not comparison.blueprint.quantization:
+    if not comparison.model.quantization:
         remedies.append("--quantization fp8")
     if cache.left > 0 and not closest.limits.kv_cache_dtype.startswith("fp8"):
         remedies.append("--kv-cache-dtype fp8")
     if cache.left > 0:
         remedies.append("a smaller --batch or --context")
-    if cache.weights < comparison.allowed_bytes:
+    if closest.weights < comparison.allowed_bytes:
         remedies.append("a smaller --max-num-batched-tokens")
     limit = (
         f"a GPU allows {size_text(comparison.allowed_bytes)}"
@@ -110,8 +110,8 @@ def shortfall(comparison: Comparison) -> str:
     )
     return (
         f"no layout fits. The closest, {_name(closest.split)}, needs "
-        f"{size_text(cache.weights + cache.working + needed)} on each GPU: "
-        f"{size_text(cache.weights)} of weights, {size_text(cache.working)} for a step, "
+        f"{size_text(closest.weights + cache.working + needed)} on each GPU: "
+        f"{size_text(closest.weights)} of weights, {size_text(cache.working)} for a step, "
         f"and {size_text(needed)} of cache for a batch of "
         f"{workload.batch:,} with {workload.context:,} tokens each. But {limit}. "
         f"Try {', or '.join(remedies)}"
@@ -119,7 +119,7 @@ def shortfall(comparison: Comparison) -> str:
 
 
 def _assumptions(comparison: Comparison) -> Iterator[str]:
-    cluster, workload, model = comparison.cluster, comparison.workload, comparison.blueprint
+    cluster, workload, model = comparison.cluster, comparison.workload, comparison.model
     gpu, hosts = cluster.gpu, cluster.hosts
     yield (
         f"GPUs:     {cluster.gpus} x {gpu.name} on {hosts} host{'s' * (hosts > 1)}, each with "
@@ -131,7 +131,7 @@ def _assumptions(comparison: Comparison) -> Iterator[str]:
             f"Links:    {_link(cluster.within_hosts)} within a host; "
             f"{_link(cluster.between_hosts)} between hosts{' (unused)' * (hosts == 1)}"
         )
-    prefill = max(each.steps["prefill"].batch.tokens for each in comparison.estimates)
+    prefill = max(each.steps["prefill"].size.tokens for each in comparison.estimates)
     yield (
         f"Workload: a batch of {workload.batch:,} with {workload.context:,} tokens each; "
         f"prefill steps of up to {prefill:,} tokens a replica; "
@@ -147,8 +147,8 @@ def _summary(comparison: Comparison) -> Table:
     )  # fmt: skip
     for each in comparison.estimates:
         cells = [
-            size_text(each.cache.weights),
-            size_text(each.cache.left),
+            size_text(each.weights),
+            size_text(each.footprint.left),
             f"{each.cache_tokens:,}",
         ]
         for step in each.steps.values():
@@ -188,10 +188,10 @@ def _table(*headings: str) -> Table:
     return table
 
 
-def _step_record(step: Step) -> dict[str, Any]:
+def _step_record(step: StepEstimate) -> dict[str, Any]:
     return {
-        "tokens": step.batch.all_tokens,
-        "bucket": step.batch.bucket,
+        "tokens": step.size.all_tokens,
+        "bucket": step.size.bucket,
         "seconds": step.times.step,
         "tokens_per_s": step.tokens_per_s,
         "kernel_seconds": step.times.kernels,

@@ -9,10 +9,10 @@ from types import SimpleNamespace
 import jax
 import pytest
 
-from mojax import LLM
-from mojax.compat import POOL_VARIABLE
+from mojax import LLM, load, memory
+from mojax.compat import PINNED_VARIABLE, POOL_VARIABLE
 from mojax.engine import sizing
-from mojax.models.checkpoint import load, loading, memory, read_outline
+from mojax.models.checkpoint import loader, read_outline
 from mojax.models.checkpoint.outline import share_bytes
 from mojax.options import EngineOptions
 from tests import fixtures
@@ -29,6 +29,8 @@ class AdmittedError(Exception):
 def machine(monkeypatch):
     """Describes a host with `gpus` cards, in GB, of which 1 are in use. Returns a card."""
 
+    room_of = memory.Room.of
+
     def download(*_):
         raise AdmittedError
 
@@ -36,14 +38,14 @@ def machine(monkeypatch):
         stats = {"bytes_limit": int(pool * 1e9), "bytes_in_use": 10**9}
         gpu = SimpleNamespace(platform="gpu", device_kind="H100", memory_stats=lambda: stats)
         free = SimpleNamespace(available=host * 1e9)
-        monkeypatch.setattr(memory, "_fullest", lambda model: gpu)
+        monkeypatch.setattr(memory.Room, "of", lambda devices: room_of([gpu]))
         monkeypatch.setattr(memory.psutil, "virtual_memory", lambda: free)
         monkeypatch.setattr(jax, "local_devices", lambda host=None: jax.devices()[:gpus])
-        monkeypatch.setenv(memory.PINNED_VARIABLE, str(pinned_gib))
+        monkeypatch.setenv(PINNED_VARIABLE, str(pinned_gib))
         monkeypatch.setenv(POOL_VARIABLE, str(pool_share))
         return gpu
 
-    monkeypatch.setattr(loading, "download_weights", download)
+    monkeypatch.setattr(loader, "download_weights", download)
     monkeypatch.setattr(gc, "collect", lambda: 0)  # which takes long in a process full of tests
     return describe
 
@@ -74,7 +76,8 @@ def followed(start, folder, **options):
 
 def test_on_the_host(tmp_path, monkeypatch):
     write_config(tmp_path, "llama", vocab_size=10**9)
-    monkeypatch.setattr(memory.psutil, "virtual_memory", lambda: SimpleNamespace(available=200e9))
+    host = SimpleNamespace(available=200e9, total=200e9)
+    monkeypatch.setattr(memory.psutil, "virtual_memory", lambda: host)
     message = r"256.0 GB in float32, but only 200.0 GB .* dtype='bfloat16' \(128.0 GB\)$"
     with pytest.raises(ValueError, match=message):
         load(tmp_path)
@@ -118,9 +121,8 @@ def test_too_little_or_too_much_offload(machine, mixtral, gb, message):
 
 def test_an_engine_is_refused_before_loading_exactly_where_it_would_be_after(machine, mixtral):
     gpu, model = machine(pool=21.8), read_outline(mixtral, cpu_offload_gb=8)
-    loaded = gpu.memory_stats() | {"bytes_in_use": 10**9 + share_bytes(model) - 3 * 2_818_572_288}
-    gpu = SimpleNamespace(platform="gpu", memory_stats=lambda: loaded)
-    limits = sizing.fit_limits(EngineOptions(), model, gpu)
+    loaded = memory.Room.of([gpu]).taking(share_bytes(model) - 3 * 2_818_572_288)
+    limits = sizing.fit_limits(EngineOptions(), model, loaded)
     most = limits.num_pages * limits.page_size
     with pytest.raises(AdmittedError):
         LLM(mixtral, cpu_offload_gb=8, kv_cache_tokens=most)

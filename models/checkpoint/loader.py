@@ -3,7 +3,7 @@
 import functools
 import itertools
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Literal
@@ -26,9 +26,16 @@ from .dummy import draw_weights
 from .formats import can_take, choose_scheme, formats_under, rounding_under
 from .hub import Progress, download_weights, keep_for_offline, resolve
 from .matching import Matched, Stored, match_tensors
-from .memory import Budget
 from .metadata import CONFIG, read_config, read_family, read_scheme, stated_dtype
-from .outline import Parameter, formats_of, outline, parameters_of, stored_shapes, total_bytes
+from .outline import (
+    Outliner,
+    Parameter,
+    formats_of,
+    outline,
+    parameters_of,
+    stored_shapes,
+    total_bytes,
+)
 from .readers import dequantizing, from_files, quantizing
 from .shards import Reader, close_gap, place, read_shard
 from .tensors import find_tensors
@@ -51,19 +58,19 @@ def load(
     load_format: Literal["auto", "dummy"] = "auto",
     progress: Progress | None = None,
     download_progress: Progress | None = None,
-    budget: Budget | None = None,
+    admit: Callable[[str, Outliner], Decoder] = lambda name, outline_with: outline_with(),
 ) -> Decoder:
     """Load a model from the Hub or from a folder.
 
     `dtype="auto"` is the one that the checkpoint states, or bfloat16. `load_format="dummy"`
     needs only config.json, and draws random weights. Both callbacks get bytes done and in all.
-    A model that is unsupported or too large is refused before its weights are downloaded, and a
-    faulty checkpoint before they are loaded. A `budget` may ask for room beside the weights.
+    An unsupported model is refused before its weights are downloaded, and a faulty checkpoint
+    before they are loaded. `admit` gives the outline to fill, or refuses one that is too large.
     On a mesh of several hosts, all call this, and what one refuses is raised on all.
     """
     # Each block ends before a longer one, so that no host reads on after another has given up.
     together = functools.partial(hosts.agreeing, "checkpoints", hosts.are_several(mesh))
-    name, budget = str(name_or_folder), budget or Budget()
+    name = str(name_or_folder)
     with together() as alike:
         if load_format not in ("auto", "dummy"):
             raise ValueError(f"load_format must be 'auto' or 'dummy', got {load_format!r}")
@@ -77,7 +84,7 @@ def load(
             "cpu_offload_gb": cpu_offload_gb,
             "implementation": implementation,
         }
-        model = budget.admit(name, functools.partial(read_outline, folder, **options))
+        model = admit(name, functools.partial(read_outline, folder, **options))
         alike += model.config, options["dtype"], bool(enable_expert_parallel), bool(fully_sharded)
 
     with together() as alike:
@@ -90,9 +97,7 @@ def load(
             stored = found.parameters.items()
             formats = {p: x.format for p, x in stored if x.format and can_take(p, x.format)}
             if scheme and (not formats or formats != formats_of(model)):  # the tensors know better
-                model = budget.admit(
-                    name, functools.partial(_as_stored, folder, formats, **options)
-                )
+                model = admit(name, functools.partial(_as_stored, folder, formats, **options))
         alike += formats_of(model), {i: x.tolist() for i, x in found.cache_scales.items()}
 
     with together():
