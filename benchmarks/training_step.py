@@ -24,7 +24,7 @@ import numpy as np
 
 import mojax
 from mojax.models.checkpoint.outline import share_bytes
-from mojax.training import memory
+from mojax.training import needs
 from mojax.training.model_spec import ModelSpec
 from mojax.training.packing import Batch
 from mojax.training.settings import Settings
@@ -53,7 +53,7 @@ def measure(folder: str, args: argparse.Namespace) -> dict[str, Any]:
     step, start = Step(spec, settings), time.perf_counter()
     compiled = step.compile(args.remat)
     compile_seconds = time.perf_counter() - start
-    memory.check_fits(spec, settings, step.state_shapes, compiled)
+    needs.check_fits(spec, settings, step.state_shapes, compiled)
 
     shape = args.batch_size, args.seq_len
     positions = np.broadcast_to(np.arange(args.seq_len, dtype=np.int32), shape)

@@ -13,7 +13,7 @@ from typing import Any, Self
 import jax
 import orbax.checkpoint as ocp
 
-from mojax.models.checkpoint.memory import size_text
+from mojax.memory import size_text
 from mojax.models.checkpoint.metadata import CONFIG, weight_files
 from mojax.training.optimizer_state import MasterState
 

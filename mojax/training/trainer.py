@@ -14,8 +14,9 @@ import jax
 
 import mojax
 from mojax import compat
+from mojax.memory import NoRoomError
 from mojax.models.checkpoint.outline import total_bytes
-from mojax.training import memory
+from mojax.training import needs
 from mojax.training.folder import MODEL, Record, RunFolder
 from mojax.training.model_spec import ModelSpec, Progress, Weights
 from mojax.training.optimizer_state import MasterState
@@ -49,11 +50,11 @@ def train(
     out = out.expanduser()  # as `mojax.save` does; a shell leaves the ~ in --out=~/run
     spec = ModelSpec(model, settings)
     compat.check_can_run(settings.implementation)
-    in_background = not settings.offload_optimizer and memory.host_can_copy(spec)
+    in_background = not settings.offload_optimizer and needs.host_can_copy(spec)
     with RunFolder(out, keep=settings.keep_checkpoints, in_background=in_background) as folder:
         settings = settle(settings, spec, folder.saved)
         step = Step(spec, settings)
-        memory.check_fits(spec, settings, step.state_shapes)
+        needs.check_fits(spec, settings, step.state_shapes)
         run = prepare_run(settings, spec, data, eval_data, folder.saved)
         watcher.note(_describe(run, spec))
         trainer = Trainer(spec, run, step, folder, watcher)
@@ -194,8 +195,8 @@ def _compile(step: Step, spec: ModelSpec, settings: Settings, watcher: Watcher) 
     compiled = step.compile(bool(settings.remat))
     watcher.progress("compile", 1, 1)
     try:
-        memory.check_fits(spec, settings, step.state_shapes, compiled)
-    except memory.DoesNotFit:
+        needs.check_fits(spec, settings, step.state_shapes, compiled)
+    except NoRoomError:
         if settings.remat is not None:
             raise
         watcher.note("The activations do not fit, so the backward pass recomputes them (--remat).")

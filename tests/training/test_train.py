@@ -11,9 +11,10 @@ import numpy as np
 import pytest
 
 import mojax
+from mojax import compat, memory
 from mojax.cli import main
 from mojax.cli.train import TrainingOptions
-from mojax.training import memory
+from mojax.training import needs
 from mojax.training.model_spec import ModelSpec
 from mojax.training.packing import Document, Rows
 from mojax.training.settings import Settings
@@ -214,7 +215,7 @@ def test_bad_input_is_refused_in_one_line(options, message, tmp_path, capsys):
 
 
 def test_a_run_that_cannot_fit_is_refused_before_the_data_is_read(tmp_path, monkeypatch):
-    monkeypatch.setattr(memory.psutil, "virtual_memory", lambda: Bag(available=16 * 10**9))
+    monkeypatch.setattr(memory.psutil, "virtual_memory", lambda: Bag(available=16e9, total=16e9))
     config = fixtures.FOLDER.parent / "configs" / "granite-1b-a400m"
     wanted = r"21.4 GB .*: weights 2.7 GB, optimizer state 16.0 GB, gradients 2.7 GB. Only 16.0 GB"
     with pytest.raises(ValueError, match=wanted):
@@ -222,7 +223,7 @@ def test_a_run_that_cannot_fit_is_refused_before_the_data_is_read(tmp_path, monk
 
 
 def test_a_gpu_and_its_host_are_checked_apart(monkeypatch):
-    monkeypatch.setattr(memory.psutil, "virtual_memory", lambda: Bag(available=100 * 10**9))
+    monkeypatch.setattr(memory.psutil, "virtual_memory", lambda: Bag(available=1e11, total=1e11))
     gpu = Bag(platform="gpu", device_kind="H100", memory_stats=lambda: {"bytes_limit": 10**10})
     config = fixtures.FOLDER.parent / "configs" / "granite-1b-a400m"
 
@@ -232,13 +233,13 @@ def test_a_gpu_and_its_host_are_checked_apart(monkeypatch):
         on_gpu = Bag(shapes=spec.shapes, mesh=Bag(devices=np.array([gpu])))
         analysis = Bag(temp_size_in_bytes=activations, host_temp_size_in_bytes=0)
         state = Step(spec, settings).state_shapes
-        memory.check_fits(on_gpu, settings, state, Bag(memory_analysis=lambda: analysis))
+        needs.check_fits(on_gpu, settings, state, Bag(memory_analysis=lambda: analysis))
 
     with pytest.raises(ValueError, match=r"18.7 GB on each H100.* --offload-optimizer"):
         check(0)
     with pytest.raises(ValueError, match=r"activations 8.0 GB. Only 10.0 GB is free; try --remat"):
         check(8 * 10**9, offload_optimizer=True, remat=False)
-    monkeypatch.setenv(memory.PINNED_VARIABLE, "8")
+    monkeypatch.setenv(compat.PINNED_VARIABLE, "8")
     with pytest.raises(ValueError, match=r"16.0 GB of pinned host memory.*8.6 GB"):
         check(0, offload_optimizer=True)
 
