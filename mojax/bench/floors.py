@@ -30,7 +30,7 @@ def even_experts(config: Config, tokens: float) -> float:
     return config.num_experts * (1 - (1 - config.experts_per_token / config.num_experts) ** tokens)
 
 
-class Cost(NamedTuple):
+class Bounds(NamedTuple):
     """The seconds of `calls` equal operations, if only one resource were the limit."""
 
     calls: int
@@ -83,27 +83,27 @@ class Floors:
         link = _link() if on_host(model) else math.inf
         return cls(model, ceilings(model.dtype.name), kv_cache_dtype, link)
 
-    def dense(self, tokens: float) -> list[Cost]:
+    def dense(self, tokens: float) -> list[Bounds]:
         """The layers' products that every token goes through."""
         return [self._product(x, n, tokens) for x, n in self._matrices.items() if not x.experts]
 
-    def experts(self, tokens: float, touched: float) -> list[Cost]:
+    def experts(self, tokens: float, touched: float) -> list[Bounds]:
         """The experts' products, if the tokens choose `touched` experts of each layer."""
         stacks = ((x, n) for x, n in self._matrices.items() if x.experts)
         return [self._product(x, n, tokens * x.choices, touched / x.experts) for x, n in stacks]
 
-    def head(self, rows: float) -> list[Cost]:
+    def head(self, rows: float) -> list[Bounds]:
         """The output layer."""
         return [self._product(x, 1, rows) for x in self._head]
 
-    def attention(self, start: int, end: int, sequences: float = 1) -> list[Cost]:
+    def attention(self, start: int, end: int, sequences: float = 1) -> list[Bounds]:
         """Positions `start` to `end` - 1 of sequences, where each reads the cache for itself."""
-        costs, limits = [], self.ceilings
+        bounds, limits = [], self.ceilings
         for mixer, count in self._mixers.items():
             pairs = sequences * count * (mixer.pairs(end) - mixer.pairs(start))
             reading = pairs * mixer.bytes / limits.read_bytes_per_s
-            costs.append(Cost(count, reading, pairs * mixer.operations / limits.matmul_flops))
-        return costs
+            bounds.append(Bounds(count, reading, pairs * mixer.operations / limits.matmul_flops))
+        return bounds
 
     def memory_seconds(self, steps: int, experts: float, spans: Iterable[tuple[int, int]]) -> float:
         """The time to read the weights `steps` times, and the live cache for each decoded token.
@@ -112,8 +112,8 @@ class Floors:
         A layer's experts cannot be fetched before its routing is known, so the link's time adds.
         """
         weights = self.dense(0) + self.experts(0, experts) + self.head(0)
-        cache = sum(cost.reading for span in spans for cost in self.attention(*span))
-        return steps * sum(cost.reading + cost.fetching for cost in weights) + cache
+        cache = sum(each.reading for span in spans for each in self.attention(*span))
+        return steps * sum(each.reading + each.fetching for each in weights) + cache
 
     def compute_seconds(self, tokens: int, *, prompts: int = 1, scored: bool = False) -> float:
         """The time for the prompts' matrix products, or for the link's work beside them.
@@ -121,19 +121,19 @@ class Floors:
         Every token of a `scored` prompt goes through the head.
         """
         rows = prompts * tokens
-        costs = self.dense(rows) + self.experts(rows, even_experts(self._config, rows))
-        costs += self.head(rows if scored else 0) + self.attention(0, tokens, prompts)
-        return max(sum(cost.computing for cost in costs), sum(cost.fetching for cost in costs))
+        bounds = self.dense(rows) + self.experts(rows, even_experts(self._config, rows))
+        bounds += self.head(rows if scored else 0) + self.attention(0, tokens, prompts)
+        return max(sum(each.computing for each in bounds), sum(each.fetching for each in bounds))
 
-    def _product(self, matrix: Matrix, count: int, rows: float, part_read: float = 1) -> Cost:
+    def _product(self, matrix: Matrix, count: int, rows: float, part_read: float = 1) -> Bounds:
         limits, size = self.ceilings, count * part_read * matrix.bytes
         rate = limits.fp8_flops if matrix.takes_fp8 else limits.matmul_flops
         computing = 2 * count * rows * matrix.elements * matrix.part / rate
         own_rows = rows * matrix.part if matrix.experts and self._is_spread else rows
         moving = count * own_rows * self._row_bytes / limits.read_bytes_per_s
         if matrix.on_host:
-            return Cost(count, 0, computing, size / self.link_bytes_per_s, moving)
-        return Cost(count, size / limits.read_bytes_per_s, computing, 0, moving)
+            return Bounds(count, 0, computing, size / self.link_bytes_per_s, moving)
+        return Bounds(count, size / limits.read_bytes_per_s, computing, 0, moving)
 
 
 def _mixer(model: Decoder, layer: nnx.Module, kind: Kind, itemsize: int) -> _Mixer:

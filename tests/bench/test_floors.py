@@ -102,7 +102,7 @@ def test_windows_and_dense_layers():
         mlp_size=10,
     )
     own = floors.Floors(outline(config), Ceilings(1, 1))
-    pairs = sum(cost.computing for cost in own.attention(1, 5)) / (4 * 4096)
+    pairs = sum(each.computing for each in own.attention(1, 5)) / (4 * 4096)
     assert pairs == (2 + 3 + 3 + 3) + (2 + 3 + 4 + 5)
-    weights = sum(cost.computing for cost in own.dense(1)) / 2
+    weights = sum(each.computing for each in own.dense(1)) / 2
     assert weights == 2 * 4096 * (2 * 4096 + 2 * 1024 + 3 * 10)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from mojax.bench.ceilings import Ceilings
-from mojax.bench.floors import Cost, Floors
+from mojax.bench.floors import Bounds, Floors
 from mojax.bench.plan.collectives import Collective, StepSize, step_collectives
 from mojax.bench.plan.hardware import Cluster
 from mojax.bench.plan.split import Split, Splitter, off_kernels
@@ -143,7 +143,7 @@ def _estimate(
     room = Room(gpu.memory_bytes, weights, gpu.name, gpu.memory_bytes)
     floors = Floors(model, Ceilings(gpu.read_bytes_per_s, gpu.matmul_flops), limits.kv_cache_dtype)
 
-    def step(tokens: int, all_tokens: int, attention: list[Cost], steps: int = 1) -> StepEstimate:
+    def step(tokens: int, all_tokens: int, attention: list[Bounds], steps: int = 1) -> StepEstimate:
         bucket = limits.bucket_for(tokens)
         size = StepSize(tokens, bucket, limits.rows(bucket), all_tokens, steps)
         collectives = step_collectives(model, size, cluster)

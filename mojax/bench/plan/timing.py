@@ -7,7 +7,7 @@ import itertools
 import math
 from typing import NamedTuple
 
-from mojax.bench.floors import Cost, Floors, even_experts, sparse_layers
+from mojax.bench.floors import Bounds, Floors, even_experts, sparse_layers
 from mojax.bench.plan.collectives import ALL_TO_ALL, Collective, StepSize, trips
 from mojax.bench.plan.hardware import Cluster
 from mojax.bench.plan.split import Split
@@ -41,7 +41,7 @@ def step_times(
     model: Decoder,
     floors: Floors,
     size: StepSize,
-    attention: list[Cost],
+    attention: list[Bounds],
     collectives: list[Collective],
     cluster: Cluster,
 ) -> Times:
@@ -65,15 +65,15 @@ def step_times(
         experts = floors.experts(size.tokens, even_experts(config, size.tokens))
     products = floors.dense(size.bucket) + experts + floors.head(size.rows)
     seconds = _seconds(products, MATMUL_SHARE) + _seconds(attention, ATTENTION_SHARE) + sorting
-    kernels = small + sum(cost.calls for cost in products + attention)
+    kernels = small + sum(each.calls for each in products + attention)
     launches = kernels + sum(each.count for each in collectives)
     return Times(
         seconds + kernels * KERNEL_SECONDS, waiting, launches * LAUNCH_SECONDS / size.steps
     )
 
 
-def _seconds(costs: list[Cost], share: float) -> float:
-    return sum(max(cost.reading, cost.computing / share) + cost.moving for cost in costs)
+def _seconds(bounds: list[Bounds], share: float) -> float:
+    return sum(max(each.reading, each.computing / share) + each.moving for each in bounds)
 
 
 def busiest(experts: int, chance: float, devices: int) -> float:
