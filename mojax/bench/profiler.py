@@ -14,7 +14,7 @@ from rich.text import Text
 from mojax import LLM, SamplingParams
 from mojax.bench import traces
 from mojax.bench.definitions import PREFILL_PROMPT, Prompts, check_names, decode_prompt
-from mojax.bench.traces import Launch
+from mojax.bench.traces import KernelRun
 from mojax.engine.runner import Runner
 from mojax.options import check_integer
 from mojax.text.prompts import read_prompt
@@ -37,7 +37,7 @@ class Profile:
 
     title: str
     steps: int
-    launches: list[Launch]
+    launches: list[KernelRun]
 
     def costs(self) -> dict[tuple[str, str], Cost]:
         """By kernel and scope, dearest first. XLA's numbered variants of a name count as one."""
@@ -168,7 +168,7 @@ def _program(llm: LLM, tokens: int) -> str:
     return runner.executable(runner.limits.bucket_for(tokens)).as_text() or ""
 
 
-def _prefill(llm: LLM, lengths: list[int], steps: int) -> list[Launch]:
+def _prefill(llm: LLM, lengths: list[int], steps: int) -> list[KernelRun]:
     params = SamplingParams(temperature=0, max_tokens=1, detokenize=False)
     first, *batches = [_prompts(llm, lengths) for _ in range(1 + steps)]
     llm.generate(first, params, use_tqdm=False)
@@ -178,7 +178,7 @@ def _prefill(llm: LLM, lengths: list[int], steps: int) -> list[Launch]:
     )
 
 
-def _decode(llm: LLM, lengths: list[int], steps: int, max_tokens: int) -> list[Launch]:
+def _decode(llm: LLM, lengths: list[int], steps: int, max_tokens: int) -> list[KernelRun]:
     """Drives the engine's loop itself, as the trace must start once every prompt is read.
 
     With more `max_tokens` than its share of the cache, a request could keep later ones waiting.

@@ -15,7 +15,7 @@ type Scope = tuple[str, ...]  # the `jax.named_scope`s around an operation, oute
 _CONTROL = re.compile(r"while|body|cond|branch_\d+_fun|closed_call|shard_map")  # JAX's own scopes
 
 
-class Launch(NamedTuple):
+class KernelRun(NamedTuple):
     """A run of a kernel or a copy. Times are in microseconds."""
 
     name: str
@@ -25,7 +25,7 @@ class Launch(NamedTuple):
     in_graph: bool = False  # whether a CUDA graph launched it
 
 
-def record(action: Callable[[], object], programs: Iterable[str] = ()) -> list[Launch]:
+def record(action: Callable[[], object], programs: Iterable[str] = ()) -> list[KernelRun]:
     """All that `action` has the device do. Scopes come from the text of compiled `programs`."""
     options = jax.profiler.ProfileOptions()
     options.python_tracer_level = 0  # it would slow the host enough to starve the device
@@ -38,7 +38,7 @@ def record(action: Callable[[], object], programs: Iterable[str] = ()) -> list[L
         return read(jax.profiler.ProfileData.from_file(str(path)), programs)
 
 
-def read(data: jax.profiler.ProfileData, programs: Iterable[str] = ()) -> list[Launch]:
+def read(data: jax.profiler.ProfileData, programs: Iterable[str] = ()) -> list[KernelRun]:
     """A GPU's kernels and copies; without a GPU, the operations that XLA ran on the CPU."""
     scopes, containers = _instructions(programs)
     gpus = [plane for plane in data.planes if plane.name.startswith("/device:GPU")]
@@ -53,11 +53,11 @@ def read(data: jax.profiler.ProfileData, programs: Iterable[str] = ()) -> list[L
                 name = event.name.removesuffix("_mosaic_gpu_kernel")
                 scope = scopes.get(instruction) or scopes.get(name, ())
                 times = event.start_ns / 1e3, event.end_ns / 1e3
-                launches.append(Launch(name, *times, scope, bool(stats.get("cuda_graph_id"))))
+                launches.append(KernelRun(name, *times, scope, bool(stats.get("cuda_graph_id"))))
     return launches
 
 
-def charge(launches: Iterable[Launch]) -> Iterator[tuple[Launch, float, float]]:
+def charge(launches: Iterable[KernelRun]) -> Iterator[tuple[KernelRun, float, float]]:
     """Each launch, from when it is charged, and the idle time before that.
 
     Kernels overlap, since one may start early and wait for the one before it. So each moment goes
@@ -72,7 +72,7 @@ def charge(launches: Iterable[Launch]) -> Iterator[tuple[Launch, float, float]]:
         now = launch.end
 
 
-def write_perfetto(path: str | os.PathLike[str], tracks: dict[str, Sequence[Launch]]) -> None:
+def write_perfetto(path: str | os.PathLike[str], tracks: dict[str, Sequence[KernelRun]]) -> None:
     """Write a track for each list of launches, with kernels nested under their scopes."""
     events: list[dict[str, Any]] = []
     for track, (title, launches) in enumerate(tracks.items(), 1):
@@ -88,7 +88,7 @@ def write_perfetto(path: str | os.PathLike[str], tracks: dict[str, Sequence[Laun
 
 
 def _slices(
-    charged: Iterable[tuple[Launch, float, float]], depth: int
+    charged: Iterable[tuple[KernelRun, float, float]], depth: int
 ) -> Iterator[tuple[str, float, float, dict[str, float]]]:
     for scope, group in itertools.groupby(charged, lambda item: item[0].scope[depth : depth + 1]):
         run = list(group)

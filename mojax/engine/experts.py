@@ -11,7 +11,7 @@ from mojax.engine.request import Chunk, Request
 
 
 @dataclass(frozen=True, kw_only=True)
-class Experts:
+class Placement:
     """Where a model's experts are. The default is a dense model."""
 
     layers: int = 0  # sparse ones
@@ -23,7 +23,7 @@ class Experts:
 class ExpertLog:
     """Reads the end of a step's result: counts [layers, E], then perhaps ids [T, layers, k]."""
 
-    def __init__(self, experts: Experts, limits: Limits) -> None:
+    def __init__(self, experts: Placement, limits: Limits) -> None:
         self._experts, self._limits = experts, limits
         self._tokens = np.zeros((limits.replicas, experts.layers, experts.count), np.int64)
         self._touched = 0

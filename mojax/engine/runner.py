@@ -14,7 +14,7 @@ from mojax import memory
 from mojax.engine import sampling
 from mojax.engine.batch import Batch
 from mojax.engine.compile import Executables, Progress
-from mojax.engine.experts import Experts
+from mojax.engine.experts import Placement
 from mojax.engine.limits import Limits
 from mojax.engine.scores import SCORED_ROWS
 from mojax.engine.step import Programs
@@ -55,7 +55,7 @@ class Runner:
         layout = model.layout
         self._devices = layout.mesh.local_devices if layout.mesh else [device]
         self._compiled = Executables(self._programs, model, limits, device, progress)
-        self.experts = Experts(
+        self.experts = Placement(
             layers=model.num_sparse_layers,
             count=model.config.num_experts,
             devices_per_replica=layout.size(layout.tensor),

@@ -9,7 +9,7 @@ import pytest
 from mojax import LLM, SamplingParams
 from mojax.bench import definitions, profile, profiler, traces
 from mojax.bench.profiler import Cost, Profile
-from mojax.bench.traces import Launch
+from mojax.bench.traces import KernelRun
 from mojax.cli import main
 from mojax.engine import sizing
 from tests.cli.tiny import LIMIT_OPTIONS, LIMITS, write_model
@@ -27,10 +27,10 @@ def llm(folder):
 
 def test_overlaps_count_once_and_gaps_go_to_the_next_kernel():
     launches = [
-        Launch("fusion.1", 0, 10),
-        Launch("experts", 2, 30, ("model", "moe", "inner")),
-        Launch("fusion.2", 34, 50),
-        Launch("copy", 40, 42),  # on another stream
+        KernelRun("fusion.1", 0, 10),
+        KernelRun("experts", 2, 30, ("model", "moe", "inner")),
+        KernelRun("fusion.2", 34, 50),
+        KernelRun("copy", 40, 42),  # on another stream
     ]
     assert Profile("title", 2, launches).costs() == {
         ("experts", "model/moe"): Cost(launches=0.5, us=10, idle_us=0),
@@ -58,14 +58,17 @@ def test_reads_a_gpus_streams_and_finds_scopes_by_kernel_name():
       ROOT %loop_fusion.7 = fusion(), op_name="jit(f)/sample/cond/branch_1_fun/while/body/add"
     """
     assert traces.read(data, [program]) == [
-        Launch("norm", 0, 2, ("model",)),
-        Launch("loop_fusion_7", 3, 4, ("sample",)),
+        KernelRun("norm", 0, 2, ("model",)),
+        KernelRun("loop_fusion_7", 3, 4, ("sample",)),
     ]
 
 
 def test_perfetto_nests_kernels_under_their_scopes(tmp_path):
-    a, b = Launch("a", 100, 110, ("model", "attention")), Launch("b", 105, 120, ("model", "moe"))
-    traces.write_perfetto(tmp_path / "trace.json", {"decode": [b, a, Launch("c", 125, 126)]})
+    a, b = (
+        KernelRun("a", 100, 110, ("model", "attention")),
+        KernelRun("b", 105, 120, ("model", "moe")),
+    )
+    traces.write_perfetto(tmp_path / "trace.json", {"decode": [b, a, KernelRun("c", 125, 126)]})
     title, *events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     assert title["args"] == {"name": "decode"}
     assert [(e["name"], e["ts"], e["dur"]) for e in events] == [

@@ -49,9 +49,10 @@ def fitting_step(model, bucket, hosts=1):
     ("name", "format"),
     [("qwen3-30b-a3b", None), ("mixtral-8x7b", "fp8"), ("gpt-oss-120b", "mxfp4")],
 )
-def test_a_step_on_one_gpu_is_one_graph(name, format, bucket):
+def test_a_step_on_one_gpu_is_one_graph(name, format, bucket, capfd):
     model = abstract_model(two_layers(name), format=format, mesh=make_mesh())
     assert fitting_step(model, bucket).launches == ONE_GRAPH
+    assert capfd.readouterr().err == ""  # XLA has nothing to warn of
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import numpy as np
 
 from mojax.engine.batch import CONTINUES, unpack_inputs
 from mojax.engine.engine import Engine
-from mojax.engine.experts import Experts
+from mojax.engine.experts import Placement
 from mojax.engine.limits import STATE_WINDOW, Group, Limits
 from mojax.engine.pages import NO_PAGE
 from mojax.engine.scores import SCORED_ROWS
@@ -59,7 +59,7 @@ class SimulatedRunner:
     """
 
     compilations = 0
-    experts = Experts()
+    experts = Placement()
     vocab_size = POISON + 1
 
     def __init__(self, limits):

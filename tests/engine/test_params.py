@@ -4,7 +4,7 @@ import math
 import numpy as np
 import pytest
 
-from mojax.engine.sampling.options import Options
+from mojax.engine.sampling.row_options import Options
 from mojax.params import OPTION_WORDS, SamplingParams, Word, needs_install, pack_options
 
 

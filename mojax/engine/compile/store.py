@@ -40,7 +40,7 @@ _MODELS = Path(models.__file__).resolve().parent
 _SOURCES = (Path(__file__).parents[2], _MODELS, Path(pallas_kernels.__file__).parent)
 
 
-class Program(NamedTuple):
+class Executable(NamedTuple):
     """An executable, and the kernels that were chosen while it was traced."""
 
     compiled: jax.stages.Compiled
@@ -86,7 +86,7 @@ class Store:
         key = repr((FORMAT, _IMPORTED_SOURCES, self._engine, settings, program))
         return folder / hashlib.sha256(key.encode()).hexdigest()
 
-    def load(self, path: Path | None) -> Program | None:
+    def load(self, path: Path | None) -> Executable | None:
         """The program at `path`, unless it is missing or damaged."""
         if path is None or not os.path.exists(path):
             return None
@@ -101,18 +101,18 @@ class Store:
             return None
         with contextlib.suppress(OSError):
             os.utime(path)
-        return Program(compiled, choices)
+        return Executable(compiled, choices)
 
     def compile(
         self, lowered: jax.stages.Lowered, choices: list[Choice], path: Path | None
-    ) -> Program:
+    ) -> Executable:
         """Compile a program. JAX's cache keeps it only if it has no `path` to be saved at."""
         if path is None and self._may_cache:
-            return Program(lowered.compile(self._options), choices)
+            return Executable(lowered.compile(self._options), choices)
         with compat.without_caching():
-            return Program(lowered.compile(self._options), choices)
+            return Executable(lowered.compile(self._options), choices)
 
-    def save(self, program: Program, path: Path | None) -> None:
+    def save(self, program: Executable, path: Path | None) -> None:
         """Keep a program at `path`, if it has one."""
         if path is None:
             return

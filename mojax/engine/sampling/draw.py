@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from mojax.engine.sampling.options import Options
+from mojax.engine.sampling.row_options import Options
 from mojax.engine.sampling.selection import BLOCK, Top, as_blocks, largest, take
 
 # Candidate 0 is a placeholder, so a round fails with probability at most (1 - top_p) ** 7.

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from mojax.engine.sampling.options import Options
+from mojax.engine.sampling.row_options import Options
 from mojax.engine.sampling.state import SamplerState
 
 

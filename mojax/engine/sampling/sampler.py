@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from mojax.engine.sampling.draw import draw
-from mojax.engine.sampling.options import unpack
 from mojax.engine.sampling.penalties import adjust
+from mojax.engine.sampling.row_options import unpack
 from mojax.engine.sampling.selection import SMALL_K, argmax, search_top, select_top, take, top_ids
 from mojax.engine.sampling.state import SamplerState, record
 from mojax.params import MAX_LOGPROBS

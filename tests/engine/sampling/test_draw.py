@@ -6,7 +6,7 @@ import pytest
 from scipy import stats
 
 from mojax.engine.sampling.draw import draw
-from mojax.engine.sampling.options import unpack
+from mojax.engine.sampling.row_options import unpack
 from mojax.engine.sampling.selection import search_top
 from mojax.params import SamplingParams
 from tests.engine.sampling.support import pack, probabilities, run

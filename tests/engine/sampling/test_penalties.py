@@ -3,8 +3,8 @@ import numpy as np
 import pytest
 
 from mojax.engine.sampling import init_state, install
-from mojax.engine.sampling.options import unpack
 from mojax.engine.sampling.penalties import adjust
+from mojax.engine.sampling.row_options import unpack
 from mojax.params import SamplingParams
 from tests.engine.sampling.support import pack
 
