@@ -42,15 +42,30 @@ def read_variables(given: Any) -> dict[str, Any]:
         if name in _RESERVED or not isinstance(name, str):
             raise ValueError(f"chat_template_kwargs may not hold {name!r}")
     for name in LISTS:
-        if (items := variables.get(name)) is None:
+        # Llama 3 would announce the tools of an empty list.
+        if (items := from_json(variables.pop(name, None))) in (None, "", [], ()):
             continue
-        if isinstance(items := from_json(items), list | tuple):
+        if isinstance(items, list | tuple):
             variables[name] = items = [
                 x if type(x) is dict else _schema(from_json(x)) for x in items
             ]
         if not isinstance(items, list) or not all(isinstance(item, Mapping) for item in items):
             raise ValueError(f"{name} must be a list of objects, got {reprlib.repr(items)}")
     return variables
+
+
+def with_json_arguments(message: Message) -> Message:
+    """The message with its calls' arguments as JSON text."""
+
+    def as_text(call: Mapping[str, Any]) -> dict[str, Any]:
+        if inner := call.get("function"):
+            return {**call, "function": as_text(inner)}
+        if isinstance(arguments := call["arguments"], Mapping):
+            arguments = json.dumps(arguments, ensure_ascii=False, default=str)
+        return {**call, "arguments": arguments}
+
+    calls = message.get("tool_calls")
+    return message | {"tool_calls": list(map(as_text, calls))} if calls else message
 
 
 def from_json(value: Any) -> Any:
@@ -138,7 +153,7 @@ def _call(call: Any, place: str) -> dict[str, Any]:
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
         raise ValueError(f"{place} has a tool call with no 'name': {reprlib.repr(call)}")
     arguments = from_json(function.get("arguments"))
-    parsed = {**function, "arguments": {} if arguments is None else arguments}
+    parsed = {**function, "arguments": {} if arguments in (None, "") else arguments}
     call = parsed if function is call else {**call, "function": parsed}
     return {key: value for key, value in call.items() if value is not None}
 

@@ -29,7 +29,12 @@ def load_pretrained(folder: Path) -> "PreTrainedTokenizerFast":
             for path in folder.glob(pattern):
                 files[path.name] = _copy(path, copy / path.relative_to(folder))
         (copy / _OLD_NAMES).unlink(missing_ok=True)
+        if _drop_added_bytes(files):
+            for file in files.keys() & {VOCABULARY, _OLD_IDS}:
+                (copy / file).write_text(json.dumps(files[file]))
         settings = _named_by_text(files.get(_OLD_NAMES, {}) | files.get(SETTINGS, {}))
+        # Some models pad with token 0, "!". Named now, it would turn special and vanish from texts.
+        padding = settings.pop("pad_token") if len(str(settings.get("pad_token"))) == 1 else None
         (copy / SETTINGS).write_text(json.dumps(settings))
         kind = _import_quietly()
         try:
@@ -40,7 +45,7 @@ def load_pretrained(folder: Path) -> "PreTrainedTokenizerFast":
             raise ValueError(
                 f"{folder / VOCABULARY} and {SETTINGS} are not a valid tokenizer: {error!r:.300}"
             ) from error
-    tokenizer.name_or_path = str(folder)
+    tokenizer.name_or_path, tokenizer.pad_token = str(folder), padding or tokenizer.pad_token
     _check_ids(tokenizer, files, folder)
     _spare_added_tokens(tokenizer.backend_tokenizer)
     return tokenizer
@@ -49,6 +54,22 @@ def load_pretrained(folder: Path) -> "PreTrainedTokenizerFast":
 def is_literal(token: tokenizers.AddedToken, model: tokenizers.models.Model) -> bool:
     """Whether an added token stands for its own text, and is no spelling of the vocabulary's."""
     return token.special or model.token_to_id(token.content) is None
+
+
+def _drop_added_bytes(files: dict[str, Any]) -> bool:
+    """An added "é" gets the id of the byte that is spelled so, and would decode as a broken one."""
+    saved = files[VOCABULARY]
+    if "ByteLevel" not in str(saved.get("decoder")):
+        return False
+    letters = set(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    added = {x["content"] for x in saved.get("added_tokens", []) if not x.get("special")}
+    ids = saved.get("model", {}).get("vocab", {})
+    texts = {x for x in added if x in ids and not x.isascii() and letters.issuperset(x)}
+    saved["added_tokens"] = [x for x in saved.get("added_tokens", []) if x["content"] not in texts]
+    for text in texts:
+        files.get(_OLD_IDS, {}).pop(text, None)
+        files.get(SETTINGS, {}).get("added_tokens_decoder", {}).pop(str(ids[text]), None)
+    return bool(texts)
 
 
 def _spare_added_tokens(backend: tokenizers.Tokenizer) -> None:

@@ -26,8 +26,10 @@ class TextStream:
     ) -> None:
         self._tokenizer = tokenizer
         self._stop = tuple(stop)
-        # A word or a single character, such as "end" or ">", does not mean a special token.
-        self._markup = tuple(x for x in stop if len(x) > 1 and not x.isalnum())
+        # A word or a single character, such as "end" or ">", does not mean a longer special token.
+        self._markup = tuple(
+            x for x in stop if x in tokenizer.special_texts or (len(x) > 1 and not x.isalnum())
+        )
         self._skipped: list[tuple[int, str]] = []  # places in the held text, and spellings
         self._skip_special_tokens = skip_special_tokens
         self._pieces: list[str] = []

@@ -9,7 +9,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mojax.text.control import ControlTokens, new_mark
-from mojax.text.messages import LISTS, THOUGHTS, Message, check_size, read_messages, read_variables
+from mojax.text.messages import (
+    LISTS,
+    THOUGHTS,
+    Message,
+    check_size,
+    read_messages,
+    read_variables,
+    with_json_arguments,
+)
 from mojax.text.tokenizer import Tokenizer
 
 # Other names of the usual roles, for templates that skip or refuse them.
@@ -20,6 +28,7 @@ ROLES = {
 PROMPTING = "add_generation_prompt", "continue_final_message"
 _TRUSTED = "system", "assistant"  # their text may hold control tokens, such as <think>
 _MARKUP = re.compile(r"<[^<>\s'\"{}]{1,40}>|\[/?[A-Z_]{2,20}\]")
+_SEPARATOR = re.compile(r"""(?:split|partition)\(\s*['"]([^'"\\]{3,40})['"]""")
 _MOST_CUTS = 16  # in a message; what follows them is one piece
 _DATE_FIELDS = [f"%{flag}{letter}" for flag in ("", "-") for letter in "aAbBcdDeFHIjmMpSTxXyYzZ"]
 
@@ -116,7 +125,9 @@ class Chat:
         try:
             self._adopt(messages)
             lost = self._lost(messages)
-        except ValueError:
+        except ValueError as error:
+            if renamed == messages and isinstance(error.__cause__, TypeError):
+                renamed = list(map(with_json_arguments, messages))  # DeepSeek adds them to a string
             if renamed == messages:
                 raise
             return self._settled(renamed)
@@ -245,7 +256,7 @@ def _control_tokens(tokenizer: Tokenizer, template: str) -> ControlTokens:
 @functools.lru_cache(maxsize=4)
 def _cuts(template: str) -> re.Pattern[str]:
     """Markup that the template names, such as </think>, and so may cut a message's text at."""
-    named = sorted(set(_MARKUP.findall(template)))
+    named = sorted({*_MARKUP.findall(template), *_SEPARATOR.findall(template)})
     return re.compile(f"({'|'.join(map(re.escape, named)) or '(?!)'})")
 
 

@@ -40,6 +40,7 @@ class Tokenizer:
             sorted(source.get_added_tokens_decoder().items())
         )
         self.special_ids = {token_id for token_id, token in self.added.items() if token.special}
+        self.special_texts = {self.added[token_id].content for token_id in self.special_ids}
         self.eos_token_id: int | None = pretrained.eos_token_id
         self._model, self._decoder = source.model, source.decoder
         self._backend = self.new_backend(source.normalizer, self.added.values())

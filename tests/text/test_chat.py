@@ -129,6 +129,7 @@ STRICT_ROLES = each_turn(
     "{{ message.content if message.role in ('system', 'user', 'tool') else raise_exception('no') }}"
 )
 CUTS_THOUGHTS = each_turn("{{ message.content.split('</think>')[-1] }}")
+CUTS_AT_WORDS = CUTS_THOUGHTS.replace("</think>", "So:")
 FIRST_CALL = each_turn("{{ message.tool_calls[0] if message.tool_calls else message.content }}")
 
 
@@ -162,6 +163,7 @@ def test_a_name_shows_once(tmp_path):
         (KNOWN_ROLES, [turn("critic", "hi"), *HI], {}, r"messages\[0\].content .*'critic'"),
         (CUTS_THOUGHTS, [turn("user", "a</think>b"), *HI], {}, r"messages\[0\].content"),
         (CUTS_THOUGHTS, [*HI, turn("assistant", "a</think>b")], {}, r"thought in messages\[1\]"),
+        (CUTS_AT_WORDS, [*HI, turn("assistant", "a So: b")], {}, r"thought in messages\[1\]"),
         (CHAT_TEMPLATE, [*HI, turn("assistant", "b", thinking="a")], {}, "reasoning_content"),
         (CHAT_TEMPLATE, [turn("assistant", tool_calls=[CALL]), *HI], {}, r"tool_calls\[0\]"),
         (CHAT_TEMPLATE, [turn("assistant", function_call=CALL["function"])], {}, "tool_calls"),
@@ -189,6 +191,25 @@ def test_earlier_thoughts_may_be_dropped(tmp_path):
     write_tokenizer(tmp_path, chat_template=each_turn(aside))
     messages = [turn("assistant", "Let me see.", tool_calls=[CALL]), *HI]
     assert render(tmp_path, messages) == "<s>assistant: to</s>user: hi</s>"
+
+
+@pytest.mark.parametrize("tools", [[], "[]", "null", ""])
+def test_an_empty_list_of_tools_is_none(tmp_path, tools):
+    write_tokenizer(tmp_path, chat_template="{{ tools is none }}")
+    assert render(tmp_path, EMPTY, tools=tools) == "True"
+
+
+@pytest.mark.parametrize("body", ["{{ x | tojson }}", "{{ '' + x }}"])
+@pytest.mark.parametrize(
+    ("arguments", "shown"), [({"é": 1}, '{"é": 1}'), ('{"é": 1}', '{"é": 1}'), ("", "{}")]
+)
+def test_arguments_come_in_the_form_that_the_template_takes(tmp_path, body, arguments, shown):
+    template = "{% set x = messages[0].tool_calls[0].function.arguments %}" + body
+    call = {"function": {"name": "go", "arguments": arguments}}
+    write_tokenizer(
+        tmp_path, chat_template=template + "{{ messages[0].tool_calls[0].function.name }}"
+    )
+    assert render(tmp_path, [turn("assistant", tool_calls=[call])]) == shown + "go"
 
 
 def test_the_final_message_can_be_continued(tmp_path):

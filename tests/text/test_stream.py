@@ -120,6 +120,12 @@ def test_a_stop_string_matches_special_tokens(tokenizer, skip, stop, text):
     assert ("".join(pieces(stream, ids)), stream.stop_reason) == (text or "x", stop)
 
 
+def test_a_stop_string_matches_a_special_token_that_is_a_word(tmp_path):
+    write_tokenizer(tmp_path, added=[tokenizers.AddedToken("END", special=True)])
+    stream = TextStream(Tokenizer.from_folder(tmp_path), [], stop=["END"])
+    assert ("".join(pieces(stream, [97, 256, 98])), stream.stop_reason) == ("a", "END")
+
+
 @pytest.mark.parametrize(("stop", "text"), [("s", "ab"), (">", "ab"), ("ab", ""), ("a</s>c", "ab")])
 def test_skipped_tokens_neither_make_nor_break_a_plain_stop_string(tokenizer, stop, text):
     assert "".join(pieces(TextStream(tokenizer, [], stop=[stop]), [97, EOS, 98])) == text

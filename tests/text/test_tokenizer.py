@@ -137,6 +137,16 @@ def test_an_added_token_decodes_to_its_own_text(tmp_path, kind, special, spellin
     assert tokenizer.decode(ids) == tokenizer.pretrained.decode(ids) == text
 
 
+@pytest.mark.parametrize("is_listed", [False, True])
+def test_an_added_letter_does_not_pass_for_the_byte_that_it_spells(tmp_path, is_listed):
+    settings = {"added_tokens_decoder": {"233": {"content": "é"}}} if is_listed else {}
+    write_tokenizer(tmp_path, added=["é"], add_bos=False, **settings)
+    (tmp_path / "added_tokens.json").write_text(json.dumps({"é": 233}))
+    tokenizer, text = Tokenizer.from_folder(tmp_path), "é需"  # the latter begins with byte 233
+    for each in tokenizer, tokenizer.pretrained:
+        assert each.encode(text) == list(text.encode()) and each.decode(each.encode(text)) == text
+
+
 def test_transformers_tokenizer_can_be_saved_and_given_back(tmp_path):
     pretrained = Tokenizer.from_folder(write_tokenizer(tmp_path, added=["café"])).pretrained
     pretrained.save_pretrained(tmp_path / "saved")
@@ -152,6 +162,14 @@ def test_a_long_text_is_encoded_in_windows_as_it_is_whole(tmp_path, monkeypatch,
     backend = sentencepiece(["ab", "▁b", "▁ba"], legacy=legacy)
     monkeypatch.setattr(module, "WINDOW", 1024)
     assert from_backend(backend, tmp_path).encode(text) == backend.encode(text).ids
+
+
+def test_a_character_that_pads_is_still_text(tmp_path):
+    tokenizer = Tokenizer.from_folder(write_tokenizer(tmp_path, pad_token="!"))
+    ids = read_conversation([{"role": "user", "content": "Hi!"}], tokenizer, None).token_ids
+    for each in tokenizer, tokenizer.pretrained:
+        assert each.decode(ids, skip_special_tokens=True) == "user: Hi!assistant: "
+    assert tokenizer.pretrained.pad_token_id == ord("!")
 
 
 def listed(**ids):
