@@ -1,6 +1,7 @@
 """Turns a conversation into documents in which the assistant's answers are learned."""
 
 import bisect
+import contextlib
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
@@ -21,16 +22,20 @@ class _Answer(NamedTuple):
     shared: int
     tokens: np.ndarray
     start: int  # of the answer, in `tokens`
+    is_ended: bool  # by a token that a model can stop at
 
 
 class Answers:
     """Each answer is learned after exactly the tokens that would prompt it in a chat.
 
-    The tokens that end an answer are added to `ends`.
+    The tokens that end an answer are added to `ends`. Where the template has none, a document ends
+    in EOS, or the model would never learn to stop.
     """
 
-    def __init__(self, chat: Chat, tokenizer: Tokenizer, ends: set[int]) -> None:
-        self._chat, self._tokenizer, self._ends = chat, tokenizer, ends
+    def __init__(
+        self, chat: Chat, tokenizer: Tokenizer, eos_id: int | None, ends: set[int]
+    ) -> None:
+        self._chat, self._tokenizer, self._eos_id, self._ends = chat, tokenizer, eos_id, ends
         self._whole = chat.control.encode(chat.escaped)
 
     def documents(self, learned: Collection[int]) -> Iterator[Document]:
@@ -43,9 +48,14 @@ class Answers:
         assert answers
         spans: list[slice] = []
         for answer, following in zip(answers, [*answers[1:], None]):
-            shared, tokens, start = answer
+            shared, tokens, start, is_ended = answer
+            is_last = following is None or not self._continues(answer, following)
+            if is_last and not is_ended and self._eos_id is not None:
+                self._ends.add(self._eos_id)
+                if self._eos_id not in tokens[start:]:
+                    tokens = np.append(tokens, self._eos_id)
             spans.append(slice(shared + start, shared + len(tokens)))
-            if following is None or not self._continues(answer, following):
+            if is_last:
                 mask = np.zeros(shared + len(tokens), bool)
                 while spans:
                     mask[spans.pop()] = True
@@ -77,30 +87,48 @@ class Answers:
             chat.check_last(turns, index)
         tokens = as_last = self._whole if len(turns) == len(chat.messages) else chat.encode(turns)
         prompt = chat.encode(before, add_generation_prompt=True)
-        start = _common_length(prompt, tokens)
+        start = common_length(prompt, tokens)
         if start < len(prompt):
             # Mistral's templates write the system message only into a question that is last.
-            opening = _common_length(chat.encode([*before, _OTHER_ANSWER]), tokens)
+            opening = common_length(chat.encode([*before, _OTHER_ANSWER]), tokens)
             if end := _end_of(prompt[start:], tokens[start:opening]):
                 tokens, start = np.append(prompt, tokens[start + end :]), len(prompt)
         if not _starts_with(tokens[:start], window.opening):
             return None
-        if self._ends.isdisjoint(tokens[start:].tolist()):
-            self._ends.update(self._end_of_turn(before, message, tokens[start:]))
+        if not (is_ended := not self._ends.isdisjoint(tokens[start:].tolist())):
+            if not (ending := self._end_of_turn(before, message, tokens[start:])):
+                ending = self._next_opening(before, message)
+                tokens = np.append(tokens, np.array(ending, np.int32))
+            self._ends.update(ending[-1:])
+            is_ended = bool(ending)
         skipped = len(window.opening)
-        answer = _Answer(window.shared, tokens[skipped:].copy(), start - skipped)
+        answer = _Answer(window.shared, tokens[skipped:].copy(), start - skipped, is_ended)
         window.slide(index + 1, as_last)
         return answer
 
     def _end_of_turn(self, before: list[Message], message: Message, own: np.ndarray) -> list[int]:
         """The control token that the template ends this answer with, if it has one."""
-        chat, special = self._chat, self._tokenizer.special_ids
-        if "tool_calls" in message:  # gpt-oss ends a call in a token of its own
-            return [i for i in self._without_spaces(own)[-1:] if i in special]
-        after = chat.render([*before, _OTHER_ANSWER]).rpartition(_OTHER_ANSWER["content"])[2]
-        ids = self._without_spaces(chat.control.encode(after))
+        special, ids = self._tokenizer.special_ids, self._without_spaces(self._after(before))
         ending = [i for i in ids if i in special][:1] or ids[-1:]
-        return [i for i in ending if i in chat.control.ids and i in own]
+        ending = [i for i in ending if i in self._chat.control.ids and i in own]
+        if not ending and "tool_calls" in message:  # gpt-oss ends a call in a token of its own
+            return [i for i in self._without_spaces(own)[-1:] if i in special]
+        return ending
+
+    def _next_opening(self, before: list[Message], message: Message) -> list[int]:
+        """The tokens up to the control token that opens the next turn, which is where GLM stops."""
+        follower = {"role": "tool" if "tool_calls" in message else "user", "content": "?"}
+        with contextlib.suppress(ValueError):
+            ids = self._after(before, follower)
+            ids = ids[common_length(self._after(before), ids) :]
+            for first in self._chat.control.ids.intersection(self._without_spaces(ids)[:1]):
+                return ids[: ids.tolist().index(first) + 1].tolist()
+        return []
+
+    def _after(self, before: list[Message], *later: Message) -> np.ndarray:
+        """What the template writes after an answer's words."""
+        text = self._chat.render([*before, _OTHER_ANSWER, *later])
+        return self._chat.control.encode(text.rpartition(_OTHER_ANSWER["content"])[2])
 
     def _without_spaces(self, ids: np.ndarray) -> list[int]:
         return [i for i in ids.tolist() if self._tokenizer.token_bytes(i).strip()]
@@ -137,7 +165,7 @@ class _Window:
             return
         self._next_try, first = count + RECENT, count - RECENT
         old, new = tokens[len(self.opening) :], self._chat.encode(self.turns(end, first))
-        kept = _common_length(old[::-1], new[::-1])
+        kept = common_length(old[::-1], new[::-1])
         dropped, opening = old[: len(old) - kept], new[: len(new) - kept]
         # Only the first of the kept answers may read otherwise for what was dropped.
         is_alike = len(opening) <= len(
@@ -158,7 +186,7 @@ def _starts_with(tokens: np.ndarray, start: np.ndarray) -> bool:
     return np.array_equal(tokens[: len(start)], start)
 
 
-def _common_length(a: np.ndarray, b: np.ndarray) -> int:
+def common_length(a: np.ndarray, b: np.ndarray) -> int:
     length = min(len(a), len(b))
     return int(np.append(a[:length] != b[:length], True).argmax())
 
@@ -166,4 +194,4 @@ def _common_length(a: np.ndarray, b: np.ndarray) -> int:
 def _end_of(prompt: np.ndarray, tokens: np.ndarray) -> int:
     """Where in `tokens` the longest copy of the prompt's ending stops, or 0 if they have none."""
     ends: list[int] = (np.flatnonzero(tokens == prompt[-1]) + 1).tolist()
-    return max(ends, key=lambda end: _common_length(prompt[::-1], tokens[:end][::-1]), default=0)
+    return max(ends, key=lambda end: common_length(prompt[::-1], tokens[:end][::-1]), default=0)

@@ -20,7 +20,7 @@ import numpy as np
 from mojax.text import Tokenizer
 from mojax.text.messages import Message, check_size, from_json
 from mojax.text.templating import PROMPTING, Chat
-from mojax.training.answers import Answers
+from mojax.training.answers import Answers, common_length
 from mojax.training.packing import Document
 
 JSON_SUFFIXES = {".jsonl", ".ndjson", ".jl", ".json"}
@@ -89,8 +89,13 @@ class Reader:
             raise ValueError(f"must be one JSON object, got {json.dumps(record):.60}")
         key = next((key for key in KEYS if record.get(key) is not None), None)
         if key is None:
-            if isinstance(prompt := record.get("prompt"), list) and record.get("completion"):
-                return self._conversation(record, prompt, record["completion"])
+            prompt, completion = record.get("prompt"), record.get("completion")
+            if isinstance(prompt, list) and completion:
+                return self._conversation(record, prompt, completion)
+            if isinstance(prompt, str) and isinstance(completion, str):
+                tokens, learned = document = self._text(prompt + completion)
+                learned[: common_length(self._tokenizer().encode_array(prompt), tokens)] = False
+                return [document]
             found = ", ".join(f"{k!r}" + (" (null)" if k in KEYS else "") for k in record)
             raise ValueError(
                 f"needs 'text', 'messages' or 'input_ids', but has {found or 'no keys'}"
@@ -139,7 +144,8 @@ class Reader:
         for index in learned:
             if given[index].get("name") and "name" not in chat.messages[index]:
                 raise ValueError(f"the chat template leaves out messages[{index}].name")
-        for tokens, mask in Answers(chat, self._tokenizer(), self.ends).documents(learned):
+        answers = Answers(chat, self._tokenizer(), self.eos_id, self.ends)
+        for tokens, mask in answers.documents(learned):
             yield Document(self._checked(tokens), mask)
 
     def _tokenizer(self) -> Tokenizer:

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from mojax import compat
-from mojax.loading import find_tokenizer
+from mojax.loading import find_eos_ids, find_tokenizer
 from mojax.models import Decoder, checkpoint
 from mojax.models.checkpoint.metadata import (
     CONFIG,
@@ -120,13 +120,14 @@ class ModelSpec:
         Its configs end an answer at the tokens that were `taught` to, as well as at their own.
         """
         stated = checkpoint.eos_token_ids(self.folder)
-        tokenizer, own = self.folder, list(stated)
+        obeyed = find_eos_ids(self.tokenizer, self.folder, self.config.vocab_size)
+        tokenizer, own = self.folder, [i for i in stated if i in obeyed]
         if self._settings.tokenizer is not None:
             assert self.tokenizer is not None
             tokenizer = checkpoint.resolve(self._settings.tokenizer, weights=False)
             # Under another tokenizer, the config's EOS may be an ordinary token.
             own = [i for i in stated if not self.tokenizer.decode(i, skip_special_tokens=True)]
-        elif set(taught) <= set(stated):
+        elif set(taught) <= set(own):
             yield str(self.folder)
             return
         ends = [i for i in dict.fromkeys([self.eos_id, *own, *sorted(taught)]) if i is not None]
@@ -137,6 +138,7 @@ class ModelSpec:
             for name in (CONFIG, GENERATION_CONFIG):
                 path = self.folder / name
                 values = json.loads(path.read_bytes()) if path.exists() else {}
+                values.pop("_from_model_config", None)  # which would pass these off as defaults
                 values["eos_token_id"] = ends[0] if len(ends) == 1 else ends or None
                 Path(folder, name).write_text(json.dumps(values, indent=2) + "\n")
             yield folder

@@ -242,6 +242,37 @@ def test_only_the_completion_of_a_prompt_is_learned(read):
     ]
 
 
+def test_only_the_completion_of_a_text_is_learned(read):
+    for completion in " b", " b</s>":
+        assert shown(read({"prompt": "a:", "completion": completion})) == ["^a: B#"]
+
+
+def test_a_chat_ends_in_eos_if_its_template_ends_no_turn(read):
+    template = CHAT_TEMPLATE.replace("{{ eos_token }}", ";")
+    assert shown(read({"messages": CHAT[1:]}, template=template)) == [
+        "^user: q1;assistant: THINK|A1;user: q2;assistant: THINK|A2;#"
+    ]
+    spelled = [CHAT[1], {"role": "assistant", "content": "a</s>"}]
+    assert shown(read({"messages": spelled}, template=template)) == ["^user: q1;assistant: A#;"]
+
+
+@pytest.mark.parametrize("gap", ["", "\n"])
+def test_an_answer_with_no_end_is_learned_up_to_the_next_turns_token(tmp_path, gap):
+    template = (
+        f"{{% for m in messages %}}{{{{ {gap!r} }}}}<|{{{{ m.role }}}}|>{{{{ m.content }}}}"
+        "{{ m.tool_calls[0].name if m.tool_calls }}{% endfor %}"
+        f"{{{{ {gap!r} + '<|assistant|>' if add_generation_prompt }}}}"
+    )
+    write_tokenizer(tmp_path, chat_template=template, added=["<|user|>", "<|tool|>"])
+    reader = Reader(tokenizer := Tokenizer.from_folder(tmp_path), 300, EOS, datetime.now())
+    call = {"role": "assistant", "tool_calls": [{"name": "go"}]}
+    messages = [*CHAT[1:4], call, {"role": "tool", "content": "r"}, CHAT[4]]
+    (tmp_path / "data.jsonl").write_text(json.dumps({"messages": messages}))
+    [(tokens, learned)] = reader.read(tmp_path / "data.jsonl")
+    expected = "think|a1_<|user|>go_<|tool|>think|a2_<|user|>".replace("_", gap)
+    assert (tokenizer.decode(tokens[learned]), reader.ends) == (expected, {256, 257})
+
+
 def exchanges(count):
     turns = [CHAT[0]]
     for i in range(count):
@@ -292,7 +323,7 @@ def test_reading_a_chat_is_linear_in_its_turns(read, monkeypatch, kind):
 
 @pytest.mark.parametrize(
     ("ending", "ends"),
-    [("<end>\n", {256}), ("</a></s>\n<s>", {EOS}), ("\n", set()), ("<end>\nnext", set())],
+    [("<end>\n", {256}), ("</a></s>\n<s>", {EOS}), ("\n", {EOS}), ("<end>\nnext", {EOS})],
 )
 def test_the_token_that_ends_an_answer_is_noted(tmp_path, ending, ends):
     template = CHAT_TEMPLATE.replace("{{ eos_token }}", ending)

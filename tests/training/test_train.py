@@ -14,6 +14,7 @@ import mojax
 from mojax import compat, memory
 from mojax.cli import main
 from mojax.cli.train import TrainingOptions
+from mojax.loading import find_eos_ids
 from mojax.training import needs
 from mojax.training.model_spec import ModelSpec
 from mojax.training.packing import Document, Rows
@@ -171,6 +172,20 @@ def test_the_saved_model_stops_at_the_end_of_turn_that_it_was_taught(stated, tmp
     saved = json.loads((tmp_path / "out/model/generation_config.json").read_text())
     assert saved == (stated or {}) | {"eos_token_id": [EOS, 5, BOS] if stated else [EOS, BOS]}
     assert (tmp_path / "out/model/tokenizer.json").is_file()
+
+
+@pytest.mark.parametrize("has_copy", [False, True])
+@pytest.mark.parametrize("stale", [2, 5])
+def test_the_saved_model_stops_at_what_was_taught_and_at_no_stale_eos(stale, has_copy, tmp_path):
+    """Tokens 2 and 5 are ordinary ones."""
+    model = write_model(tmp_path)
+    (model / "config.json").write_text(json.dumps(CONFIG | {"eos_token_id": stale}))
+    if has_copy:
+        copy = {"eos_token_id": stale, "_from_model_config": True}
+        (model / "generation_config.json").write_text(json.dumps(copy))
+    spec = ModelSpec(str(model), Settings())
+    with spec.source({5}) as source:
+        assert find_eos_ids(spec.tokenizer, source, 256) == {EOS, 5}
 
 
 def test_the_rate_warms_up_and_decays():
