@@ -19,18 +19,18 @@ from .tensors import find_tensors
 
 Progress = Callable[[int, int], None]  # bytes done, bytes in all
 
-SMALL_FILES = [
+_NEEDED_FILES = [
     CONFIG,
     GENERATION_CONFIG,
     INDEX,
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
-    "added_tokens.json",
     "chat_template.jinja",
     "chat_template.json",
     "additional_chat_templates/*.jinja",
 ]
+SMALL_FILES = [*_NEEDED_FILES, "added_tokens.json"]
 
 
 def resolve(
@@ -55,7 +55,9 @@ def resolve(
     if not isinstance(name_or_folder, str) or not _could_be_hub_name(name_or_folder):
         raise FileNotFoundError(f"there is no folder {path}{_suggestion(path)}")
 
-    folder = _download(name_or_folder, revision, SMALL_FILES, lambda done, total: None)
+    folder = _download(name_or_folder, revision, _NEEDED_FILES, lambda done, total: None)
+    with contextlib.suppress(FileNotFoundError):  # offline, in a cache that mojax 0.1.0 filled
+        _download(name_or_folder, folder.name, SMALL_FILES, lambda done, total: None)
     reference = _reference(folder, revision)
     if not (reference.is_file() and _holds_weights(folder.parent / reference.read_text())):
         keep_for_offline(name_or_folder, revision, folder)

@@ -10,6 +10,7 @@ import pytest
 from huggingface_hub import constants
 from safetensors.numpy import save
 
+import mojax
 from mojax.models.checkpoint import load, resolve
 from tests import fixtures
 from tests.models.helpers import assert_same_weights, shared_model, tensors_of, write_config
@@ -108,6 +109,15 @@ def offline(function, **options):
         return function(NAME, **options)
 
 
+def test_a_model_that_was_cached_without_added_tokens_loads_offline(hub):
+    hub.files["added_tokens.json"] = b'{"<a>": 5}'
+    path = resolve(NAME) / "added_tokens.json"
+    path.resolve().unlink()
+    path.unlink(missing_ok=True)
+    assert_same_weights(offline(load), shared_model("qwen3_moe"))
+    assert "added_tokens.json" in names(resolve(NAME))
+
+
 SHARD = "model-00002-of-00003.safetensors"
 
 
@@ -167,7 +177,7 @@ def test_a_model_that_would_be_refused_is_not_downloaded(hub, tmp_path, changes,
     write_config(tmp_path, "qwen3_moe", **changes)
     hub.files["config.json"] = (tmp_path / "config.json").read_bytes()
     with pytest.raises(ValueError, match=message):
-        load(NAME)
+        mojax.load(NAME)
     assert not list(tmp_path.rglob("*.safetensors"))
 
 
