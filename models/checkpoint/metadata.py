@@ -9,6 +9,7 @@ from typing import Any
 
 from ..config import Config
 from ..families import Family, Settings, family_of
+from . import first_release
 from .formats import Scheme, stated_scheme
 
 CONFIG = "config.json"
@@ -24,16 +25,17 @@ _SAMPLING = (
 
 def read_config(folder: str | os.PathLike[str]) -> Config:
     """The architecture that a folder's config.json describes."""
-    with _reading(Path(folder, CONFIG)) as settings:
+    with _reading_config(Path(folder)) as (settings, is_settled):
         if (weights := settings.text("transformers_weights", WEIGHTS)) not in (WEIGHTS, INDEX):
             raise ValueError(f"transformers_weights names {weights}; only {WEIGHTS} is read")
         stated_scheme(settings)  # which refuses one that is not supported
-        return family_of(settings).read(settings)
+        family = family_of(settings)
+        return family.translate(settings) if is_settled else family.read(settings)
 
 
 def read_scheme(folder: Path) -> Scheme | None:
     """How a folder's weights are quantized, if they are."""
-    with _reading(folder / CONFIG) as settings:
+    with _reading_config(folder) as (settings, _):
         return stated_scheme(settings)
 
 
@@ -126,6 +128,14 @@ def _shards(folder: Path) -> list[str]:
             if not name or PurePath(name).is_absolute() or ".." in PurePath(name).parts:
                 raise ValueError(f"weight_map names {name!r}, which is not a file in the folder")
         return names
+
+
+@contextmanager
+def _reading_config(folder: Path) -> Iterator[tuple[Settings, bool]]:
+    """config.json, and whether its disagreements were settled before the weights were saved."""
+    with _reading(folder / CONFIG) as settings:
+        is_settled = first_release.is_its_own(folder / CONFIG, values := settings.values)
+        yield Settings(first_release.keys_in_force(values)) if is_settled else settings, is_settled
 
 
 @contextmanager

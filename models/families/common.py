@@ -108,11 +108,6 @@ def window_fields(settings: Settings, *, slides: Callable[[int], bool]) -> dict[
     layers = range(settings.integer("num_hidden_layers"))
     by_rule = [SLIDING if slides(layer) else FULL for layer in layers]
     types = _stated_layer_types(settings, len(layers)) or by_rule
-    if SLIDING not in types and SLIDING in by_rule and settings.flag("use_sliding_window"):
-        raise ValueError(
-            "use_sliding_window and max_window_layers give some layers a window, "
-            "but layer_types gives it to none; correct one, or remove layer_types"
-        )
     full = tuple(layer for layer in layers if types[layer] == FULL)
     return {"sliding_window": window, "full_attention_layers": full}
 
@@ -173,7 +168,9 @@ def check_unread_keys(settings: Settings, config: Config) -> None:
         }
     # Qwen2-MoE's switch also empties the window, and then two keys outweigh the list.
     is_off = not (sliding_window(settings) or settings.flag("use_sliding_window", True))
-    if _stated_layer_types(settings, config.num_layers) and not is_off:
+    # Whoever cuts layers from a model without a window often leaves the list as long as it was.
+    is_moot = not window and set(settings.texts("layer_types")) <= {FULL}
+    if not is_moot and _stated_layer_types(settings, config.num_layers) and not is_off:
         computed["layer_types"] = _layer_types(config)
     for key, own in computed.items():
         if settings.has(key) and not is_same(value := settings.values[key], own):

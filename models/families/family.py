@@ -39,6 +39,13 @@ class Family:
         """`translate`, unless a key that it leaves unread describes another model."""
         config = self.translate(settings)
         check_unread_keys(settings, config)
+        if settings.flag("use_sliding_window") and not config.normalized().sliding_window:
+            by_rule = self.translate(Settings(settings.values | {"layer_types": None}))
+            if by_rule.normalized().sliding_window:
+                raise ValueError(
+                    "use_sliding_window and max_window_layers give some layers a window, "
+                    "but layer_types gives it to none; correct one, or remove layer_types"
+                )
         return config
 
     def misfits(self, config: Config, keys: Mapping[str, Any]) -> list[str]:

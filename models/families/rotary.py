@@ -7,21 +7,21 @@ from typing import Any, cast
 from ..config import Rope, RopeKind
 from .settings import Settings
 
-_ORIGINAL = "original_max_position_embeddings"
-_BESIDE = ("rope_theta", "partial_rotary_factor", _ORIGINAL)  # may also stand outside a section
+ORIGINAL = "original_max_position_embeddings"
+_BESIDE = ("rope_theta", "partial_rotary_factor", ORIGINAL)  # may also stand outside a section
 ROPE_KEYS = ("rope_parameters", "rope_scaling", *_BESIDE)
 _FIELDS = {  # of each kind of `Rope`, by their keys
     "default": {},
     "linear": {"factor": "factor"},
     "llama3": {
         "factor": "factor",
-        _ORIGINAL: "original_length",
+        ORIGINAL: "original_length",
         "low_freq_factor": "low_freq_factor",
         "high_freq_factor": "high_freq_factor",
     },
     "yarn": {
         "factor": "factor",
-        _ORIGINAL: "original_length",
+        ORIGINAL: "original_length",
         "beta_fast": "beta_fast",
         "beta_slow": "beta_slow",
         "truncate": "truncate",
@@ -42,7 +42,7 @@ def read_rope(settings: Settings) -> Rope:
 
     kind, theta = inner.text("rope_type", "default"), inner.number("rope_theta", usual_theta)
     length = settings.integer("max_position_embeddings")
-    original = inner.integer(_ORIGINAL, length)
+    original = inner.integer(ORIGINAL, length)
     match kind:
         case "default" if inner.number("factor", 1) != 1:
             raise ValueError(f"a RoPE factor of {inner.values['factor']} needs a rope_type")
@@ -111,7 +111,7 @@ def _merged(settings: Settings, usual_theta: float) -> Settings:
     for key in beside.keys() & own.keys():
         _agreed({key: beside[key], f"{name}.{key}": own[key]})
     if own.get("rope_type") not in (None, parameters.get("rope_type")):
-        parameters = {k: v for k, v in parameters.items() if k in _BESIDE and k != _ORIGINAL}
+        parameters = {k: v for k, v in parameters.items() if k in _BESIDE and k != ORIGINAL}
     return Settings(parameters | beside | own, f"{name}.")
 
 

@@ -154,6 +154,8 @@ def test_sparse_layers_follow_the_step_and_the_list(read):
         ("qwen3", {"layer_types": ABSENT}, [None, 7]),
         ("qwen3", {"layer_types": ABSENT, "max_window_layers": 28}, [None, None]),
         ("qwen3", {"layer_types": ABSENT, "use_sliding_window": False}, [None, None]),
+        ("llama", {"layer_types": ["full_attention"] * 3}, [None, None]),
+        ("qwen3", {"layer_types": ["full_attention"] * 3, "sliding_window": None}, [None, None]),
         ("qwen3_moe", {"sliding_window": 5}, [None, None]),
         ("qwen3_moe", {"sliding_window": 5, "use_sliding_window": True}, [5, 5]),
         ("gpt_oss", {"layer_types": ABSENT, "sliding_window": ABSENT}, [128, None]),
