@@ -29,14 +29,10 @@ def staged(target: Path, replaced: Sequence[str], source: Path | None) -> Iterat
     have left is cleared first, unless it holds the `source` of this one.
     """
     _check_place(target)
-    homes = (target.parent, f".{target.name}.saving-"), (target, ".saving-")
+    clear_killed(target, source)
     with _taking_turns(target):
-        for home, prefix in homes:
-            for other in list(home.glob(glob.escape(prefix) + _SUFFIX)):
-                if not (source and source.resolve().is_relative_to(other)):
-                    _clear_if_killed(target, other)
         _check_contents(target, replaced)
-    home, prefix = homes[target.exists()]
+    home, prefix = _homes(target)[target.exists()]
     home.mkdir(parents=True, exist_ok=True)
     work = home / f"{prefix}{uuid.uuid4().hex[:8]}"
     with _owning(work):
@@ -53,6 +49,20 @@ def staged(target: Path, replaced: Sequence[str], source: Path | None) -> Iterat
         finally:
             if not (work / _COMING).exists():  # or else the old files could not be put back
                 shutil.rmtree(work, ignore_errors=True)
+
+
+def clear_killed(target: Path, source: Path | None = None) -> None:
+    """Free the room that killed saves to `target` take, but for one that holds `source`."""
+    with _taking_turns(target):
+        for home, prefix in _homes(target):
+            for work in list(home.glob(glob.escape(prefix) + _SUFFIX)):
+                if not (source and source.resolve().is_relative_to(work)):
+                    _clear_if_killed(target, work)
+
+
+def _homes(target: Path) -> list[tuple[Path, str]]:
+    """Where work folders lie, and how their names begin: for a new target, and for an old one."""
+    return [(target.parent, f".{target.name}.saving-"), (target, ".saving-")]
 
 
 def _check_place(target: Path) -> None:
