@@ -14,10 +14,10 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 from mojax.params import MAX_LOGPROBS, MAX_STOP_TOKEN_IDS, SamplingParams
 from mojax.server.errors import ApiError
 from mojax.text import Tokenizer
+from mojax.text.messages import MAX_DEPTH, MAX_VALUES
 from mojax.text.prompts import Prompt, read_conversation, read_prompt, split_prompts
 
 MAX_CHOICES = 128  # prompts times n
-MAX_NESTING = 64  # lists and objects, one inside another
 MAX_REPLY_LOGPROBS = 1_000_000  # about a gigabyte, while the reply is written
 MAX_STOPS = 16
 MAX_STOP_LENGTH = 256  # characters
@@ -131,7 +131,7 @@ class Body(_Sampling):
             fields = json.loads(data)
             _check_nesting(fields)
         except RecursionError:
-            message = f"the body's JSON is nested more than {MAX_NESTING} deep"
+            message = f"the body's JSON is nested more than {MAX_DEPTH} deep"
             raise ApiError(400, message) from None
         except ValueError as error:
             raise ApiError(400, f"the body is not valid JSON: {error}") from None
@@ -266,15 +266,19 @@ class ChatBody(Body):
 
 
 def _check_nesting(fields: Any) -> None:
-    """Raise as the parser does at its own, far deeper limit."""
+    """Refuse more than a chat may hold. If too deep, raise as the parser does at its own limit."""
     level: list[Any] = [[fields]]
-    for _ in range(MAX_NESTING + 1):
+    room = MAX_VALUES
+    for _ in range(MAX_DEPTH + 1):
         level = [
             value
             for outer in level
             for value in (outer.values() if isinstance(outer, dict) else outer)
             if isinstance(value, (list, dict))
         ]
+        if (room := room - len(level)) < 0:
+            message = f"the body has too many values: more than {MAX_VALUES:,} lists and objects"
+            raise ApiError(400, message)
     if level:
         raise RecursionError
 

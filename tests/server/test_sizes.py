@@ -51,6 +51,15 @@ def test_logprobs_beyond_the_limit(fields, lengths, count):
     assert (caught.value.status, caught.value.param) == (400, "logprobs")
 
 
+def test_a_body_of_very_many_objects_is_refused_before_any_is_read():
+    def chat(turns):
+        return json.dumps({"messages": [{"role": "user", "content": "[{"}] * turns}).encode()
+
+    assert len(ChatBody.parse(chat(65_534)).messages) == 65_534
+    with pytest.raises(ApiError, match="more than 65,536 lists and objects"):
+        ChatBody.parse(chat(65_535))
+
+
 def test_the_server_applies_the_limit(simulation):
     body = {"prompt": "a", "max_tokens": 50_000, "logprobs": 20}
     status, reply = simulation.fetch("/v1/completions", body)
