@@ -12,6 +12,10 @@ from flax import nnx
 type Changes = dict[int, jax.Array]  # new values, by their place in `variables`
 
 
+class Frozen(nnx.Variable):
+    """An array that is no `nnx.Param`, so that Flax's gradients and optimizers leave it out."""
+
+
 def is_variable(value: Any) -> bool:
     return isinstance(value, nnx.Variable)
 
@@ -23,7 +27,12 @@ def variables(module: Any) -> list[Any]:
 
 def with_changes(body: Callable[..., Any], module: nnx.Module, *arrays: Any) -> tuple[Any, Changes]:
     """The result of `body(module, *arrays)`, and the variables that it set."""
-    before = [(i, x, x.get_raw_value()) for i, x in enumerate(variables(module)) if is_variable(x)]
+    # Weights are left out: a Flax transform inside the body writes every one back unchanged.
+    before = [
+        (i, x, x.get_raw_value())
+        for i, x in enumerate(variables(module))
+        if is_variable(x) and not isinstance(x, nnx.Param | Frozen)
+    ]
     result = body(module, *arrays)
     return result, {i: x.get_value() for i, x, value in before if x.get_raw_value() is not value}
 

@@ -3,6 +3,7 @@
 A public method checks its arguments, then runs its private twin on each device.
 """
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -18,6 +19,7 @@ from pallas_kernels import Implementation
 from pallas_kernels.dispatch import check_implementation
 
 from . import fused, offload
+from .basic import Linear
 from .cache import CachePlan, Entries, cache_dtype
 from .changes import apply_changes, with_changes
 from .config import Config
@@ -113,12 +115,20 @@ class Decoder(nnx.Module):
 
     @property
     def dtype(self) -> jnp.dtype:
-        return jnp.dtype(jax.tree.leaves(vocabulary_in(self.embedding) or self.embedding)[0].dtype)
+        """That of the residual stream, whatever dtype the user's own modules have."""
+        parts = itertools.chain(nnx.iter_modules(self.embedding), nnx.iter_modules(self))
+        weights = (part.weight for _, part in parts if isinstance(part, Vocabulary | Linear))
+        return jnp.dtype(next(weights, jax.tree.leaves(self.embedding)[0]).dtype)
 
     @property
     def quantization(self) -> str | None:
         """How the quantized weights are stored, if there are any: "fp8" or "mxfp4"."""
         return quantization_of(self)
+
+    @property
+    def num_experts(self) -> int:
+        """The most that a layer has."""
+        return max((moe.num_experts for moe in map(moe_in, self.layers) if moe), default=0)
 
     @property
     def num_sparse_layers(self) -> int:
@@ -177,11 +187,12 @@ class Decoder(nnx.Module):
         counts = (segments >= 0) & (segments == jnp.roll(segments, -1, axis=1))
         targets = jnp.where(counts, jnp.roll(tokens, -1, axis=1), 0).reshape(-1)
         with jax.named_scope("head"):
-            logprobs = fused.logprobs(self._head(hidden), hidden, targets, self.config.logit_scale)
+            head = self._head(hidden) if type(self).logits is Decoder.logits else None
+            logprobs = fused.logprobs(head, self.logits, hidden, targets, self.config.logit_scale)
         if batch.routed_experts is not None:  # an unknown expert gives NaN, as a token does
-            is_unknown = (batch.routed_experts >= self.config.num_experts).any((2, 3))
+            is_unknown = (batch.routed_experts >= self.num_experts).any((2, 3))
             logprobs = jnp.where(is_unknown.reshape(-1), jnp.nan, logprobs)
-        routing = summarize(routed, segments >= 0, self.config.num_experts, self.layout.data)
+        routing = summarize(routed, segments >= 0, self.num_experts, self.layout.data)
         return jnp.where(counts, logprobs.reshape(tokens.shape), 0)[:, :-1], routing
 
     def init_cache(self, batch_size: int, max_len: int, kv_cache_dtype: str = "auto") -> Cache:
@@ -267,7 +278,7 @@ class Decoder(nnx.Module):
         self, tokens: jax.Array, call: Callable[..., Any], *, prefetch: bool
     ) -> tuple[jax.Array, list[Routed]]:
         """`call(index, layer, stream, next_norm)` gives the next stream, and the routing."""
-        x = gather_weights(self.embedding, self.layout)(tokens)
+        x = gather_weights(self.embedding, self.layout)(tokens).astype(self.dtype)
         if self.config.embedding_scale != 1:
             x = (x.astype(jnp.float32) * self.config.embedding_scale).astype(x.dtype)
         norms = [fused.first_norm(part) for part in (*self.layers, self.norm)]
@@ -281,7 +292,7 @@ class Decoder(nnx.Module):
             stream, routed = call(index, layer, stream, norm)
             if (routed is None) != (moe_in(layer) is None):
                 raise ValueError(
-                    f"layer {index} must give its routing if, and only if, it has a MoE"
+                    f"`feed_forward` of layer {index} must give its MoE's routing, or None without"
                 )
             routing += [] if routed is None else [routed]
         return stream.through(self.norm), routing

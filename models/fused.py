@@ -38,7 +38,7 @@ class Stream(NamedTuple):
     normed: jax.Array | None = None
 
     def through(self, norm: Any) -> jax.Array:
-        return norm(self.value) if self.normed is None else self.normed
+        return norm(self.value).astype(self.value.dtype) if self.normed is None else self.normed
 
 
 def first_norm(part: nnx.Module) -> RMSNorm | None:
@@ -53,7 +53,7 @@ def call_layer(
     """`layer(stream.value, context, cache)`, in fewer launches."""
     if not _is_stock(layer, Layer):
         value, cache, routed = layer(stream.value, context, cache)
-        return Stream(value), cache, routed
+        return Stream(value.astype(stream.value.dtype)), cache, routed
     scale = layer.residual_scale
     with jax.named_scope("attention"):
         branch, cache = _mix(layer.attention, stream.through(layer.attention_norm), context, cache)
@@ -71,12 +71,13 @@ def call_layer(
     return stream, cache, routed
 
 
-def logprobs(head: Any, hidden: jax.Array, tokens: jax.Array, scale: float) -> jax.Array:
-    """The log-softmax of `scale * head(hidden)` at `tokens`, if possible without all the logits."""
+def logprobs(
+    head: Any, logits: Any, hidden: jax.Array, tokens: jax.Array, scale: float
+) -> jax.Array:
+    """The log-softmax of `logits(hidden)` at `tokens`. A stock `head` never holds all logits."""
     if _is_stock(head, Head):
         return head.logprobs(hidden, tokens, scale)
-    everywhere = jax.nn.log_softmax(scale * head(hidden).astype(jnp.float32))
-    chosen = everywhere.at[jnp.arange(len(tokens)), tokens]
+    chosen = jax.nn.log_softmax(logits(hidden)).at[jnp.arange(len(tokens)), tokens]
     return chosen.get(mode="fill", wrap_negative_indices=False)
 
 
@@ -88,6 +89,7 @@ def _add(stream: jax.Array, branch: jax.Array, norm: Any, scale: float) -> Strea
     """The residual addition and the norm after it."""
     if not _is_stock(norm, RMSNorm):
         return Stream(add(stream, branch, scale))
+    branch = branch.astype(stream.dtype)
     options = {"eps": norm.eps, "scale": scale, "implementation": norm.implementation}
     return Stream(*add_rms_norm(stream, branch, norm.weight[...], **options))
 
@@ -111,7 +113,7 @@ def _route(
     if is_stock and isinstance(context, Paged) and norm.implementation == router.implementation:
         gate_up = moe.gate_up[...]
         stream, x, *chosen = norm_and_route(
-            stream, branch, norm.weight[...], router.weight[...],
+            stream, branch.astype(stream.dtype), norm.weight[...], router.weight[...],
             gate_up=gate_up if _is_whole(moe) and not offload.on_host(gate_up) else None,
             eps=norm.eps, scale=layer.residual_scale, **router.options(),
         )  # fmt: skip

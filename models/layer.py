@@ -70,9 +70,9 @@ class Layer(nnx.Module):
         self, x: jax.Array, context: Context, cache: Any
     ) -> tuple[jax.Array, Any, Routed | None]:
         """Map flat tokens `x` [T, hidden_size] to the same, the layer's cache and its routing."""
-        branch, cache = self.attention(self.attention_norm(x), context, cache)
+        branch, cache = self.attention(self.attention_norm(x).astype(x.dtype), context, cache)
         x = add(x, branch, self.residual_scale)
-        branch, routed = self.feed_forward(self.mlp_norm(x), context)
+        branch, routed = self.feed_forward(self.mlp_norm(x).astype(x.dtype), context)
         return add(x, branch, self.residual_scale), cache, routed
 
     def feed_forward(self, x: jax.Array, context: Context) -> tuple[jax.Array, Routed | None]:

@@ -77,6 +77,7 @@ class MoE(Sharded):
         **routing: Any,
     ) -> None:
         layout = _own_layout(mesh, expert_axis, num_experts)
+        self.num_experts = num_experts
         self.implementation = implementation
         self.activation = _activation(activation)
         options: dict[str, Any] = {"dtype": dtype, "implementation": implementation, "rngs": rngs}
@@ -117,6 +118,8 @@ class MoE(Sharded):
         """
         if mask is not None and jnp.shape(mask) != x.shape[:-1]:
             raise ValueError(f"mask must be {list(x.shape[:-1])}; got {list(jnp.shape(mask))}")
+        if (report := _report.get()) and report.is_for(self, x):
+            return self._in_layer(x, mask, report, return_routing)
         # Inside a caller's `shard_map`, only the axes that it leaves out can be Explicit.
         context = jax.sharding.get_abstract_mesh()
         mesh = context if context.manual_axes else self.layout.mesh
@@ -155,18 +158,30 @@ class MoE(Sharded):
 
     def _with_routing(self, x: jax.Array, is_live: jax.Array) -> tuple[jax.Array, Routing]:
         y, routed = self._on_device(x, is_live)
-        return y, summarize([routed], is_live[:, None], routed.logits.shape[1], self.layout.data)
+        return y, summarize([routed], is_live[:, None], self.num_experts, self.layout.data)
 
-    def _on_device(self, x: jax.Array, is_live: jax.Array) -> tuple[jax.Array, Routed]:
-        whole, count, replay = sharding.gather_weights(self, self.layout), None, None
-        report = _report.get()
-        if report := report and report.if_for(self, x):
-            count, replay = report.context.num_tokens, report.context.replay
-            is_live &= True if report.context.is_live is None else report.context.is_live
+    def _in_layer(
+        self, x: jax.Array, mask: jax.Array | None, report: "_Report", return_routing: bool
+    ) -> Any:
+        """Padding and replay go by position, so they hold only for the layer's very input."""
+        context, is_own = report.context, x is report.x
+        is_live = jnp.ones(len(x), bool) if mask is None else jnp.asarray(mask, bool)
+        if is_own and context.is_live is not None:
+            is_live &= context.is_live
+        known = (context.num_tokens, context.replay) if is_own else ()
+        y, routed = self._on_device(x, is_live, *known)
+        report.routed, report.has_replayed = routed, is_own
+        if not return_routing:
+            return y
+        routing = summarize([routed], is_live[:, None], self.num_experts, self.layout.data)
+        return y, routing._replace(experts=routing.experts[:, 0])
+
+    def _on_device(
+        self, x: jax.Array, is_live: jax.Array, count: Any = None, replay: Any = None
+    ) -> tuple[jax.Array, Routed]:
+        whole = sharding.gather_weights(self, self.layout)
         x = jnp.where(is_live[:, None], x, 0).astype(self.down.dtype)
         weights, routed = settle(whole.router, whole.router(x), is_live, replay)
-        if report:
-            report.routed = routed
         return whole.experts(x, weights, routed.ids, count), routed
 
     def experts(
@@ -229,14 +244,16 @@ class _Report:
     """Passes between a layer and its `MoE`, through wrappers that take and give only `x`."""
 
     moe: MoE
+    x: jax.Array
     context: Context
     trace: Any
     routed: Routed | None = None
+    has_replayed: bool = False
 
-    def if_for(self, moe: MoE, x: jax.Array) -> "_Report | None":
-        """No array may leave a wrapper's own transform, and other rows have another context."""
-        is_same = moe is self.moe and len(x) == len(self.context.positions)
-        return self if is_same and self.trace == get_opaque_trace_state() else None
+    def is_for(self, moe: MoE, x: jax.Array) -> bool:
+        """Whether a call has a row for each token. No array may leave a wrapper's transform."""
+        is_same = moe is self.moe and x.shape[:-1] == self.x.shape[:-1]
+        return is_same and self.trace == get_opaque_trace_state()
 
 
 _report: ContextVar[_Report | None] = ContextVar("report", default=None)
@@ -246,18 +263,24 @@ def call_and_report(module: Any, x: jax.Array, context: Context) -> tuple[jax.Ar
     """`module(x)`, whose `MoE`, if it has one, skips padding, replays and tells its routing."""
     if (moe := moe_in(module)) is None:
         return module(x), None
-    report = _Report(moe, context, get_opaque_trace_state())
+    report = _Report(moe, x, context, get_opaque_trace_state())
     token = _report.set(report)
     try:
         y = module(x)
     finally:
         _report.reset(token)
-    if report.routed is None and context.replay is not None:
+    name = type(module).__name__
+    if context.replay is not None and not report.has_replayed:
         raise ValueError(
-            f"to replay routed_experts, {type(module).__name__} must call its MoE on all the "
-            "tokens, outside any transform of its own"
+            f"to replay routed_experts, {name} must call its MoE on the very array that it is "
+            "given, outside any transform of its own"
         )
-    return y, report.routed or settle(moe.router, moe.router(x), context.is_live, None)[1]
+    if report.routed is None and moe.down.shape[1] != x.shape[1]:
+        raise ValueError(f"{name} must call its narrower MoE outside any transform of its own")
+    routed = report.routed or settle(moe.router, moe.router(x), None, None)[1]
+    if context.is_live is not None:
+        routed = routed._replace(ids=jnp.where(context.is_live[:, None], routed.ids, -1))
+    return y, routed
 
 
 def _activation(given: Any) -> Activation:

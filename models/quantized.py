@@ -13,11 +13,8 @@ from jax.typing import DTypeLike
 from pallas_kernels.quantized import Quantized, Weight
 from pallas_kernels.quantized.weight import FP8_BLOCK
 
+from .changes import Frozen
 from .sharding import Roles, Sharded
-
-
-class Frozen(nnx.Variable):
-    """An array that is no `nnx.Param`, so that Flax's gradients and optimizers leave it out."""
 
 
 class QuantizedWeight(Sharded):

@@ -13,7 +13,7 @@ from pallas_kernels import Implementation, RoutingRule, route
 from pallas_kernels.route.rule import Score
 
 from .basic import normal, ones, zeros
-from .quantized import Frozen
+from .changes import Frozen
 from .routing import Routed
 
 

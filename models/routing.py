@@ -62,7 +62,8 @@ def summarize(layers: Sequence[Routed], is_live: Array, num_experts: int, data: 
     probability, z = jnp.zeros(num_experts), jnp.zeros(())
     for layer in layers:
         logits = jnp.where(live, layer.logits.astype(jnp.float32), 0)
-        probability += jnp.where(live, layer.rule.shares(logits), 0).sum(0)
+        shares = jnp.where(live, layer.rule.shares(logits), 0).sum(0)
+        probability += jnp.pad(shares, (0, num_experts - len(shares)))
         z += jnp.where(live[:, 0], jax.nn.logsumexp(logits, 1) ** 2, 0).sum()
     counts, probability, z, tokens = psum(
         (count_tokens(ids, num_experts), probability, z, live.sum()), data

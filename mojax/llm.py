@@ -184,17 +184,21 @@ class LLM:
 
         Its structure must be the first model's. Cached prefixes are dropped.
         """
-        self.engine.update_weights(model)
-        self._model, self._reload = model, None
+        with hosts.agreeing("weights", self._is_shared):
+            engine = self.engine
+        with interrupts.held():
+            engine.update_weights(model)
+            self._model, self._reload = model, None
 
     def sleep(self) -> None:
         """Let go of the cache and the weights, to leave room for a training step.
 
         The calls of other threads wait for `wake_up`.
         """
-        self.engine.sleep()
-        if self._model is not None:
-            self._recall, self._model = weakref.ref(self._model), None
+        with interrupts.held():
+            self.engine.sleep()
+            if self._model is not None:
+                self._recall, self._model = weakref.ref(self._model), None
 
     @hosts.without_users_mesh()
     def wake_up(self) -> None:
@@ -203,15 +207,16 @@ class LLM:
         Those are the model's present arrays if it still exists. A model that only this engine has
         ever held is loaded again.
         """
-        engine = self.engine
         model = self._recall() if self._model is None else None
         reload = self._reload if self._model is None and model is None else None
         is_usable = model is not None and not are_deleted(jax.tree.leaves(model))
         with hosts.agreeing("weights to wake up with", self._is_shared) as values:
+            engine = self.engine
             values += is_usable, bool(reload)
         if model := reload() if reload else model if is_usable else None:
-            engine.update_weights(model)
-            self._model = model
+            with interrupts.held():
+                engine.update_weights(model)
+                self._model = model
         engine.wake_up()
 
     def stats(self) -> dict[str, Any]:

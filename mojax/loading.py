@@ -69,6 +69,11 @@ def inspect_model(model: object, options: EngineOptions) -> tuple[Folder | None,
     """A model's folder and config. It refuses options that do not fit, and reads no weights."""
     folder: Folder | None
     if isinstance(model, Decoder):
+        if type(model).__call__ is not Decoder.__call__:
+            raise ValueError(
+                f"the engine would pass over {type(model).__name__}.__call__, as it runs with a "
+                "cache: override `logits`, or replace `head` or a layer"
+            )
         compat.check_can_run(model.implementation)
         _check_agrees(model, **options.for_loading())
         _check_layout_agrees(options, model)

@@ -18,10 +18,11 @@ from pallas_kernels import Implementation
 from pallas_kernels.quantized.weight import Format
 
 from .. import hosts
+from ..changes import Frozen
 from ..decoder import Decoder
 from ..mesh import DATA, TENSOR, check_layout
 from ..offload import on_host
-from ..quantized import Frozen, QuantizedWeight
+from ..quantized import QuantizedWeight
 from .dummy import draw_weights
 from .formats import can_take, choose_scheme, formats_under, rounding_under
 from .hub import Progress, download_weights, keep_for_offline, resolve

@@ -246,4 +246,4 @@ def _write_tensors(path: Path, entries: list[_Entry], arrays: Iterator[np.ndarra
 
 
 def _write_json(path: Path, values: dict[str, Any]) -> None:
-    path.write_text(json.dumps(values, indent=2) + "\n")
+    path.write_text(json.dumps(values, indent=2, sort_keys=True) + "\n")

@@ -16,9 +16,9 @@ from pallas_kernels.quantized import Weight
 
 from ..basic import Linear, normal, ones, zeros
 from ..cache import Full, Window
+from ..changes import Frozen
 from ..config import Rope
 from ..context import Context, Packed, Paged, flat_positions
-from ..quantized import Frozen
 from ..rope import rotation
 from ..sharding import Axes, Roles, Sharded, psum
 

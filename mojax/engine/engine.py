@@ -205,16 +205,23 @@ class Engine:
                 raise RuntimeError(_NESTED)
             try:
                 self._is_changing = True
-                while self._arrived:
-                    self._assign(self._arrived[0])
-                    self._arrived.popleft()
-                while self._aborted:
-                    request = self._aborted.popleft()
-                    request.answer.finish_reason = request.answer.finish_reason or "abort"
-                    self._retire(request)
+                with self._recovering():
+                    self._catch_up()
                 yield
             finally:
                 self._is_changing = False
+
+    def _catch_up(self) -> None:
+        aborts = len(self._aborted)  # a later one may be for a request that has yet to be seen
+        while self._arrived:
+            if self._arrived[0] not in self._requests:
+                self._assign(self._arrived[0])
+            self._arrived.popleft()
+        for _ in range(aborts):
+            request = self._aborted[0]
+            request.answer.finish_reason = request.answer.finish_reason or "abort"
+            self._retire(request)
+            self._aborted.popleft()
 
     @contextlib.contextmanager
     def _recovering(self) -> Iterator[None]:
@@ -239,8 +246,8 @@ class Engine:
             if request.answer.finish_reason is None:
                 self._assign(request)
             else:
-                del self._requests[request]
                 request.has_left = True
+                del self._requests[request]
         self.runner.recover()
 
     def _new_schedulers(self) -> list[Scheduler]:
@@ -257,8 +264,8 @@ class Engine:
     def _retire(self, request: Request) -> None:
         if request in self._requests:
             self.schedulers[request.replica].remove(request)
-            del self._requests[request]
             request.has_left = True
+            del self._requests[request]
 
     def _decoding_is_uncompiled(self) -> bool:
         """Whether all requests are running, and a step of one token each has yet to be compiled."""

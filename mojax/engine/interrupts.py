@@ -29,7 +29,8 @@ class _Hold:
 @contextlib.contextmanager
 def held() -> Iterator[None]:
     """Put off a Ctrl-C until the block ends."""
-    if not callable(handler := _handler()):
+    handler = _handler()
+    if not callable(handler) or (isinstance(handler, _Hold) and not handler.is_open):
         yield
         return
     hold = _Hold(handler)

@@ -57,7 +57,7 @@ class Runner:
         self._compiled = Executables(self._programs, model, limits, device, progress)
         self.experts = Placement(
             layers=model.num_sparse_layers,
-            count=model.config.num_experts,
+            count=model.num_experts,
             devices_per_replica=layout.size(layout.tensor),
             are_spread=bool(layout.experts),
         )

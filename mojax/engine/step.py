@@ -91,7 +91,7 @@ class Programs:
             state, scores = sampling.sample(state, logits, inputs.options, slots, lengths)
         with jax.named_scope("result"):
             ids = without_padding(stack_ids(routed, len(tokens)), ends[-1])
-            counts = count_tokens(ids, model.config.num_experts)
+            counts = count_tokens(ids, model.num_experts)
             words = _pack(scores, counts, *([ids] if self._limits.returns_experts else []))
         return pages, state, words, hidden
 

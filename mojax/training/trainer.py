@@ -16,6 +16,7 @@ import mojax
 from mojax import compat
 from mojax.memory import NoRoomError
 from mojax.models.checkpoint.outline import total_bytes
+from mojax.models.checkpoint.staging import clear_killed
 from mojax.training import needs
 from mojax.training.folder import MODEL, Record, RunFolder
 from mojax.training.model_spec import ModelSpec, Progress, Weights
@@ -67,6 +68,7 @@ def train(
             watcher.note(f"The run is finished, and its model is in {out / MODEL}.")
             return
         if trainer.done < trainer.steps:
+            clear_killed((out / MODEL).resolve())
             trainer.check_disk()
             _compile(step, spec, settings, watcher)
         result = spec.model(trainer.run())

@@ -11,7 +11,7 @@ _SOURCE = os.path.dirname(mojax.__file__)
 
 
 @contextlib.contextmanager
-def interrupt_at(count):
+def interrupt_at(count, presses=1):
     """Press Ctrl-C before the `count`-th line runs. Yields the lines run so far."""
     lines = []
 
@@ -20,7 +20,8 @@ def interrupt_at(count):
             return None
         if event == "line":
             if len(lines) == count:
-                signal.raise_signal(signal.SIGINT)
+                for _ in range(presses):
+                    signal.raise_signal(signal.SIGINT)
             lines.append((frame.f_code.co_filename, frame.f_lineno))
         return trace
 

@@ -1,5 +1,6 @@
 """Scheduler, plan and loop together, on the simulated device."""
 
+import linecache
 import random
 
 import pytest
@@ -101,7 +102,8 @@ def test_requests_go_to_the_idlest_replica_or_to_their_cached_prefix():
 
 
 @pytest.mark.slow
-def test_an_interrupt_at_any_line_harms_no_request():
+@pytest.mark.parametrize("presses", [1, 2])
+def test_an_interrupt_at_any_line_harms_no_request(presses):
     def start():
         engine = make_engine(pages=5, seqs=3, tokens=5)
         first = add(engine, range(6), 8, logprobs=0, prompt_logprobs=0)
@@ -117,9 +119,13 @@ def test_an_interrupt_at_any_line_harms_no_request():
     with interrupt_at(None) as lines:
         work(engine, requests)
     assert engine.stats()["preemptions"] > 0
-    for count in range(len(lines)):
+    for count, (file, number) in enumerate(lines):
+        # Nothing can guard the very lines that end a hold against a press that it lets through.
+        ends_hold = "signal.signal(signal.SIGINT, handler)", "self._is_changing = False"
+        if presses == 2 and linecache.getline(file, number).strip() in ends_hold:
+            continue
         engine, requests = start()
-        with pytest.raises(KeyboardInterrupt), interrupt_at(count):
+        with pytest.raises(KeyboardInterrupt), interrupt_at(count, presses):
             work(engine, requests)
         drain(engine)
         for request in requests:
@@ -287,3 +293,20 @@ def test_states_are_saved_where_later_prompts_resume():
     turn = cached(prompt := [40] * (2 * PAGE + 1), 20 * PAGE)
     assert cached([*turn.token_ids, 1]).num_cached == 22 * PAGE
     assert cached(prompt).num_cached == 2 * PAGE  # the long answer's states have not pushed it out
+
+
+def test_a_request_that_comes_and_goes_while_the_engine_catches_up_leaves(monkeypatch):
+    engine, late = make_engine(), []
+    engine.abort(add(engine, [1], 5))
+    retire = engine._retire
+
+    def meanwhile(request):  # as another thread may, between arrivals and aborts
+        if not late:
+            late.append(add(engine, [2], 5))
+            engine.abort(late[0])
+        retire(request)
+
+    monkeypatch.setattr(engine, "_retire", meanwhile)
+    engine.step()
+    drain(engine)
+    assert late[0].has_left and not engine.has_work

@@ -193,7 +193,7 @@ def test_a_folder_that_is_not_this_users_alone_is_not_used(folder, monkeypatch):
 
 def test_the_least_recently_used_entries_go(folder, monkeypatch):
     monkeypatch.setattr(store, "MAX_BYTES", 25)
-    for name, used in [("a", 2), ("b", 1), ("c", 3)]:
+    for name, used in [("notes", 0), ("a" * 64, 2), ("b" * 64, 1), ("c" * 64, 3)]:
         store._write(folder / name, bytes(10))
         os.utime(folder / name, (used, used))
-    assert sorted(file.name for file in folder.iterdir()) == ["a", "c"]
+    assert sorted(file.name for file in folder.iterdir()) == ["a" * 64, "c" * 64, "notes"]

@@ -4,6 +4,7 @@ import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import jax
 import pytest
 
 from mojax import SamplingParams
@@ -104,3 +105,16 @@ def test_a_second_ctrl_c_and_one_in_a_long_wait_get_through():
         signal.raise_signal(signal.SIGINT)
         reached.append(3)
     assert reached == [1] and signal.getsignal(signal.SIGINT) is before
+
+
+def test_ctrl_c_in_an_update_does_not_bring_the_old_weights_back(model, monkeypatch):
+    llm, new = make_llm(model), jax.tree.map(lambda x: -x, model)
+    load = llm.engine.runner.load
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(
+            llm.engine.runner, "load", lambda x: signal.raise_signal(signal.SIGINT) or load(x)
+        )
+        llm.update_weights(new)
+    llm.sleep()
+    llm.wake_up()
+    assert tokens_of(llm.generate(PROMPT, greedy(4))) == [plain_greedy(new, PROMPT, 4)]

@@ -124,8 +124,9 @@ class Recomputed(Wrapper):
         return nnx.remat(lambda inner, x: inner(x))(self.inner, x)
 
 
-def test_a_moe_inside_a_wrappers_own_transform_keeps_its_losses():
-    model = change(make(CONFIG), "layers.0.moe", Recomputed)
+@pytest.mark.parametrize("layout", [None, pytest.param((1, 2), marks=pytest.mark.slow)])
+def test_a_moe_inside_a_wrappers_own_transform_keeps_its_losses(layout):
+    model = change(make(CONFIG, mesh=layout and make_mesh(*layout)), "layers.0.moe", Recomputed)
     assert_same(loss(model), loss(make(CONFIG)))
     with pytest.raises(ValueError, match="to replay routed_experts, Recomputed must call"):
         loss(model, np.zeros((*TOKENS.shape, 2, 2), int))
@@ -141,21 +142,77 @@ def test_flaxs_own_modules_can_take_a_place():
     assert tokens_of(generate(model)[1]) == [plain_greedy(model, [5, 6, 7, 8, 9], 6)]
 
 
+class Reversed(Wrapper):
+    def __call__(self, x):
+        return self.inner(x[::-1])[::-1]
+
+
+def test_a_wrapper_may_move_the_tokens_among_the_padding():
+    model = change(make(CONFIG), "layers.0.moe", Reversed)
+    score = jax.jit(lambda model: model.token_logprobs(TOKENS, segment_ids=SEGMENTS)[0])
+    assert_same(score(model), score(make(CONFIG)))
+    assert tokens_of(generate(model)[1]) == [plain_greedy(model, [5, 6, 7, 8, 9], 6)]
+
+
+def test_a_layer_may_get_more_experts_than_the_config_has():
+    model = change(make(CONFIG), "layers.0.moe", lambda _: MoE(32, 8, 6, 2, rngs=nnx.Rngs(0)))
+    counts = loss(model)[0][1].tokens_per_expert
+    assert counts.shape == (2, 6) and counts.sum(1).tolist() == [14, 14]
+    assert np.sum(generate(model)[0].stats()["tokens_per_expert"], 1).tolist() == [20, 20]
+
+
+@pytest.mark.slow
+def test_float32_modules_fit_into_a_bfloat16_model():
+    rngs = nnx.Rngs(0)
+    model = Decoder(CONFIG, dtype=jnp.bfloat16, rngs=rngs)
+    model.embedding = nnx.Embed(CONFIG.vocab_size, 32, rngs=rngs)
+    layer = model.layers[0]
+    layer.attention_norm, layer.mlp_norm, model.norm = (nnx.RMSNorm(32, rngs=rngs) for _ in "abc")
+    assert model.dtype == jnp.bfloat16 and np.isfinite(loss(model)[0][0])
+    [result] = generate(model)[0].generate([1, 2, 3], greedy(1, prompt_logprobs=0))
+    wanted = float(model.token_logprobs(np.array([[1, 2, 3]]))[0][0, 1])
+    assert result.prompt_logprobs[2][3].logprob == pytest.approx(wanted, abs=0.02)
+
+
+def test_a_subclass_of_the_decoder_is_followed_or_refused():
+    class Sharp(Decoder):
+        def logits(self, hidden):
+            return 2 * super().logits(hidden)
+
+    class Shifted(Decoder):
+        def __call__(self, tokens):
+            return super().__call__(tokens + 1)
+
+    model, doubled = make(CONFIG), make(CONFIG)
+    model.__class__ = Sharp
+    doubled.head.weight[...] *= 2
+    assert_same(loss(model)[0], loss(doubled)[0])
+    model.__class__ = Shifted
+    with pytest.raises(ValueError, match=r"pass over Shifted\.__call__"):
+        LLM(model)
+
+
 class Average(nnx.Module):
     """A recurrent mixer: a decaying sum of its inputs."""
 
     keeps = Recurrent(parts=(jax.ShapeDtypeStruct((32,), jnp.float32),))
 
     def __call__(self, x, context, cache):
-        age = context.positions[:, None] - context.positions
-        same = jnp.arange(len(x))[:, None] - jnp.arange(len(x)) == age
-        if not isinstance(context, Paged):
-            return jnp.where(same & (age >= 0), 0.8**age, 0) @ x, cache
+        flat = jnp.arange(len(x))
+        if isinstance(context, Paged):
+            row = (context.query_offsets[1:] <= flat[:, None]).sum(1)
+            same = row[:, None] == row
+        else:
+            row = flat // (len(x) // context.batch_size)
+            segment = 0 * row if context.segment_ids is None else context.segment_ids.ravel()
+            same = (row[:, None] == row) & (segment[:, None] == segment)
+        age = flat[:, None] - flat
+        y = jnp.where(same & (age >= 0), 0.8 ** jnp.maximum(age, 0), 0) @ x
+        if cache is None:
+            return y, None
         [states], (sources, targets), offsets = cache, context.state_rows(), context.query_offsets
-        row = (offsets[1:] <= jnp.arange(len(x))[:, None]).sum(1)
-        y = jnp.where((row[:, None] == row) & (age >= 0), 0.8 ** jnp.maximum(age, 0), 0) @ x
         before = jnp.where(sources[:, None] >= 0, states[sources], 0)
-        y += 0.8 ** (1 + jnp.arange(len(x)) - offsets[row])[:, None] * before[row]
+        y += 0.8 ** (1 + flat - offsets[row])[:, None] * before[row]
         targets = jnp.where(targets < 0, len(states), targets)
         return y, (states.at[targets].set(y[offsets[1:] - 1], mode="drop"),)
 
@@ -166,6 +223,12 @@ def test_a_recurrent_mixer_works_with_chunks_hits_and_preemption():
     llm, results = generate(model, prompts, 14, kv_cache_tokens=40, max_model_len=40)
     assert tokens_of(results) == [plain_greedy(model, prompt, 14) for prompt in prompts]
     assert llm.stats()["preemptions"] and results[1].num_cached_tokens == 2 * PAGE
+
+    first, other = (
+        jax.jit(Decoder.__call__)(model, row, segment_ids=SEGMENTS)[:, 4:7]
+        for row in (TOKENS, np.where(SEGMENTS, TOKENS, 0))
+    )
+    assert_same(first, other)
 
     tokens, cache = np.array(prompts[:2]), model.init_cache(2, 12)
     for part in slice(0, 5), slice(5, 12):
@@ -194,20 +257,21 @@ def test_groups_are_as_large_as_wastes_little(full, layers, groups):
 
 
 def test_an_fp8_cache_uses_the_layers_scales():
-    def error(scale):
+    def logprobs(gain, scale):
         model = make(CONFIG)
         for layer in model.layers:
             attention = layer.attention
-            attention.qkv.v[...] *= 1000  # beyond FP8's 448
-            attention.out.weight[...] /= 1000
-            attention.cache_scales = scale and nnx.Variable(jnp.float32([1, scale]))
+            attention.qkv.v[...] *= gain
+            attention.out.weight[...] /= gain
+            attention.cache_scales = nnx.Variable(jnp.float32([1, scale]))
         params = SamplingParams(max_tokens=1, prompt_logprobs=0)
         llm = LLM(model, kv_cache_dtype="fp8", max_num_batched_tokens=16, max_model_len=16)
         scored = llm.generate(TOKENS[0], params)[0].prompt_logprobs[1:]
-        found = [entry[token].logprob for entry, token in zip(scored, TOKENS[0, 1:])]
-        return np.abs(np.array(found) - model.token_logprobs(TOKENS)[0][0]).mean()
+        return np.array([entry[token].logprob for entry, token in zip(scored, TOKENS[0, 1:])])
 
-    assert error(16) < error(None) / 4
+    plain = logprobs(1, 1)
+    assert_same(logprobs(1024, 1024), plain)
+    assert np.abs(logprobs(1024, 1) - plain).mean() > 0.1  # values beyond FP8's 448 are cut
 
 
 @pytest.mark.parametrize("spread", [False, True])

@@ -25,9 +25,9 @@ import pallas_kernels
 from mojax import compat, models
 from mojax.engine.limits import Limits
 from mojax.models import hosts
+from mojax.models.changes import Frozen
 from mojax.models.compat import attributes
 from mojax.models.offload import on_host
-from mojax.models.quantized import Frozen
 from pallas_kernels.dispatch import Choice
 
 logger = logging.getLogger("mojax")
@@ -142,8 +142,8 @@ def _write(path: Path, data: bytes) -> None:
     finally:
         partial.unlink(missing_ok=True)
     with contextlib.suppress(FileNotFoundError):  # another writer is at work, and will prune
-        total = 0
-        for file in sorted(path.parent.iterdir(), key=os.path.getmtime, reverse=True):
+        total, own = 0, path.parent.glob("[0-9a-f]" * 64 + "*")
+        for file in sorted(own, key=os.path.getmtime, reverse=True):
             total += file.stat().st_size
             if total > MAX_BYTES:
                 file.unlink()
