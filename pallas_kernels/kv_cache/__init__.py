@@ -59,16 +59,18 @@ def rotate_and_write_kv(
 ) -> tuple[jax.Array, jax.Array]:
     """Norm each head of q and k if `norms` are given, rotate them, and `write_kv`.
 
-    `rotation` is cos and sin, float32 [T, D / 2]. Returns the cache and q.
+    `rotation` is cos and sin, float32 [T, R / 2]: the first R entries of a head turn, as two
+    halves. The `norms` [D] may be float32. Returns the cache and q.
     """
     _check("rotate_and_write_kv", cache, *qkv[1:], slots)
+    _check_rotation("rotate_and_write_kv", len(slots), cache.shape[4], rotation, norms)
     kv_scales = scales_for("rotate_and_write_kv", cache, kv_scales)
     return select(
         "rotate_and_write_kv",
         implementation,
         kernel=functools.partial(hopper.rotate_and_write_kv, eps=eps),
         portable=functools.partial(_portable_rotate, eps=eps),
-        lacks=hopper.lacks(cache, *qkv),
+        lacks=hopper.lacks(cache, *qkv) or hopper.lacks_rotation(cache, rotation[0]),
     )(cache, qkv, slots.astype(jnp.int32), rotation, norms, kv_scales)
 
 
@@ -91,6 +93,7 @@ def project_and_write_kv(
     check_cache_dtype("project_and_write_kv", cache, x=x)
     check_weights("project_and_write_kv", x, weights)
     dim, kv_scales = cache.shape[4], scales_for("project_and_write_kv", cache, kv_scales)
+    _check_rotation("project_and_write_kv", len(x), dim, rotation, norms)
 
     def in_two_steps(project: Any, write: Any, cache: Any, x: Any, weights: Any, *rest: Any) -> Any:
         q, k, v = (y.reshape(len(x), y.shape[1] // dim, dim) for y in project(x, weights))
@@ -106,7 +109,9 @@ def project_and_write_kv(
         implementation,
         kernel=functools.partial(hopper.project_and_write_kv, eps=eps),
         portable=functools.partial(in_two_steps, portable_linear, _portable_rotate),
-        lacks=hopper.lacks(cache, x) or lacks(x, weights),
+        lacks=hopper.lacks(cache, x)
+        or hopper.lacks_rotation(cache, rotation[0])
+        or lacks(x, weights),
     )(*arrays)
 
 
@@ -135,6 +140,20 @@ def _check(operation: str, cache: jax.Array, k: jax.Array, v: jax.Array, slots: 
         operation, cache=(cache, CACHE_AXES), k=(k, rows), v=(v, rows), slots=(slots, "tokens")
     )
     check_cache_dtype(operation, cache, k=k, v=v)
+
+
+def _check_rotation(
+    operation: str,
+    tokens: int,
+    dim: int,
+    rotation: tuple[jax.Array, jax.Array],
+    norms: tuple[jax.Array, jax.Array] | None,
+) -> None:
+    (cos, sin), (q_norm, k_norm) = rotation, norms or (None, None)
+    check_shapes(operation, cos=(cos, f"{tokens} pairs"), sin=(sin, f"{tokens} pairs"))
+    check_shapes(operation, q_norm=(q_norm, str(dim)), k_norm=(k_norm, str(dim)))
+    if 2 * cos.shape[1] > dim:
+        raise ValueError(f"{operation}: {cos.shape[1]} pairs to rotate exceed a head of {dim}")
 
 
 _portable_write = jax.jit(xla.write_kv)

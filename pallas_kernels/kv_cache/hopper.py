@@ -29,6 +29,11 @@ def lacks(cache: jax.Array, *inputs: jax.Array) -> str | None:
     return needs_half_precision(*inputs) or needs_multiple(64, head_dim=cache.shape[4])
 
 
+def lacks_rotation(cache: jax.Array, cos: jax.Array) -> str | None:
+    turned, dim = 2 * cos.shape[1], cache.shape[4]
+    return None if turned == dim else f"only {turned} of a head's {dim} entries are rotated"
+
+
 def _load_halves(heads: Ref) -> Halves:
     """The first and second half of each head. One thread holds both entries of a rotated pair."""
     rows, half = heads.shape[0], heads.shape[1] // 2

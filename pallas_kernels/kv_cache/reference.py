@@ -56,13 +56,18 @@ def rotate_qk(
     norms: tuple[jax.Array, jax.Array] | None,
     eps: float,
 ) -> tuple[jax.Array, jax.Array]:
-    """Norm each head of `q` and `k` [T, heads, D], then rotate its two halves."""
+    """Norm each head of `q` and `k` [T, heads, D], then rotate its first R entries as two halves.
+
+    `rotation` is cos and sin, [T, R / 2].
+    """
     cos, sin = (part[:, None] for part in rotation)
+    pairs = cos.shape[2]
 
     def rotate(x: jax.Array, weight: jax.Array | None) -> jax.Array:
         wide = x.astype(jnp.float32)
-        a, b = jnp.split(wide if weight is None else rms_norm(wide, weight, eps), 2, axis=-1)
-        return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1).astype(x.dtype)
+        normed = wide if weight is None else rms_norm(wide, weight, eps)
+        a, b, rest = jnp.split(normed, [pairs, 2 * pairs], axis=-1)
+        return jnp.concatenate([a * cos - b * sin, b * cos + a * sin, rest], -1).astype(x.dtype)
 
     q_norm, k_norm = norms or (None, None)
     return rotate(q, q_norm), rotate(k, k_norm)
