@@ -1,6 +1,7 @@
 """Kernels for Mixture-of-Experts transformers: Mosaic GPU on Hopper, XLA everywhere else."""
 
 from .attention import flash_attention, paged_attention
+from .delta_rule import DeltaCache, DeltaInputs, DeltaWeights, cached_delta_rule, delta_rule
 from .dispatch import Implementation
 from .grouped_matmul import grouped_matmul
 from .kv_cache import write_kv
@@ -12,10 +13,15 @@ from .softmax import softmax
 
 __all__ = [
     "ClampedSwiglu",
+    "DeltaCache",
+    "DeltaInputs",
+    "DeltaWeights",
     "Geglu",
     "Implementation",
     "Quantized",
     "RoutingRule",
+    "cached_delta_rule",
+    "delta_rule",
     "dequantize",
     "flash_attention",
     "fused_moe",

@@ -1,5 +1,6 @@
 """The modules that mix tokens. Each is `(x, context, cache) -> (y, cache)`, and has `keeps`."""
 
 from .attention import Attention
+from .delta_rule import DeltaNet
 
-__all__ = ["Attention"]
+__all__ = ["Attention", "DeltaNet"]

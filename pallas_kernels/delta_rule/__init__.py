@@ -1,0 +1,121 @@
+"""The gated delta rule of Gated DeltaNet, with its convolution, norms and gates."""
+
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+
+from ..dispatch import (
+    Choice,
+    Implementation,
+    check_implementation,
+    check_same_dtype,
+    check_shapes,
+    report,
+)
+from . import xla
+from .reference import DeltaCache, DeltaInputs, DeltaWeights, cache_row
+
+__all__ = [
+    "DeltaCache",
+    "DeltaInputs",
+    "DeltaWeights",
+    "cache_row",
+    "cached_delta_rule",
+    "delta_rule",
+]
+
+
+def delta_rule(
+    x: DeltaInputs,
+    weights: DeltaWeights,
+    *,
+    segment_ids: jax.Array | None = None,
+    eps: float = 1e-6,
+    implementation: Implementation = "auto",
+) -> jax.Array:
+    """Mix whole rows of tokens [B, T] into [B, T, value_heads, value_dim]. XLA runs it everywhere.
+
+    q, k and v pass a causal convolution and SiLU; q and k get a length of 1, and q is divided by
+    sqrt(key_dim). Neighbouring value heads share a key head. For each token, a head's state S is
+    multiplied by exp(-exp(a_log) * softplus(a + dt_bias)), and then gains
+    sigmoid(b) * (v - S k) kᵀ. The result is the RMS norm of S q, with `eps`, times silu(z).
+
+    The tokens of a row that have equal `segment_ids` [B, T] are one sequence. A negative id is
+    padding, which may hold anything and gives zeros.
+    """
+    _check("delta_rule", x, weights, "batch tokens")
+    check_shapes(
+        "delta_rule", b=(x.b, "batch tokens heads"), segment_ids=(segment_ids, "batch tokens")
+    )
+    check_implementation(implementation)
+    report(Choice("delta_rule", "xla", "whole rows have no kernel"))
+    ids = jnp.zeros(x.b.shape[:2], jnp.int32) if segment_ids is None else segment_ids
+    return xla.delta_rule(x, weights, ids, eps=eps)
+
+
+def cached_delta_rule(
+    x: DeltaInputs,
+    weights: DeltaWeights,
+    cache: DeltaCache,
+    offsets: jax.Array,
+    sources: jax.Array,
+    targets: jax.Array,
+    *,
+    eps: float = 1e-6,
+    implementation: Implementation = "auto",
+) -> tuple[jax.Array, DeltaCache]:
+    """`delta_rule` for flat tokens [T] that continue sequences. Returns the cache too.
+
+    Sequence s has the tokens from `offsets[s]` to `offsets[s + 1]`; the offsets ascend from 0, and
+    the tokens after the last give zeros. It starts from row `sources[s]` of the cache and ends in
+    row `targets[s]`, unless it has no tokens. A row of -1 is zeros, or nowhere. Sequences may share
+    a source, but none's target is another's source or target. In place if the cache is donated.
+    """
+    operation, cache = "cached_delta_rule", DeltaCache(*cache)
+    _check(operation, x, weights, "tokens")
+    sizes = x.v.shape[1], x.k.shape[2], x.v.shape[2], weights.k_conv.shape[1]
+    history, state = (" ".join(map(str, part.shape)) for part in cache_row(*sizes, x.k.dtype))
+    check_shapes(
+        operation,
+        history=(cache.history, f"rows {history}"),
+        state=(cache.state, f"rows {state}"),
+        sources=(sources, "sequences"),
+        targets=(targets, "sequences"),
+        offsets=(offsets, str(sources.size + 1)),
+    )
+    check_same_dtype(operation, k=x.k, history=cache.history)
+    if cache.state.dtype != jnp.float32:
+        raise ValueError(f"{operation}: state must be float32; got {cache.state.dtype}")
+    check_implementation(implementation)
+    report(Choice(operation, "xla", "it has no kernel"))
+    portable = functools.partial(xla.cached_delta_rule, eps=eps)
+    return portable(x, weights, cache, offsets, sources, targets)
+
+
+def _check(operation: str, x: DeltaInputs, weights: DeltaWeights, tokens: str) -> None:
+    keys, values = (math.prod(part.shape[-2:]) for part in (x.k, x.v))
+    check_shapes(
+        operation,
+        q=(x.q, f"{tokens} key_heads key_dim"),
+        k=(x.k, f"{tokens} key_heads key_dim"),
+        v=(x.v, f"{tokens} value_heads value_dim"),
+        z=(x.z, f"{tokens} value_heads value_dim"),
+        b=(x.b, f"{tokens} value_heads"),
+        a=(x.a, f"{tokens} value_heads"),
+        q_conv=(weights.q_conv, f"{keys} taps"),
+        k_conv=(weights.k_conv, f"{keys} taps"),
+        v_conv=(weights.v_conv, f"{values} taps"),
+        a_log=(weights.a_log, "value_heads"),
+        dt_bias=(weights.dt_bias, "value_heads"),
+        norm=(weights.norm, "value_dim"),
+    )
+    check_same_dtype(operation, q=x.q, k=x.k, v=x.v, z=x.z)
+    key_heads, value_heads = x.k.shape[-2], x.v.shape[-2]
+    if value_heads and (not key_heads or value_heads % key_heads):
+        raise ValueError(
+            f"{operation}: {value_heads} value heads cannot share {key_heads} key heads equally"
+        )
+    if not weights.k_conv.shape[1]:
+        raise ValueError(f"{operation}: the convolution needs at least one tap")

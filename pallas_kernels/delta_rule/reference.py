@@ -1,0 +1,147 @@
+"""The meaning of the gated delta rule, token by token. The other paths share its first and last
+steps."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import DTypeLike
+
+from ..norm.reference import rms_norm
+
+UNIT_EPS = 1e-6  # beside the sum of a query's or a key's squares
+
+
+class DeltaInputs(NamedTuple):
+    """The projections of the tokens, whose axes come first."""
+
+    q: jax.Array  # [..., key_heads, key_dim]
+    k: jax.Array
+    v: jax.Array  # [..., value_heads, value_dim]
+    z: jax.Array  # as v: gates the output
+    b: jax.Array  # [..., value_heads]: how much of a value is written
+    a: jax.Array  # as b: how fast the state decays
+
+
+class DeltaWeights(NamedTuple):
+    """The parameters between the projections."""
+
+    q_conv: jax.Array  # [heads * dim, taps]; the last tap meets the current token
+    k_conv: jax.Array
+    v_conv: jax.Array
+    a_log: jax.Array  # [value_heads]
+    dt_bias: jax.Array
+    norm: jax.Array  # [value_dim]
+
+
+class DeltaCache(NamedTuple):
+    """A row for each saved sequence.
+
+    Each value head has its own copy of the history of its q and k, so none writes what another
+    reads.
+    """
+
+    history: jax.Array  # [rows, value_heads, taps - 1, 2 * key_dim + value_dim], oldest first
+    state: jax.Array  # float32 [rows, value_heads, value_dim, key_dim]
+
+
+def cache_row(
+    value_heads: int, key_dim: int, value_dim: int, taps: int, dtype: DTypeLike
+) -> tuple[jax.ShapeDtypeStruct, jax.ShapeDtypeStruct]:
+    """One row of each part of a `DeltaCache`, for inputs of `dtype`."""
+    return (
+        jax.ShapeDtypeStruct((value_heads, taps - 1, 2 * key_dim + value_dim), dtype),
+        jax.ShapeDtypeStruct((value_heads, value_dim, key_dim), jnp.float32),
+    )
+
+
+def channels(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+    """Each value head's q, k and v side by side."""
+    shared = (jnp.repeat(x, v.shape[-2] // x.shape[-2], axis=-2) for x in (q, k))
+    return jnp.concatenate([*shared, v], axis=-1)
+
+
+def taps_of(weights: DeltaWeights, x: DeltaInputs) -> jax.Array:
+    """The convolution's weights as `channels`, in float32, with the taps first."""
+    parts = (w.T.reshape(w.shape[1], *of.shape[-2:]) for w, of in zip(weights[:3], x[:3]))
+    return channels(*parts).astype(jnp.float32)
+
+
+def activate(convolved: jax.Array, key_dim: int) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The queries, keys and values that meet the state."""
+    q, k, v = jnp.split(jax.nn.silu(convolved), [key_dim, 2 * key_dim], axis=-1)
+    q, k = (x * lax.rsqrt((x * x).sum(-1, keepdims=True) + UNIT_EPS) for x in (q, k))
+    return q * key_dim**-0.5, k, v
+
+
+def gates(b: jax.Array, a: jax.Array, weights: DeltaWeights) -> tuple[jax.Array, jax.Array]:
+    """The strength of each write, and the logarithm of each decay."""
+    b, a, a_log, dt_bias = (x.astype(jnp.float32) for x in (b, a, weights.a_log, weights.dt_bias))
+    return jax.nn.sigmoid(b), -jnp.exp(a_log) * jax.nn.softplus(a + dt_bias)
+
+
+def gated_norm(read: jax.Array, z: jax.Array, weights: DeltaWeights, eps: float) -> jax.Array:
+    return (rms_norm(read, weights.norm, eps) * jax.nn.silu(z.astype(jnp.float32))).astype(z.dtype)
+
+
+def read_rows(cache: DeltaCache, rows: jax.Array) -> DeltaCache:
+    """Zeros for a row that the cache lacks."""
+    options = {"mode": "fill", "fill_value": 0, "wrap_negative_indices": False}
+    return jax.tree.map(lambda part: part.at[rows].get(**options), cache)
+
+
+def write_rows(cache: DeltaCache, rows: jax.Array, new: DeltaCache) -> DeltaCache:
+    """A row that the cache lacks is dropped."""
+    options = {"mode": "drop", "wrap_negative_indices": False}
+    return jax.tree.map(lambda part, own: part.at[rows].set(own, **options), cache, new)
+
+
+def cached_delta_rule(
+    x: DeltaInputs,
+    weights: DeltaWeights,
+    cache: DeltaCache,
+    offsets: jax.Array,
+    sources: jax.Array,
+    targets: jax.Array,
+    *,
+    eps: float = 1e-6,
+) -> tuple[jax.Array, DeltaCache]:
+    sequences = (offsets[1:] <= jnp.arange(len(x.q))[:, None]).sum(1)
+    y, after = _scan(x, weights, read_rows(cache, sources), sequences, eps)
+    return y, write_rows(cache, jnp.where(jnp.diff(offsets) > 0, targets, -1), after)
+
+
+def delta_rule(
+    x: DeltaInputs, weights: DeltaWeights, segment_ids: jax.Array, *, eps: float = 1e-6
+) -> jax.Array:
+    def row(x: DeltaInputs, ids: jax.Array) -> jax.Array:
+        tokens, heads, value_dim = x.v.shape
+        parts = cache_row(heads, x.k.shape[-1], value_dim, weights.k_conv.shape[1], x.k.dtype)
+        empty = DeltaCache(*(jnp.zeros((tokens, *part.shape), part.dtype) for part in parts))
+        first = (ids[:, None] == ids).argmax(1)
+        return _scan(x, weights, empty, jnp.where(ids < 0, -1, first), eps)[0]
+
+    return jax.vmap(row)(x, segment_ids)
+
+
+def _scan(
+    x: DeltaInputs, weights: DeltaWeights, cache: DeltaCache, rows: jax.Array, eps: float
+) -> tuple[jax.Array, DeltaCache]:
+    """Each token advances its row of the cache. One without a row gives zeros."""
+
+    def token(cache: DeltaCache, own: tuple[DeltaInputs, jax.Array]) -> tuple:
+        x, row = own
+        history, state = read_rows(cache, row)
+        window = jnp.concatenate([history, channels(*x[:3])[:, None]], axis=1)
+        convolved = (window.swapaxes(0, 1).astype(jnp.float32) * taps_of(weights, x)).sum(0)
+        q, k, v = activate(convolved, x.k.shape[-1])
+        strength, log_decay = gates(x.b, x.a, weights)
+        state *= jnp.exp(log_decay)[:, None, None]
+        delta = strength[:, None] * (v - (state * k[:, None]).sum(-1))
+        state += delta[..., None] * k[:, None]
+        y = gated_norm((state * q[:, None]).sum(-1), x.z, weights, eps)
+        y = jnp.where((row >= 0) & (row < len(cache.state)), y, 0)
+        return write_rows(cache, row, DeltaCache(window[:, 1:], state)), y
+
+    return lax.scan(token, cache, (x, rows))[::-1]

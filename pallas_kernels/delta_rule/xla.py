@@ -1,0 +1,227 @@
+"""The delta rule in chunks: matmuls over all chunks and heads, and a scan of two for each chunk.
+
+Within a chunk that starts from the state S, the rows U that its tokens write solve
+(I + A) U = strength * (V - kept * K Sᵀ), where A has each key's decayed overlap with earlier ones.
+"""
+
+import functools
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from ..dispatch import is_empty, vary, varying_axes
+from .reference import (
+    DeltaCache,
+    DeltaInputs,
+    DeltaWeights,
+    activate,
+    channels,
+    gated_norm,
+    gates,
+    read_rows,
+    taps_of,
+    write_rows,
+)
+
+CHUNK = 64
+_CHUNKS_AT_ONCE = 16  # in a turn of the loop over cached sequences
+
+
+class _Chunks(NamedTuple):
+    """What chunks [..., heads] of C tokens do to whichever state they start from."""
+
+    written: jax.Array  # [C, value_dim]: U, from a state of zeros
+    erasers: jax.Array  # [C, key_dim]: U loses these times the state
+    keys: jax.Array  # [C, key_dim], decayed to the chunk's end
+    kept: jax.Array  # [1, 1]: what is left of the state by then
+    queries: jax.Array  # [C, key_dim], decayed from its start
+    scores: jax.Array  # [C, C]: of the queries for U
+
+    def advance(self, state: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The state at the end, and U."""
+        written = self.written - self.erasers @ state.mT
+        return self.kept * state + written.mT @ self.keys, written
+
+    def read(self, state: jax.Array, written: jax.Array) -> jax.Array:
+        """[..., C, heads, value_dim], from the state at the start."""
+        return (self.queries @ state.mT + self.scores @ written).swapaxes(-2, -3)
+
+
+def _invert(lower: jax.Array) -> jax.Array:
+    """(I + lower)⁻¹, from diagonal blocks that double. Its power series cancels if keys repeat."""
+    size = lower.shape[-1]
+    apart = jnp.arange(size)[:, None] ^ jnp.arange(size)
+    inverse = jnp.eye(size, dtype=lower.dtype) - jnp.where(apart == 1, lower, 0)
+    for level in range(1, (size - 1).bit_length()):
+        inverse -= inverse @ jnp.where(apart >> level == 1, lower, 0) @ inverse
+    return inverse
+
+
+def _prepare(
+    convolved: Any, gated: Sequence[jax.Array], restarts: jax.Array, key_dim: int
+) -> _Chunks:
+    """The arrays are [..., C, heads]. `restarts` [..., C] counts the segments begun so far."""
+    q, k, v = activate(convolved.swapaxes(-2, -3), key_dim)
+    strength, log_decay = (gate.mT[..., None] for gate in gated)
+    restarts = restarts[..., None, :, None]
+    sees = jnp.tril(restarts == restarts.mT)
+    total = jnp.where(sees, log_decay.mT, 0).sum(-1, keepdims=True)
+    decay = jnp.exp(jnp.where(sees, total - total.mT, -jnp.inf))
+    kept = jnp.where(restarts == 0, jnp.exp(total), 0)
+    solver = _invert(jnp.tril(strength * decay * (k @ k.mT), -1))
+    return _Chunks(
+        written=solver @ (strength * v),
+        erasers=solver @ (strength * kept * k),
+        keys=decay[..., -1:, :].mT * k,
+        kept=kept[..., -1:, :],
+        queries=kept * q,
+        scores=decay * (q @ k.mT),
+    )
+
+
+def _precision(x: DeltaInputs) -> AbstractContextManager:
+    """A GPU's default keeps more bits than 16-bit inputs have, but fewer than float32."""
+    return jax.default_matmul_precision("default" if x.q.dtype.itemsize == 2 else "highest")
+
+
+def _take(x: DeltaInputs, tokens: jax.Array) -> DeltaInputs:
+    """Zeros for an index past the end."""
+    return jax.tree.map(lambda part: part.at[tokens].get(mode="fill", fill_value=0), x)
+
+
+@functools.partial(jax.jit, static_argnames="eps")
+def delta_rule(
+    x: DeltaInputs, weights: DeltaWeights, segment_ids: jax.Array, *, eps: float
+) -> jax.Array:
+    if is_empty(x):
+        return jnp.zeros_like(x.z)
+    with _precision(x):
+        row = jax.checkpoint(functools.partial(_row, eps=eps))
+        return jax.vmap(row, (0, None, 0))(x, weights, segment_ids)
+
+
+def _row(x: DeltaInputs, weights: DeltaWeights, ids: jax.Array, eps: float) -> jax.Array:
+    (tokens, heads, value_dim), key_dim = x.v.shape, x.k.shape[-1]
+    size = min(CHUNK, tokens)
+    # Each segment's tokens are brought together. Padding is replaced, as it may hold NaN.
+    ids = jnp.pad(ids.astype(int), (0, -tokens % size), constant_values=-1)
+    ids, order = lax.sort_key_val(ids, jnp.arange(len(ids)))
+    order = jnp.where(ids < 0, tokens, order)
+    x = _take(x, order)
+
+    def earlier(array: jax.Array, by: int, fill: int) -> jax.Array:
+        padding = [(by, -by, 0)] + [(0, 0, 0)] * (array.ndim - 1)
+        return lax.pad(array, jnp.array(fill, array.dtype), padding)
+
+    inputs = channels(*x[:3]).astype(jnp.float32)
+    convolved = sum(
+        jnp.where((earlier(ids, by, -1) == ids)[:, None, None], earlier(inputs, by, 0), 0) * tap
+        for by, tap in enumerate(taps_of(weights, x)[::-1])
+    )
+    convolved, gated, starts = jax.tree.map(
+        lambda array: array.reshape(-1, size, *array.shape[1:]),
+        (convolved, gates(x.b, x.a, weights), earlier(ids, 1, -1) != ids),
+    )
+    chunks = _prepare(convolved, gated, starts.cumsum(1), key_dim)
+
+    def step(state: jax.Array, chunk: _Chunks) -> tuple:
+        after, written = chunk.advance(state)
+        return after, (state, written)
+
+    empty = vary(jnp.zeros((heads, value_dim, key_dim), jnp.float32), varying_axes(chunks))
+    read = chunks.read(*lax.scan(step, empty, chunks)[1]).reshape(x.z.shape)
+    y = gated_norm(read, x.z, weights, eps)
+    return jnp.zeros_like(y[:tokens]).at[order].set(y, mode="drop")
+
+
+@functools.partial(jax.jit, static_argnames="eps")
+def cached_delta_rule(
+    x: DeltaInputs,
+    weights: DeltaWeights,
+    cache: DeltaCache,
+    offsets: jax.Array,
+    sources: jax.Array,
+    targets: jax.Array,
+    *,
+    eps: float,
+) -> tuple[jax.Array, DeltaCache]:
+    result = jnp.zeros_like(x.z), cache
+    if is_empty(x, sources):
+        return result
+    counts, tokens = jnp.diff(offsets), len(x.q)
+    go_on = functools.partial(_continue, x, weights, offsets, sources, targets, eps=eps)
+    with _precision(x):
+        result = go_on(result, jnp.where(counts == 1, 1, 0), 1, len(counts))
+        if tokens > 1:
+            size = min(CHUNK, tokens)
+            result = go_on(result, jnp.where(counts > 1, counts, 0), size, -(-tokens // size))
+    return result
+
+
+def _continue(
+    x: DeltaInputs,
+    weights: DeltaWeights,
+    offsets: jax.Array,
+    sources: jax.Array,
+    targets: jax.Array,
+    result: tuple[jax.Array, DeltaCache],
+    counts: jax.Array,
+    size: int,
+    expected: int,
+    eps: float,
+) -> tuple[jax.Array, DeltaCache]:
+    """Add to `result` the sequences that have `counts`, in about `expected` chunks of `size`.
+
+    No chunk holds two sequences, so that one's NaN stays its own. A `size` of 1 is for lone tokens.
+    """
+    tokens, at_once, taps = len(x.q), min(expected, _CHUNKS_AT_ONCE), taps_of(weights, x)
+    past, chunks_of = len(taps) - 1, -(-counts // size)
+    ends = chunks_of.cumsum()
+
+    def turn(index: jax.Array, carry: tuple) -> tuple:
+        y, cache, state = carry
+        chunk = index * at_once + jnp.arange(at_once)
+        sequence = jnp.minimum((ends <= chunk[:, None]).sum(1), len(counts) - 1)
+        start = (chunk - (ends - chunks_of)[sequence]) * size
+        left = counts[sequence] - start
+        saved = read_rows(cache, jnp.where(left > 0, sources[sequence], -1))
+
+        position = start[:, None] + jnp.arange(-past, size)
+        is_live = (position >= 0) & (position < counts[sequence, None])
+        token = jnp.where(is_live, offsets[sequence, None] + position, tokens)
+        own = _take(x, token)
+        window = channels(*own[:3])
+        if past:
+            before = jax.vmap(lambda rows, at: rows.at[at].get(mode="clip"))(
+                saved.history.swapaxes(1, 2), position + past
+            )
+            window = jnp.where(position[..., None, None] < 0, before, window)
+        convolved = sum(window[:, i : i + size] * tap for i, tap in enumerate(taps))
+        own, token, is_live = jax.tree.map(lambda array: array[:, past:], (own, token, is_live))
+        gated = [jnp.where(is_live[..., None], gate, 0) for gate in gates(own.b, own.a, weights)]
+        chunks = _prepare(convolved, gated, jnp.zeros_like(token), x.k.shape[-1])
+
+        def step(state: jax.Array, each: tuple) -> tuple:
+            chunk, is_first, saved = each
+            state = jnp.where(is_first, saved, state)
+            after, written = chunk.advance(state)
+            return after, (state, after, written)
+
+        if size == 1:
+            states, (after, written) = saved.state, chunks.advance(saved.state)
+        else:
+            each = chunks, start == 0, saved.state
+            state, (states, after, written) = lax.scan(step, state, each)
+        history = jax.vmap(lambda rows, at: lax.dynamic_slice_in_dim(rows, at, past))(window, left)
+        target = jnp.where((left > 0) & (left <= size), targets[sequence], -1)
+        cache = write_rows(cache, target, DeltaCache(history.swapaxes(1, 2), after))
+        out = gated_norm(chunks.read(states, written), own.z, weights, eps)
+        return y.at[token].set(out, mode="drop"), cache, state
+
+    carry = *result, jnp.zeros(result[1].state.shape[1:], jnp.float32)
+    carry = vary(carry, varying_axes((x, weights, offsets, sources, targets, result)))
+    return lax.fori_loop(0, -(-ends[-1] // at_once), turn, carry)[:2]

@@ -1,0 +1,91 @@
+"""The chunked delta rule, and its kernels, against the one that goes token by token."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from pallas_kernels import DeltaCache, DeltaInputs, DeltaWeights, cached_delta_rule, delta_rule
+from pallas_kernels.delta_rule import cache_row, reference
+
+from .hopper import assert_rows_close, normal
+
+SMALL = 2, 4, 8, 6  # key heads, value heads, and their sizes
+
+
+def draw(tokens, sizes=SMALL, dtype=jnp.float32, taps=4):
+    key_heads, heads, key_dim, value_dim = sizes
+    shapes = 2 * [(key_heads, key_dim)] + 2 * [(heads, value_dim)] + 2 * [(heads,)]
+    x = DeltaInputs(*(normal(*tokens, *shape, dtype=dtype) for shape in shapes))
+    convs = (normal(n * dim, taps, std=0.5, dtype=dtype) for n, dim in shapes[:3])
+    a_log, dt_bias = np.linspace(-5, 1, heads, dtype="f"), normal(heads, dtype=jnp.float32)
+    return x, DeltaWeights(*convs, jnp.asarray(a_log), dt_bias, normal(value_dim, dtype=dtype))
+
+
+def step(tokens, counts, sizes=SMALL, dtype=jnp.float32, taps=4):
+    """Sequences take turns to go on in place, start anew, fork from row 1, and be dropped.
+
+    The padding holds NaN, as does every row that is not read, the first and the last included.
+    """
+    x, weights = draw((tokens,), sizes, dtype, taps)
+    x = DeltaInputs(*(poison(part, np.arange(tokens) >= sum(counts)) for part in x))
+    own, kind = 2 + np.arange(len(counts)), np.arange(len(counts)) % 4
+    sources, targets = np.choose(kind, [own, -1, 1, own]), np.where(kind == 3, -1, own)
+    unread = ~np.isin(np.arange(len(counts) + 3), sources)
+    parts = cache_row(*sizes[1:], taps, dtype)
+    cache = (poison(normal(len(unread), *part.shape, dtype=part.dtype), unread) for part in parts)
+    rows = (jnp.asarray(a, jnp.int32) for a in (np.cumsum([0, *counts]), sources, targets))
+    return x, weights, DeltaCache(*cache), *rows
+
+
+def poison(array, where):
+    array = np.array(array)
+    array[where] = np.nan
+    return jnp.asarray(array)
+
+
+def assert_continues(arguments, implementation, tolerance, state_tolerance):
+    _, _, before, offsets, _, targets = arguments
+    y, cache = jax.jit(functools.partial(cached_delta_rule, implementation=implementation))(
+        *arguments
+    )
+    want, after = jax.jit(reference.cached_delta_rule)(*arguments)
+    assert_rows_close(y.reshape(len(y), -1), want.reshape(len(y), -1), tolerance)
+    np.testing.assert_array_equal(*(np.asarray(c.history, "f") for c in (cache, after)))
+    written = np.isin(np.arange(len(cache.state)), np.asarray(targets)[np.diff(offsets) > 0])
+    got, after, before = (np.asarray(c.state) for c in (cache, after, before))
+    np.testing.assert_array_equal(got[~written], before[~written])
+    flat = (state[written].reshape(-1, state[0, 0].size) for state in (got, after))
+    assert_rows_close(*flat, state_tolerance)
+
+
+def test_rows_and_their_gradients_equal_the_reference_whatever_padding_holds():
+    ids = np.repeat([[3, 0, -1, 0, 1, 2, -1], [-1, 5, 5, 5, 5, 5, 5]], [2, 61, 3, 70, 1, 3, 10], 1)
+    x, weights = draw(ids.shape)
+    cotangent = normal(*x.z.shape, dtype=jnp.float32)
+
+    def both(function, x):
+        y, pull = jax.vjp(lambda x, weights: function(x, weights, segment_ids=ids), x, weights)
+        return y, pull(cotangent)
+
+    got = jax.jit(both, static_argnums=0)(delta_rule, DeltaInputs(*(poison(a, ids < 0) for a in x)))
+    want = jax.jit(both, static_argnums=0)(reference.delta_rule, x)
+    for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
+        assert_rows_close(np.ravel(a), np.ravel(b), 2e-5)
+
+
+def test_a_repeated_token_that_never_decays_stays_exact():
+    x, weights = draw((1, 1))
+    x = DeltaInputs(*(np.repeat(a, 64, 1) for a in x._replace(b=x.b + 20, a=x.a - 30)))
+    want = jax.jit(reference.delta_rule)(x, weights, np.zeros((1, 64), int))
+    assert_rows_close(delta_rule(x, weights), want, 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "counts", "taps"),
+    [(330, [1, 1, 1, 1, 2, 3, 2, 5, 0, 130, 64, 65, *17 * [1], 0], 4), (5, [2, 1, 0], 1)],
+)
+def test_cached_sequences_equal_the_reference(tokens, counts, taps):
+    assert_continues(step(tokens, counts, taps=taps), "xla", 2e-5, 2e-5)
