@@ -21,7 +21,9 @@ from .reference import for_cache
 # The epilogue takes tokens one by one; with more, a second launch is faster.
 MAX_PROJECTED_TOKENS = 8
 
-type Halves = list[jax.Array]
+# Heads, cut along their entries into equal pieces of one layout. The first two are the halves that
+# rotate, so one thread holds both entries of a pair.
+type Pieces = list[jax.Array]
 type Scales = list[jax.Array | None]  # of the keys and of the values
 
 
@@ -31,33 +33,39 @@ def lacks(cache: jax.Array, *inputs: jax.Array) -> str | None:
 
 def lacks_rotation(cache: jax.Array, cos: jax.Array) -> str | None:
     turned, dim = 2 * cos.shape[1], cache.shape[4]
-    return None if turned == dim else f"only {turned} of a head's {dim} entries are rotated"
+    if reason := needs_multiple(64, rotary_dim=turned):
+        return reason
+    return needs_multiple(turned // 2, head_dim=dim)
 
 
-def _load_halves(heads: Ref) -> Halves:
-    """The first and second half of each head. One thread holds both entries of a rotated pair."""
-    rows, half = heads.shape[0], heads.shape[1] // 2
-    return [load(heads.at[:, pl.ds(i * half, half)], rows_layout(rows, half)) for i in range(2)]
+def _cuts(dim: int, size: int) -> list[Any]:
+    return [pl.ds(start, size) for start in range(0, dim, size)]
+
+
+def _load_pieces(heads: Ref, size: int | None = None) -> Pieces:
+    """Halves, unless a `size` is given."""
+    rows, dim = heads.shape
+    size = size or dim // 2
+    return [load(heads.at[:, columns], rows_layout(rows, size)) for columns in _cuts(dim, size)]
 
 
 def _load_scales(kv_scales: Ref | None) -> Scales:
     return [None if kv_scales is None else kv_scales[part] for part in range(2)]
 
 
-def _store_halves(
-    heads: Ref, halves: Halves, dtype: DTypeLike, scale: jax.Array | None = None
+def _store_pieces(
+    heads: Ref, pieces: Pieces, dtype: DTypeLike, scale: jax.Array | None = None
 ) -> None:
     """Values bound for an FP8 cache are rounded to `dtype` first too, as on the XLA path."""
-    for i, half in enumerate(halves):
-        columns = pl.ds(i * half.shape[1], half.shape[1])
-        store(heads.at[:, columns], for_cache(half.astype(dtype), heads.dtype, scale))
+    for columns, piece in zip(_cuts(heads.shape[1], pieces[0].shape[1]), pieces, strict=True):
+        store(heads.at[:, columns], for_cache(piece.astype(dtype), heads.dtype, scale))
 
 
 def _store_in_slot(
     cache: Ref,
     slot: jax.Array,
     heads: Any,
-    parts: dict[int, Halves],
+    parts: dict[int, Pieces],
     dtype: DTypeLike,
     scales: Scales,
 ) -> None:
@@ -67,28 +75,28 @@ def _store_in_slot(
     @pl.when((slot >= 0) & (slot < pages * page_size))
     def _() -> None:
         page, offset = lax.div(slot, page_size), lax.rem(slot, page_size)
-        for part, halves in parts.items():
-            _store_halves(cache.at[page, heads, part, offset], halves, dtype, scales[part])
+        for part, pieces in parts.items():
+            _store_pieces(cache.at[page, heads, part, offset], pieces, dtype, scales[part])
 
 
 def _rotation(
     rows: int, cos: Ref, sin: Ref, gain: Ref | None, eps: float
-) -> Callable[[Halves], Halves]:
+) -> Callable[[Pieces], Pieces]:
     """Load what it takes to norm and rotate `rows` heads of one token."""
     half = cos.shape[0]
     layout = rows_layout(rows, half)
-    gains = [] if gain is None else [gain.at[pl.ds(i * half, half)] for i in range(2)]
+    gains = [] if gain is None else [gain.at[cut] for cut in _cuts(gain.shape[0], half)]
     vectors = [load(ref, layout.reduce(0)) for ref in (cos, sin, *gains)]
 
-    def rotate(halves: Halves) -> Halves:
-        a, b = (x.astype(jnp.float32) for x in halves)
-        c, s, *gains = (spread(vector.astype(jnp.float32), a, 1, layout) for vector in vectors)
+    def rotate(pieces: Pieces) -> Pieces:
+        wide = [x.astype(jnp.float32) for x in pieces]
+        c, s, *gains = (spread(x.astype(jnp.float32), wide[0], 1, layout) for x in vectors)
         if gains:
-            scale = spread(
-                lax.rsqrt((a * a + b * b).sum(axis=1) * (0.5 / half) + eps), a, 0, layout
-            )
-            a, b = a * scale * gains[0], b * scale * gains[1]
-        return [a * c - b * s, b * c + a * s]
+            squares = functools.reduce(jnp.add, [x * x for x in wide]).sum(axis=1)
+            scale = spread(lax.rsqrt(squares * (1 / (len(wide) * half)) + eps), wide[0], 0, layout)
+            wide = [x * scale * gain for x, gain in zip(wide, gains, strict=True)]
+        a, b, *rest = wide
+        return [a * c - b * s, b * c + a * s, *rest]
 
     return rotate
 
@@ -105,7 +113,7 @@ def write_kv(
 ) -> jax.Array:
     def body(cache: Ref, k: Ref, v: Ref, slots: Ref, kv_scales: Ref | None) -> None:
         token = lax.axis_index("token")
-        parts = {0: _load_halves(k.at[token]), 1: _load_halves(v.at[token])}
+        parts = {0: _load_pieces(k.at[token]), 1: _load_pieces(v.at[token])}
         _store_in_slot(cache, slots[token], slice(None), parts, k.dtype, _load_scales(kv_scales))
 
     cache_ref = jax.new_ref(whole(cache))
@@ -133,14 +141,14 @@ def rotate_and_write_kv(
         *gains, kv_scales, q_out = rest
         q_gain, k_gain = gains or (None, None)
         token = lax.axis_index("token")
-        slot, values = slots[token], _load_halves(v.at[token])
+        slot, values = slots[token], _load_pieces(v.at[token])
         queries, keys = (
             _rotation(x.shape[1], cos.at[token], sin.at[token], gain, eps)(
-                _load_halves(x.at[token])
+                _load_pieces(x.at[token], cos.shape[1])
             )
             for x, gain in ((q, q_gain), (k, k_gain))
         )
-        _store_halves(q_out.at[token], queries, q.dtype)
+        _store_pieces(q_out.at[token], queries, q.dtype)
         _store_in_slot(
             cache, slot, slice(None), {0: keys, 1: values}, k.dtype, _load_scales(kv_scales)
         )
@@ -173,7 +181,7 @@ def project_and_write_kv(
 ) -> tuple[jax.Array, jax.Array]:
     """The few-token matmul with one head as its tile, so that its epilogue can do the rest."""
     dim, padded = cache.shape[4], pad_rows(x, 8)
-    half, sizes = dim // 2, (len(padded), x.shape[1])
+    half, sizes = rotation[0].shape[1], (len(padded), x.shape[1])
     if is_widened(weights[0]):
         t = widened_tiles(*sizes, sum(map(len, weights)), multiprocessors(interpret), dim)
     else:
@@ -195,19 +203,17 @@ def project_and_write_kv(
             )
 
             def finish(total: Total) -> None:
-                halves = [
-                    total((pl.ds(i, 1), pl.ds(j * half, half)), rows_layout(1, half)).astype(
-                        x.dtype
-                    )
-                    for j in range(2)
+                pieces = [
+                    total((pl.ds(i, 1), columns), rows_layout(1, half)).astype(x.dtype)
+                    for columns in _cuts(dim, half)
                 ]
-                to_q = functools.partial(_store_halves, dtype=x.dtype)
+                to_q = functools.partial(_store_pieces, dtype=x.dtype)
                 to_cache = functools.partial(
                     _store_in_slot, cache, slot, head, dtype=x.dtype, scales=scales
                 )
-                pl.when(is_q)(lambda: to_q(q_out.at[token, head], rotate_q(halves)))
-                pl.when(is_k)(lambda: to_cache({0: rotate_k(halves)}))
-                pl.when(is_v)(lambda: to_cache({1: halves}))
+                pl.when(is_q)(lambda: to_q(q_out.at[token, head], rotate_q(pieces)))
+                pl.when(is_k)(lambda: to_cache({0: rotate_k(pieces)}))
+                pl.when(is_v)(lambda: to_cache({1: pieces}))
 
             return finish
 
