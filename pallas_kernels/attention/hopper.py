@@ -12,16 +12,18 @@ from .hopper_prefill import TOKENS, prefill
 
 # Up to this many tokens, each reads its keys for itself, and the second launch is saved.
 MAX_SEPARATE_TOKENS = 32
-MAX_GROUP = 56  # with their neighbours, they fill a row of the decode kernel's partial results
+# The most query heads of a KV head, by head size. With their neighbours, they fill a row of the
+# decode kernel's partial results; at 256, its registers.
+MAX_GROUP = {64: 56, 128: 56, 256: 24}
 
 
 def lacks(head_dim: int, scale: float, page_size: int = KEYS, group: int = 1) -> str | None:
-    if head_dim not in (64, 128):
+    if head_dim not in MAX_GROUP:
         return f"head_dim is {head_dim}, not 64 or 128"
     if page_size < 8 or page_size & (page_size - 1):
         return f"page_size is {page_size}, not a power of two from 8 up"
-    if group > MAX_GROUP:
-        return f"{group} query heads share a KV head, more than {MAX_GROUP}"
+    if group > MAX_GROUP[head_dim]:
+        return f"{group} query heads share a KV head, more than {MAX_GROUP[head_dim]}"
     return None if scale > 0 else f"scale is {scale}, not positive"
 
 

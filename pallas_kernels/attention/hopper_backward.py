@@ -4,6 +4,9 @@ A block keeps a tile of one side and streams the other side past it, recomputing
 queries stay for their gradient, then keys and values stay for theirs. That takes seven matmuls
 where one sweep takes five, but needs no atomic sums, so every run gives the same bits. One
 warpgroup fetches, and two take 64 rows each.
+
+At head size 256, the sums of 64 rows exceed a warpgroup's registers. Both then compute the weights
+of the same 64 rows, and each sums half of the columns.
 """
 
 import functools
@@ -15,10 +18,23 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from ..mosaic import LOG2_E, PER_COLUMN, PER_ROW, Ref, drain, iota, launch, load, operand, spread
+from ..mosaic import (
+    LOG2_E,
+    PER_COLUMN,
+    PER_ROW,
+    Ref,
+    drain,
+    iota,
+    launch,
+    load,
+    operand,
+    spread,
+    store,
+)
 from .hopper_blocks import Mask
+from .hopper_pages import unhoisted
 
-ROWS = 128  # a block
+ROWS = 128  # a tile
 
 
 class Tiles(NamedTuple):
@@ -32,7 +48,13 @@ TILES = {
     (64, True): Tiles(64, 4),
     (128, False): Tiles(128, 2),
     (128, True): Tiles(64, 4),
+    (256, False): Tiles(64, 2),
+    (256, True): Tiles(64, 2),
 }
+
+
+def blocks_per_tile(head_dim: int) -> int:
+    return 2 if head_dim > 128 else 1
 
 
 def sweep(
@@ -57,22 +79,27 @@ def sweep(
     t = tiles or TILES[dim, for_keys]
     group = token_side[0].shape[2] // key_side[0].shape[2]
     repeats = group if for_keys else 1  # a KV head meets each block once for each query head
-    results, row_tiles = 2 if for_keys else 1, length // ROWS
+    parts = blocks_per_tile(dim)
+    shares_rows, width = parts > 1, dim // parts
+    results, row_tiles = 2 if for_keys else 1, length // ROWS * parts
 
     def body(*refs: Any) -> None:
         kept, streamed, (statistics, plan, *ids) = refs[:2], refs[2:4], refs[4 : -results - 1]
-        *outs, (kept_smem, streamed_smem, statistics_smem, has_kept, ready, free) = refs[
-            -results - 1 :
-        ]
+        *outs, scratch = refs[-results - 1 :]
+        kept_smem, streamed_smem, statistics_smem, has_kept, ready, free = scratch
         sequence, tile, head, warpgroup = map(
             lax.axis_index, ("sequence", "tile", "head", "warpgroup")
         )
         if not for_keys:  # start the tiles with the most work first
             tile = row_tiles - 1 - tile
-        first, plain_start, plain_end, end = (plan[sequence, tile, i] for i in range(4))
+        planned = lax.div(tile, parts) if shares_rows else tile
+        first, plain_start, plain_end, end = (plan[sequence, planned, i] for i in range(4))
         plain, steps = plain_end - plain_start, (end - first) * repeats
-        first_row = tile * ROWS + warpgroup * 64
-        rows = pl.ds(first_row, 64)
+        first_row = tile * 64 if shares_rows else tile * ROWS + warpgroup * 64
+        rows, slot = pl.ds(first_row, 64), 0 if shares_rows else warpgroup
+
+        def own_columns(block: Ref) -> Ref:
+            return block.at[:, pl.ds(warpgroup * width, width)] if shares_rows else block
 
         def first_column(step: jax.Array) -> jax.Array:
             """The blocks that need no mask come first, so that each kind has one loop."""
@@ -117,18 +144,19 @@ def sweep(
                     return spread(per_row[which], like, 0)
 
                 plgpu.barrier_wait(ready.at[stage])
+                at = unhoisted(slot, i) if shares_rows else slot
                 for acc, own, block in zip((scores_acc, d_weights_acc), kept_smem, blocks):
-                    plgpu.wgmma(acc, own.at[warpgroup], block.transpose((1, 0)))
+                    plgpu.wgmma(acc, own.at[at], block.transpose((1, 0)))
                 scores = plgpu.wgmma_accumulator_load(scores_acc, wait_n=1)
                 scores = scores * (scale * LOG2_E) - statistic(0, scores)
                 weights = jnp.exp2(hide(scores, first_column(i)) if masked else scores)
                 if for_keys:
-                    plgpu.wgmma(sums[1], weights.astype(dtype), blocks[1])
+                    plgpu.wgmma(sums[1], weights.astype(dtype), own_columns(blocks[1]))
                 else:  # or the compiler sinks the exponentials below the wait
                     weights = lax.optimization_barrier(weights)
                 d_weights = plgpu.wgmma_accumulator_load(d_weights_acc, wait_n=int(for_keys))
                 d_scores = weights * (d_weights - statistic(1, scores))
-                plgpu.wgmma(sums[0], d_scores.astype(dtype), blocks[0])
+                plgpu.wgmma(sums[0], d_scores.astype(dtype), own_columns(blocks[0]))
                 if for_keys:  # the statistics are read before the next copy lands on them
                     plgpu.commit_smem()
                 plgpu.wgmma_wait(0)
@@ -138,7 +166,7 @@ def sweep(
                 acc = plgpu.ACC((64, t.columns), jnp.float32)
                 pl.run_scoped(functools.partial(step, masked, i), acc, acc)
 
-            plgpu.barrier_wait(has_kept.at[warpgroup])
+            plgpu.barrier_wait(has_kept.at[slot])
             pl.loop(0, plain * repeats)(functools.partial(with_accumulators, False))
             pl.loop(plain * repeats, steps)(functools.partial(with_accumulators, True))
             return [sums[0][...] * scale, *(acc[...] for acc in sums[1:])]
@@ -153,9 +181,17 @@ def sweep(
         def _consume() -> None:
             plgpu.set_max_registers(240, action="increase")
             mine = sequence, rows, pl.ds(head * dim, dim)
-            for ref, smem in zip(kept, kept_smem, strict=True):
-                plgpu.copy_gmem_to_smem(ref.at[mine], smem.at[warpgroup], has_kept.at[warpgroup])
-            sums = pl.run_scoped(accumulate, *[plgpu.ACC((64, dim), jnp.float32)] * results)
+
+            def fetch_kept() -> None:
+                for ref, smem in zip(kept, kept_smem, strict=True):
+                    plgpu.copy_gmem_to_smem(ref.at[mine], smem.at[slot], has_kept.at[slot])
+
+            pl.when(warpgroup == 0 if shares_rows else True)(fetch_kept)
+            sums = pl.run_scoped(accumulate, *[plgpu.ACC((64, width), jnp.float32)] * results)
+            if shares_rows:  # the other warpgroup may still be reading the kept rows
+                for out, result in zip(outs, sums, strict=True):
+                    store(own_columns(out.at[mine]), result.astype(dtype))
+                return
             for result, smem in zip(sums, kept_smem):
                 smem[warpgroup] = result.astype(dtype)
             plgpu.commit_smem()
@@ -164,10 +200,10 @@ def sweep(
             plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
     scratch = (
-        [operand((2, 64, dim), dtype)] * 2,
+        [operand((2 // parts, 64, dim), dtype)] * 2,
         [operand((t.stages, t.columns, dim), dtype)] * 2,
         plgpu.SMEM((t.stages, 2, t.columns), jnp.float32),
-        plgpu.Barrier(num_arrivals=2, num_barriers=2),
+        plgpu.Barrier(num_arrivals=2, num_barriers=2 // parts),
         plgpu.Barrier(num_arrivals=3 if for_keys else 2, num_barriers=t.stages),
         plgpu.Barrier(num_arrivals=2, num_barriers=t.stages),
     )

@@ -32,7 +32,15 @@ from ..mosaic import (
     warp_layout,
     whole,
 )
-from .hopper_pages import NO_SCORE, Sequence, copies_per_block, score_gain, sink_score, widen
+from .hopper_pages import (
+    NO_SCORE,
+    Sequence,
+    column_parts,
+    copies_per_block,
+    score_gain,
+    sink_score,
+    widen,
+)
 
 # This many clusters of 8, on at least this many keys each, saturate the memory with one stage.
 FULL_CLUSTERS, LONG_SEQUENCE = 32, 4096
@@ -44,12 +52,23 @@ class Tiles(NamedTuple):
     splits: int
 
 
-def choose_tiles(queries: int, kv_heads: int, head_dim: int, fp8: bool) -> Tiles:
+def choose_tiles(queries: int, kv_heads: int, head_dim: int, fp8: bool, width: int) -> Tiles:
     """Split until there are about two blocks for each multiprocessor."""
+    if head_dim == 256:
+        return _wide_tiles(queries * kv_heads, fp8, width)
     # Cluster sizes stay powers of two: size 7 gave intermittent CUDA_ERROR_LAUNCH_FAILED.
     splits = next((s for s in (8, 4, 2) if queries * kv_heads * s <= 256), 1)
     # Clusters of 8 all find room at once only if three blocks fit a multiprocessor.
     return Tiles(keys=8192 // head_dim, stages=2 if splits == 8 and not fp8 else 3, splits=splits)
+
+
+def _wide_tiles(clusters: int, fp8: bool, width: int) -> Tiles:
+    """The fewest keys that the tensor cores take make a stage of 64 KiB, or of 32 in FP8.
+
+    So a block has a multiprocessor to itself, and large clusters leave some of those unused.
+    """
+    splits = next((s for s, room in ((8, 112), (4, 120), (2, 132)) if clusters * s <= room), 1)
+    return Tiles(keys=64, stages=2 if width > 16 and not fp8 else 3, splits=splits)
 
 
 def decode(
@@ -73,10 +92,10 @@ def decode(
     """
     (_, heads, dim), (_, kv_heads, _, page_size, _) = q.shape, cache.shape
     fp8 = cache.dtype == FP8_CACHE
-    t = tiles or choose_tiles(len(lengths), kv_heads, dim, fp8)
     group = heads // kv_heads
     # Queries are fetched from a row that is a multiple of 8, along with their neighbours.
     width = 8 if 8 % group == 0 else round_up(group + (7 if group % 8 else 0), 8)
+    t = tiles or choose_tiles(len(lengths), kv_heads, dim, fp8, width)
     q_rows = pad_rows(q.reshape(-1, dim), width)
 
     def steps_ahead(lengths: Ref) -> Any:
@@ -124,12 +143,17 @@ def decode(
             plgpu.barrier_wait(ready.at[stage])
 
             def score(acc: Ref) -> jax.Array:
-                keys = k_smem.at[stage]
-                if fp8:  # keys go through registers; values cannot, as they are needed transposed
+                if not fp8:
+                    plgpu.wgmma(acc, k_smem.at[stage], q_smem.transpose((1, 0)))
+                    return acc[...]
+                # Keys go through registers; values cannot, as they are needed transposed.
+                parts = column_parts(q_smem, k_smem.at[stage], v_smem.at[stage], values)
+                for n, (queries, keys, narrow, wide) in enumerate(parts):
+                    if n:  # frees the registers of the part before
+                        plgpu.wgmma_wait(0)
                     keys = from_cache(load(keys, plgpu.Layout.WGMMA), q.dtype)
-                plgpu.wgmma(acc, keys, q_smem.transpose((1, 0)))
-                if fp8:
-                    widen(v_smem.at[stage], values)
+                    plgpu.wgmma(acc, keys, queries.transpose((1, 0)))
+                    widen(narrow, wide)
                 return acc[...]
 
             def weigh(acc: Ref) -> None:

@@ -12,11 +12,16 @@ from jax.typing import DTypeLike
 
 from ..kv_cache.reference import FP8_CACHE
 from ..mosaic import Ref, drain, operand
-from .hopper_pages import Sequence, copies_per_block, widen
+from .hopper_pages import WIDENED_COLUMNS, Sequence, column_parts, copies_per_block, widen
 
-KEYS = 128  # a step
+KEYS = 128  # a step, at most
 STAGES = 2
 WIDENED_AT_ONCE = 4096  # entries; more do not fit this warpgroup's few registers
+
+
+def keys_per_step(head_dim: int) -> int:
+    """A block of keys takes at most 32 KiB of shared memory."""
+    return min(KEYS, KEYS * 128 // head_dim)
 
 
 class Span(NamedTuple):
@@ -27,7 +32,7 @@ class Span(NamedTuple):
     first_token: jax.Array
     end_token: jax.Array
     shift: jax.Array  # a token's position, less its flat index
-    first_key: jax.Array  # a multiple of KEYS
+    first_key: jax.Array  # a multiple of a step's keys
     steps: jax.Array
 
 
@@ -49,17 +54,18 @@ class Feed(NamedTuple):
     def types(cls, cache: jax.Array, dtype: DTypeLike) -> "Feed":
         """The scratch memory, for queries of `dtype`."""
         page_size, dim = cache.shape[3:]
-        copies = copies_per_block(KEYS, page_size)
+        keys = keys_per_step(dim)
+        copies = copies_per_block(keys, page_size)
 
         def stages(dtype: DTypeLike, arrivals: int, *landing: Ref) -> Stages:
             ready, free = (
                 plgpu.Barrier(num_arrivals=n, num_barriers=STAGES) for n in (arrivals, 2)
             )
-            return Stages(operand((STAGES, KEYS, dim), dtype), ready, free, *landing)
+            return Stages(operand((STAGES, keys, dim), dtype), ready, free, *landing)
 
         if cache.dtype != FP8_CACHE:
             return cls(stages(dtype, copies), stages(dtype, copies))
-        landing = operand((KEYS, dim), cache.dtype), plgpu.Barrier(num_arrivals=copies)
+        landing = operand((keys, dim), cache.dtype), plgpu.Barrier(num_arrivals=copies)
         return cls(stages(dtype, 1, *landing), stages(jnp.float16, 1, *landing))
 
     def fetch(self, span: Span, done: jax.Array) -> None:
@@ -68,14 +74,14 @@ class Feed(NamedTuple):
         def land(part: int, start: jax.Array) -> None:
             span.keys.fetch(start, {part: self[part].narrow}, self[part].landed)
 
-        fp8 = self.keys.narrow is not None
+        fp8, keys = self.keys.narrow is not None, self.keys.blocks.shape[1]
         if fp8:
             land(0, span.first_key)
             land(1, span.first_key)
 
         @pl.loop(0, span.steps)
         def _(step: jax.Array) -> None:
-            stage, start = lax.rem(done + step, STAGES), span.first_key + step * KEYS
+            stage, start = lax.rem(done + step, STAGES), span.first_key + step * keys
             for part, (blocks, ready, free, narrow, landed) in enumerate(self):
                 pl.when(done + step >= STAGES)(
                     functools.partial(plgpu.barrier_wait, free.at[stage])
@@ -84,7 +90,7 @@ class Feed(NamedTuple):
                     plgpu.barrier_wait(landed)
                     _widen_in_pieces(narrow, blocks.at[stage])
                     plgpu.barrier_arrive(ready.at[stage])
-                    pl.when(step + 1 < span.steps)(functools.partial(land, part, start + KEYS))
+                    pl.when(step + 1 < span.steps)(functools.partial(land, part, start + keys))
                 else:
                     span.keys.fetch(start, {part: blocks.at[stage]}, ready.at[stage])
 
@@ -93,11 +99,13 @@ class Feed(NamedTuple):
 
 
 def _widen_in_pieces(source: Ref, target: Ref) -> None:
-    size = WIDENED_AT_ONCE // source.shape[1]
+    keys, dim = source.shape
+    size = WIDENED_AT_ONCE // min(dim, WIDENED_COLUMNS)
 
-    @pl.loop(0, KEYS // size)
+    @pl.loop(0, keys // size)
     def _(piece: jax.Array) -> None:
         rows = pl.ds(piece * size, size)
-        widen(source.at[rows], target.at[rows])
+        for narrow, wide in column_parts(source.at[rows], target.at[rows]):
+            widen(narrow, wide)
 
     plgpu.commit_smem()

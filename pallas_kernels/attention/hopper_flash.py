@@ -8,9 +8,9 @@ import jax.numpy as jnp
 
 from ..dispatch import MAX_GRID, Gradient
 from ..mosaic import LOG2_E, whole
-from .hopper_backward import sweep
+from .hopper_backward import blocks_per_tile, sweep
 from .hopper_blocks import Mask
-from .hopper_feed import KEYS
+from .hopper_feed import KEYS, keys_per_step
 from .hopper_prefill import TOKENS, prefill
 
 _jit = functools.partial(jax.jit, static_argnames=("causal", "scale", "window", "interpret"))
@@ -29,7 +29,7 @@ class Saved(NamedTuple):
 def gradient(q: jax.Array, k: jax.Array, **options: Any) -> Gradient | None:
     """The backward kernels, if their grids fit. They pad each sequence to whole tiles."""
     tiles, key_tiles = (-(-x.shape[1] // TOKENS) for x in (q, k))
-    if max(len(q) * tiles, key_tiles) > MAX_GRID:
+    if max(len(q) * tiles, max(tiles, key_tiles) * blocks_per_tile(q.shape[3])) > MAX_GRID:
         return None
     return Gradient(functools.partial(forward, **options), functools.partial(backward, **options))
 
@@ -98,7 +98,7 @@ def forward(
     padded = _padded(q), _padded(k), _padded(v)
     out, log_totals = _attend(
         *padded, mask.ids, (padded[1] if causal else k).shape[1],
-        sinks=sinks, blocks=mask.plan(TOKENS, KEYS).reshape(-1, 4),
+        sinks=sinks, blocks=mask.plan(TOKENS, keys_per_step(q.shape[3])).reshape(-1, 4),
         causal=causal, window=window, **options,
     )  # fmt: skip
     out, log_totals = out[:, : q.shape[1]], log_totals.reshape(q.shape[2], len(q), -1)

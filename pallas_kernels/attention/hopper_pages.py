@@ -5,7 +5,7 @@ float16, which takes one instruction for two where bfloat16 takes four. Its scal
 the scores and the result.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +18,16 @@ from ..mosaic import LOG2_E, Ref, iota
 from ..streaming import copy_in
 
 NO_SCORE = -1e30  # the top score before any key; finite, so that subtracting it gives no NaN
+WIDENED_COLUMNS = 128  # at once; more do not fit the registers
+
+
+def column_parts(*blocks: Ref) -> list[list[Ref]]:
+    """Blocks of one width, cut into the columns that are widened together."""
+    dim = blocks[0].shape[1]
+    if dim <= WIDENED_COLUMNS:
+        return [list(blocks)]
+    cuts = [pl.ds(start, WIDENED_COLUMNS) for start in range(0, dim, WIDENED_COLUMNS)]
+    return [[block.at[:, cut] for block in blocks] for cut in cuts]
 
 
 def widen(source: Ref, target: Ref) -> None:
@@ -35,6 +45,14 @@ def sink_score(sinks: Ref, head: jax.Array) -> jax.Array:
 def score_gain(scale: float, kv_scales: Ref | None) -> jax.Array | float:
     """What turns the product of a query and a stored key into a score in base 2."""
     return scale * LOG2_E if kv_scales is None else kv_scales[0] * (scale * LOG2_E)
+
+
+def unhoisted(index: Any, step: Any) -> jax.Array:
+    """`index`, which the compiler takes to change with the `step` of a loop.
+
+    It would keep the 16 descriptors of an operand 256 wide across the loop, and spill registers.
+    """
+    return index + lax.shift_right_logical(step, 30)
 
 
 def copies_per_block(keys: int, page_size: int) -> int:

@@ -3,6 +3,8 @@
 A block takes one head of a run of flat tokens, and goes through the sequences that those tokens
 belong to. One warpgroup fetches keys and values. Two others take 64 tokens each and take turns on
 the tensor cores; each also computes one block's softmax while the last block's values are summed.
+
+At head size 256, shared memory has no room for the results, so each replaces its query.
 """
 
 import functools
@@ -30,11 +32,10 @@ from ..mosaic import (
     spread,
     store,
 )
-from .hopper_feed import KEYS, STAGES, Feed, Span
-from .hopper_pages import NO_SCORE, Sequence, score_gain, sink_score
+from .hopper_feed import STAGES, Feed, Span, keys_per_step
+from .hopper_pages import NO_SCORE, Sequence, score_gain, sink_score, unhoisted
 
 TOKENS = 128  # a block
-SCORES = plgpu.ACC((64, KEYS), jnp.float32)
 
 
 class Softmax(NamedTuple):
@@ -71,13 +72,16 @@ def prefill(
 ) -> list[jax.Array]:
     """`paged_attention`, where a sequence of length 0 gives zeros and costs nothing.
 
-    `segments` are ids for the flat tokens and for each sequence's keys, padded to TOKENS and KEYS.
+    `segments` are ids for the flat tokens and for each sequence's keys, padded to whole blocks.
     Training passes whole tiles and the `blocks` that each one visits (see `Mask.plan`), and
     gets a second result: log2 of each softmax's denominator, [heads, tokens].
     """
     (tokens, heads, dim), kv_heads = q.shape, cache.shape[1]
     flat_q = pad_rows(q, TOKENS).reshape(-1, heads * dim)
-    tiles = len(flat_q) // TOKENS
+    tiles, step_keys, in_place = len(flat_q) // TOKENS, keys_per_step(dim), dim > 128
+    # A thread of each warpgroup has 504 registers between them. Widening FP8 takes more than 24.
+    producer_registers = 24 if in_place and cache.dtype == q.dtype else 40
+    scores_type = plgpu.ACC((64, step_keys), jnp.float32)
 
     # For each tile, the range of sequences with work in it.
     tile_starts = jnp.arange(tiles, dtype=jnp.int32)[:, None] * TOKENS
@@ -93,7 +97,8 @@ def prefill(
         q: Ref, cache: Ref, table: Ref, lengths: Ref, offsets: Ref, ranges: Ref, *refs: Any
     ) -> None:
         extra = dict(zip(optional, refs))
-        out, *log_totals, q_smem, out_smem, (has_q, cleared, turn), feed = refs[len(extra) :]
+        out, *log_totals, rows_smem, (has_q, cleared, turn), feed = refs[len(extra) :]
+        q_smem, out_smem = rows_smem[0], rows_smem[-1]
         (k_smem, k_ready, k_free, *_), (v_smem, v_ready, v_free, *_) = feed
         head, warpgroup = lax.axis_index("head"), lax.axis_index("warpgroup")
         tile = tiles - 1 - lax.axis_index("tile")  # later tokens have more keys: start them first
@@ -112,11 +117,11 @@ def prefill(
                     else jnp.maximum(first_token + shift - window + 1, 0)
                 )
                 last = end_token + shift if causal else length
-                first_key = first & -KEYS
-                steps = ceil_div(jnp.maximum(last - first_key, 0), KEYS)
+                first_key = first & -step_keys
+                steps = ceil_div(jnp.maximum(last - first_key, 0), step_keys)
                 steps = jnp.where((first_token < end_token) & (length > 0), steps, 0)
                 if blocks is not None:
-                    first_key = extra["blocks"][tile, 0] * KEYS
+                    first_key = extra["blocks"][tile, 0] * step_keys
                     steps = extra["blocks"][tile, 3] - extra["blocks"][tile, 0]
                 keys = Sequence(cache, table.at[s], lax.div(head, heads // kv_heads), first, length)
                 span = Span(s, keys, first_token, end_token, shift, first_key, steps)
@@ -131,7 +136,7 @@ def prefill(
                 first, start, end = (extra["blocks"][tile, i] for i in range(3))
                 return jnp.where(start <= first + 1, end - first, 1)
             all_see = jnp.maximum(first_token, span.first_token) + span.shift + 1
-            return lax.div(all_see if causal else span.keys.length, KEYS)
+            return lax.div(all_see if causal else span.keys.length, step_keys)
 
         def attend(span: Span, done: jax.Array) -> None:
             first_token = tile * TOKENS + warpgroup * 64
@@ -141,10 +146,11 @@ def prefill(
                 return lax.rem(done + step, STAGES)
 
             def start_scores(acc: Ref, step: Any) -> None:
-                plgpu.wgmma(acc, q_smem.at[warpgroup], k_smem.at[stage_of(step)].transpose((1, 0)))
+                own = unhoisted(warpgroup, done + step) if in_place else warpgroup
+                plgpu.wgmma(acc, q_smem.at[own], k_smem.at[stage_of(step)].transpose((1, 0)))
 
             def mask(scores: jax.Array, step: Any) -> jax.Array:
-                start = span.first_key + step * KEYS
+                start = span.first_key + step * step_keys
                 key = iota(scores.shape, 1)
                 position = iota(scores.shape, 0) + (first_token + span.shift - start)
                 seen = key <= position if causal else key < span.keys.length - start
@@ -152,7 +158,9 @@ def prefill(
                     seen &= key > position - window
                 if segments:
                     own = load(extra["token_ids"].at[pl.ds(first_token, 64)], PER_ROW)
-                    theirs = load(extra["key_ids"].at[span.number, pl.ds(start, KEYS)], PER_COLUMN)
+                    theirs = load(
+                        extra["key_ids"].at[span.number, pl.ds(start, step_keys)], PER_COLUMN
+                    )
                     seen &= spread(own, scores, 0) == spread(theirs, scores, 1)
                 return jnp.where(seen, scores, -jnp.inf)
 
@@ -180,12 +188,14 @@ def prefill(
                     after = lax.optimization_barrier(after)
                     return acc[...] + result if interpret else acc[...], after
 
-                result, after = pl.run_scoped(overlap, plgpu.ACC((64, dim), jnp.float32), SCORES)
+                result, after = pl.run_scoped(
+                    overlap, plgpu.ACC((64, dim), jnp.float32), scores_type
+                )
                 plgpu.barrier_arrive(v_free.at[stage_of(i - 1)])
                 result *= spread(after.fade, result, 0)
                 return result, after.weights.astype(v_smem.dtype), (after.top, after.total)
 
-            scores = pl.run_scoped(first_scores, SCORES)
+            scores = pl.run_scoped(first_scores, scores_type)
             plgpu.barrier_arrive(k_free.at[stage_of(0)])
             no_keys = full((64,), NO_SCORE, PER_ROW), full((64,), 0, PER_ROW)
             first = _soften(mask(scores, 0), no_keys, gain)
@@ -199,12 +209,15 @@ def prefill(
 
             last = stage_of(span.steps - 1)
             plgpu.barrier_wait(v_ready.at[last])
-            start = span.first_key + (span.steps - 1) * KEYS
+            start = span.first_key + (span.steps - 1) * step_keys
 
-            @pl.when(start + KEYS > span.keys.length)
+            @pl.when(start + step_keys > span.keys.length)
             def _() -> None:
-                row = warpgroup * (KEYS // 2)
-                span.keys.clear(v_smem.at[last, pl.ds(row, KEYS // 2)], start + row)
+                if step_keys == 64:
+                    pl.when(warpgroup == 0)(lambda: span.keys.clear(v_smem.at[last], start))
+                else:
+                    row = warpgroup * 64
+                    span.keys.clear(v_smem.at[last, pl.ds(row, 64)], start + row)
                 plgpu.commit_smem()
                 plgpu.barrier_arrive(cleared)
                 plgpu.barrier_wait(cleared)
@@ -226,21 +239,39 @@ def prefill(
             token = first_token + iota(result.shape, 0)
             own = (span.first_token <= token) & (token < span.end_token)
             out_smem[warpgroup] = jnp.where(own, result, out_smem[warpgroup])
+            if in_place:  # the next span multiplies these rows too, and drops what they give
+                plgpu.commit_smem()
+
+        def zero_spare_rows() -> None:
+            """Rows of no span still hold their queries."""
+            token = tile * TOKENS + warpgroup * 64 + iota((64,), 0, PER_ROW)
+
+            def mark(s: jax.Array, spare: jax.Array) -> jax.Array:
+                end = jnp.where(lengths[s] > 0, offsets[s + 1], 0)
+                return jnp.where((token < offsets[s]) | (token >= end), spare, 0.0)
+
+            spare = lax.fori_loop(ranges[tile, 0], ranges[tile, 1], mark, full((64,), 1, PER_ROW))
+            rows = out_smem[warpgroup]
+            keep = spread(spare, rows, 0) == 0
+            out_smem[warpgroup] = jnp.where(keep, rows, jnp.zeros((), rows.dtype))
 
         @pl.when(warpgroup == 2)
         def _produce() -> None:
-            plgpu.set_max_registers(40, action="decrease")
+            plgpu.set_max_registers(producer_registers, action="decrease")
             feed.finish(for_each_span(feed.fetch))
 
         @pl.when(warpgroup < 2)
         def _consume() -> None:
-            plgpu.set_max_registers(232, action="increase")
+            plgpu.set_max_registers((504 - producer_registers) // 2, action="increase")
             rows = pl.ds(tile * TOKENS + warpgroup * 64, 64)
             plgpu.copy_gmem_to_smem(q.at[rows, columns], q_smem.at[warpgroup], has_q.at[warpgroup])
-            out_smem[warpgroup] = full((64, dim), 0).astype(out.dtype)
+            if not in_place:
+                out_smem[warpgroup] = full((64, dim), 0).astype(out.dtype)
             pl.when(warpgroup == 1)(lambda: plgpu.barrier_arrive(turn.at[0]))
             plgpu.barrier_wait(has_q.at[warpgroup])
             for_each_span(attend)
+            if in_place:
+                zero_spare_rows()
             plgpu.commit_smem()
             plgpu.copy_smem_to_gmem(out_smem.at[warpgroup], out.at[rows, columns])
             pl.when(warpgroup == 0)(lambda: plgpu.barrier_wait(turn.at[0]))
@@ -254,7 +285,7 @@ def prefill(
         interpret=interpret,
         out_type=[jax.ShapeDtypeStruct(flat_q.shape, q.dtype), *log_totals],
         scratch_types=[
-            *[operand((2, 64, dim), q.dtype)] * 2,
+            [operand((2, 64, dim), q.dtype)] * (1 if in_place else 2),
             (each, plgpu.Barrier(num_arrivals=2), each),
             Feed.types(cache, q.dtype),
         ],

@@ -1,0 +1,113 @@
+"""The Mosaic attention kernels at head size 256."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+from pallas_kernels import paged_attention
+from pallas_kernels.kv_cache import FP8_CACHE
+
+from . import test_hopper_attention as attention
+from . import test_hopper_attention_gradients as gradients
+from . import test_lowering as lowering
+from .hopper import cases, normal
+from .test_hopper_attention import MIXED, RAGGED, check_paged
+from .test_lowering import half, ints, serving, training
+
+QWEN3_5, QWEN3_6_DENSE, GEMMA4 = (16, 2, 256), (24, 4, 256), (16, 8, 256)
+# One tile holds spans of two sequences, a decoded token, a sequence without keys, and spare rows.
+CROWDED = [(9, 150), (1, 70), (0, 9), (60, 60), (1, 0)]
+
+
+@cases(
+    "heads,page_size,window,tokens,batch,fp8",
+    interpret=[
+        ((1, 1, 256), 32, None, 80, CROWDED, False),
+        ((1, 1, 256), 128, 70, 40, [(30, 200), (1, 140)], True),
+    ],
+    gpu=[
+        (QWEN3_5, 32, None, 1280, MIXED, False),
+        (QWEN3_6_DENSE, 32, None, 1100, MIXED, True),
+        (GEMMA4, 16, 200, 1024, MIXED, False),
+        (QWEN3_5, 32, 1024, 8, [(1, length) for length in RAGGED], True),
+    ],
+)
+def test_paged_attention(implementation, heads, page_size, window, tokens, batch, fp8):
+    check_paged(
+        implementation, heads, page_size, window, tokens, batch, sinks=bool(window), fp8=fp8
+    )
+
+
+@pytest.mark.slow
+@cases("heads,fp8", interpret=[((12, 2, 256), False), ((23, 1, 256), True)], gpu=[])
+def test_decode_of_uneven_groups(implementation, heads, fp8):
+    check_paged(implementation, heads, 16, None, 2, [(1, 1700), (1, 3)], decode=True, fp8=fp8)
+
+
+@pytest.mark.slow
+@cases(
+    "case",
+    interpret=[
+        [(1, 1, 256), 150, 150, True, None, True],
+        [(1, 1, 256), 20, 260, False, None, False],
+    ],
+    gpu=[],
+)
+def test_flash_attention(implementation, case):
+    attention.test_flash_attention(implementation, *case)
+
+
+@pytest.mark.slow
+@cases(
+    "case",
+    interpret=[
+        [(2, 1, 256), 380, 380, True, None, ([70, 290],), True],
+        [(1, 1, 256), 200, 200, True, 100, None, False],
+        [(1, 1, 256), 20, 150, False, None, None, False],
+    ],
+    gpu=[
+        [QWEN3_5, 2048, 2048, True, None, gradients.PACKED, False],
+        [GEMMA4, 1500, 1500, True, 1024, None, True],
+    ],
+)
+def test_gradients(implementation, case):
+    gradients.test_gradients(implementation, *case)
+
+
+@pytest.mark.slow
+def test_nan_in_one_sequence_stays_there_although_results_replace_queries():
+    attention.test_nan_in_one_sequence_stays_there("interpret", 256)
+
+
+def decoding(heads, dtype):
+    cache = jax.ShapeDtypeStruct((99, 2, 2, 32, 256), dtype)
+    return paged_attention, half(8, 2 * heads, 256), cache, ints(8, 64), ints(8)
+
+
+CASES = {
+    "Qwen3.6-27B, FP8 cache": serving(QWEN3_6_DENSE, 5120, FP8_CACHE),
+    "Qwen3.5 training": training(QWEN3_5),
+}
+SLOW_CASES = {
+    "Qwen3.5": serving(QWEN3_5, 2048, jnp.bfloat16),
+    "Qwen3.6-27B": serving(QWEN3_6_DENSE, 5120, jnp.bfloat16),
+    "Gemma 4, FP8 cache": serving(GEMMA4, 2816, FP8_CACHE, 1024),
+    "Gemma 4 training": training(GEMMA4, 1024),
+    "the most query rows": decoding(23, jnp.bfloat16),
+    "the most query rows, FP8 cache": decoding(23, FP8_CACHE),
+}
+
+
+@pytest.mark.lowering
+@pytest.mark.parametrize(
+    "name", [*CASES, *(pytest.param(name, marks=pytest.mark.slow) for name in SLOW_CASES)]
+)
+def test_lowers_within_shared_memory(name, monkeypatch):
+    monkeypatch.setattr(lowering, "CASES", CASES | SLOW_CASES)
+    lowering.test_lowers_and_no_select_loses_its_sign(name, monkeypatch)
+
+
+def test_too_many_query_heads_are_named():
+    arrays = normal(1, 25, 256), normal(1, 1, 2, 8, 256), jnp.zeros((1, 1), int), jnp.ones(1, int)
+    with pytest.raises(ValueError, match="25 query heads share a KV head, more than 24"):
+        paged_attention(*arrays, implementation="mosaic")
