@@ -6,6 +6,11 @@ from numbers import Integral, Real
 from typing import Any, Literal, Self, get_args
 
 RopeKind = Literal["default", "linear", "llama3", "yarn"]
+_LAYER_LISTS = ("dense_layers", "full_attention_layers", "delta_layers")
+_DELTA_SIZES = (
+    *("delta_key_heads", "delta_value_heads"),
+    *("delta_key_dim", "delta_value_dim", "delta_conv_width"),
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,6 +27,7 @@ class Rope:
     beta_slow: float = 1.0  # yarn
     truncate: bool = True  # yarn
     amplitude: float = 1.0  # yarn: multiplies cos and sin
+    fraction: float = 1.0  # of each head, from its start, that is turned
 
     def __post_init__(self) -> None:
         if self.kind not in get_args(RopeKind):
@@ -29,10 +35,15 @@ class Rope:
             raise ValueError(f"RoPE type {self.kind!r} is not supported; the types are {known}")
         _check_numbers(self, "theta", above=1)
         _check_numbers(self, "factor", "amplitude", "low_freq_factor", "beta_fast", "beta_slow")
+        _check_numbers(self, "fraction")
         if self.kind in ("llama3", "yarn"):
             _check_integers(self, "original_length")
         if self.kind == "llama3":
             _check_numbers(self, "high_freq_factor", above=self.low_freq_factor)
+
+    def width(self, head_dim: int) -> int:
+        """How many of a head's channels are turned."""
+        return int(head_dim * self.fraction)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,11 +77,20 @@ class Config:
     qk_norm_across_heads: bool = False  # `qk_norm` takes a whole projection, not each head
     clip_qkv: float | None = None  # after the norm
     attention_sinks: bool = False
+    attention_gate: bool = False  # the sigmoid of one more projection multiplies the heads' results
     attention_bias: bool = False
     qkv_bias: bool = False  # as `attention_bias`, but not on the output
     mlp_bias: bool = False
     norm_eps: float = 1e-6
+    float32_norms: bool = False  # for checkpoints that store w of 1 + w, which 16 bits would round
     tie_embeddings: bool = False
+
+    delta_layers: tuple[int, ...] = ()  # layers that have a `DeltaNet` in the place of attention
+    delta_key_heads: int = 16
+    delta_value_heads: int = 32
+    delta_key_dim: int = 128
+    delta_value_dim: int = 128
+    delta_conv_width: int = 4
 
     attention_scale: float | None = None  # None: head_dim ** -0.5
     embedding_scale: float = 1.0
@@ -80,13 +100,14 @@ class Config:
     def __post_init__(self) -> None:
         _check_integers(self, "vocab_size", "hidden_size", "num_layers", "max_length")
         _check_numbers(self, "norm_eps", "embedding_scale", "residual_scale", "logit_scale")
-        for name in ("dense_layers", "full_attention_layers"):
+        for name in _LAYER_LISTS:
             layers = tuple(getattr(self, name))
             if any(layer not in range(self.num_layers) for layer in layers):
                 last = self.num_layers - 1
                 raise ValueError(f"{name} must hold layers from 0 to {last}, got {layers}")
             object.__setattr__(self, name, layers)  # `jit` hashes the config, so no lists
         self._check_attention()
+        self._check_delta()
         self._check_mlp()
 
     def _check_attention(self) -> None:
@@ -100,6 +121,11 @@ class Config:
             raise ValueError(f"head_dim must be even, as RoPE turns pairs, got {self.head_dim}")
         if not isinstance(self.rope, Rope):
             raise ValueError(f"rope must be a Rope, such as Rope(theta=1e6), got {self.rope!r}")
+        if self.rope.width(self.head_dim) not in range(2, self.head_dim + 1, 2):
+            raise ValueError(
+                f"RoPE turns pairs within a head, so it cannot turn {self.rope.fraction} "
+                f"(partial_rotary_factor) of a head_dim of {self.head_dim}"
+            )
         if self.sliding_window is not None:
             _check_integers(self, "sliding_window")
         if self.attention_scale is not None:
@@ -110,6 +136,14 @@ class Config:
             _check_numbers(self, "clip_qkv")
             if self.qk_norm and not self.qk_norm_across_heads:
                 raise ValueError("clip_qkv cannot follow a qk_norm of each head")
+
+    def _check_delta(self) -> None:
+        _check_integers(self, *_DELTA_SIZES)
+        if self.delta_value_heads % self.delta_key_heads:
+            raise ValueError(
+                f"delta_value_heads ({self.delta_value_heads}) must be a multiple of "
+                f"delta_key_heads ({self.delta_key_heads})"
+            )
 
     def _check_mlp(self) -> None:
         _check_integers(self, "num_experts", "experts_per_token", "shared_expert_size", least=0)
@@ -133,6 +167,14 @@ class Config:
         """How many tokens this layer's attention sees, or None for all."""
         return None if layer in self.full_attention_layers else self.sliding_window
 
+    def first_layers(self, count: int) -> Self:
+        """The model without its layers from `count` on."""
+        lists: dict[str, Any] = {
+            name: tuple(layer for layer in getattr(self, name) if layer < count)
+            for name in _LAYER_LISTS
+        }
+        return replace(self, num_layers=count, **lists)
+
     def normalized(self) -> Self:
         """The same model, with one value for each field that makes no difference to it."""
         full = tuple(layer for layer in range(self.num_layers) if not self.window(layer))
@@ -142,7 +184,10 @@ class Config:
             "full_attention_layers": full,
             "sliding_window": self.sliding_window if len(full) < self.num_layers else None,
             "qkv_bias": self.qkv_bias and not self.attention_bias,
+            "delta_layers": tuple(sorted(set(self.delta_layers))),
         }
+        if not self.delta_layers:
+            changes |= {name: getattr(Config, name) for name in _DELTA_SIZES}
         if not self.num_experts:
             changes |= {"expert_size": 0, "shared_expert_size": 0, "normalize_routing": True}
             changes |= {"router_bias": False, "expert_bias": False, "swiglu_limit": None}

@@ -3,6 +3,7 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
@@ -11,14 +12,33 @@ from pallas_kernels import ClampedSwiglu, Implementation
 from .basic import MLP, RMSNorm, add
 from .config import Config
 from .context import Context
-from .mixers import Attention
+from .mixers import Attention, DeltaNet
 from .moe import MoE, call_and_report
 from .routing import Routed
 
 
 def rms_norm(config: Config, dtype: DTypeLike, implementation: Implementation) -> RMSNorm:
     size, eps = config.hidden_size, config.norm_eps
-    return RMSNorm(size, eps=eps, dtype=dtype, implementation=implementation)
+    return RMSNorm(size, eps=eps, dtype=_norm_dtype(config, dtype), implementation=implementation)
+
+
+def _norm_dtype(config: Config, dtype: DTypeLike) -> DTypeLike:
+    return jnp.float32 if config.float32_norms else dtype
+
+
+def _mixer(c: Config, index: int, **options: Any) -> Any:
+    if index in c.delta_layers:
+        return DeltaNet(
+            c.hidden_size, c.delta_key_heads, c.delta_value_heads, c.delta_key_dim,
+            c.delta_value_dim, conv_width=c.delta_conv_width, norm_eps=c.norm_eps, **options,
+        )  # fmt: skip
+    return Attention(
+        c.hidden_size, c.num_heads, c.num_kv_heads, c.head_dim,
+        rope=c.rope, scale=c.attention_scale, window=c.window(index),
+        bias=c.attention_bias, qkv_bias=c.qkv_bias, sinks=c.attention_sinks, gate=c.attention_gate,
+        qk_norm=c.qk_norm, qk_norm_across_heads=c.qk_norm_across_heads, clip_qkv=c.clip_qkv,
+        norm_eps=c.norm_eps, norm_dtype=_norm_dtype(c, options["dtype"]), **options,
+    )  # fmt: skip
 
 
 class Layer(nnx.Module):
@@ -40,14 +60,7 @@ class Layer(nnx.Module):
         c = config
         self.residual_scale = c.residual_scale
         self.attention_norm = rms_norm(c, dtype, implementation)
-        self.attention = Attention(
-            c.hidden_size, c.num_heads, c.num_kv_heads, c.head_dim,
-            rope=c.rope, scale=c.attention_scale, window=c.window(index),
-            bias=c.attention_bias, qkv_bias=c.qkv_bias, sinks=c.attention_sinks,
-            qk_norm=c.qk_norm, qk_norm_across_heads=c.qk_norm_across_heads, norm_eps=c.norm_eps,
-            clip_qkv=c.clip_qkv,
-            dtype=dtype, implementation=implementation, rngs=rngs,
-        )  # fmt: skip
+        self.attention = _mixer(c, index, dtype=dtype, implementation=implementation, rngs=rngs)
         self.mlp_norm = rms_norm(c, dtype, implementation)
         moe = mlp = None
         if c.is_sparse(index):

@@ -43,6 +43,10 @@ def obstacle(
     sizes = [(config.num_heads, tensor, "query heads", config.head_dim)]
     kv_parts = tensor if tensor % config.num_kv_heads else config.num_kv_heads
     sizes.append((config.num_kv_heads, kv_parts, "KV heads", config.head_dim))
+    if config.delta_layers:
+        sizes.append((config.delta_key_heads, tensor, "DeltaNet key heads", config.delta_key_dim))
+        values = config.delta_value_heads, tensor, "DeltaNet value heads", config.delta_value_dim
+        sizes.append(values)
     if config.dense_layers or not config.num_experts:
         sizes.append((config.mlp_size, tensor, "columns of an MLP", 1))
     if config.num_experts:

@@ -10,8 +10,8 @@ from .config import Rope
 
 
 def rotation(rope: Rope, head_dim: int, positions: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Cosine and sine of each position's angles: float32 `[T, head_dim // 2]` each."""
-    angles = positions.astype(jnp.float32)[..., None] * frequencies(rope, head_dim)
+    """Cosine and sine of each position's angles: float32 `[T, turned pairs]` each."""
+    angles = positions.astype(jnp.float32)[..., None] * frequencies(rope, rope.width(head_dim))
     return jnp.cos(angles) * rope.amplitude, jnp.sin(angles) * rope.amplitude
 
 

@@ -20,7 +20,7 @@ def draw_weights(
     shapes: Mapping[str, tuple[int, ...]], dtype: np.dtype
 ) -> Iterator[tuple[str, jax.Array]]:
     """Each parameter with its values, which are the same every time."""
-    random = {path: shape for path, shape in shapes.items() if _constant(path) is None}
+    random = {path: shape for path, shape in shapes.items() if _fixed(path, shape) is None}
     lowered = {s: _normal.lower(0, 1.0, shape=s, dtype=dtype) for s in set(random.values())}
     with ThreadPoolExecutor() as pool:
         compiled = {shape: pool.submit(program.compile) for shape, program in lowered.items()}
@@ -28,10 +28,15 @@ def draw_weights(
         if path in random:
             yield path, compiled[shape].result()(seed, _std(path))
         else:
-            yield path, jax.device_put(np.full(shape, _constant(path), dtype))
+            yield path, jax.device_put(np.full(shape, _fixed(path, shape), dtype))
 
 
-def _constant(path: str) -> float | None:
+def _fixed(path: str, shape: tuple[int, ...]) -> float | np.ndarray | None:
+    # A DeltaNet's heads remember from about one token to a thousand.
+    if path.endswith("a_log"):
+        return np.log(np.linspace(1, 16, *shape))
+    if path.endswith("dt_bias"):
+        return np.log(np.geomspace(1e-3, 1 / 16, *shape))
     if path.endswith(("bias", "sinks")):
         return 0.0
     return 1.0 if "norm" in path else None
@@ -40,6 +45,8 @@ def _constant(path: str) -> float | None:
 def _std(path: str) -> float:
     if path == "embedding.weight":
         return 1.0
+    if path.endswith("_conv"):
+        return 0.5
     return 0.002 if path.endswith(("attention.out.weight", "down.weight", "moe.down")) else 0.02
 
 

@@ -17,7 +17,10 @@ METHODS = ("fp8", "compressed-tensors", "mxfp4")
 
 EXPERTS = ("moe.gate_up", "moe.down")
 # Routers, norms, biases, the embedding and the head keep their precision.
-_PROJECTIONS = ("qkv.q", "qkv.k", "qkv.v", "out.weight", "gate_up.weight", "down.weight")
+_PROJECTIONS = (
+    *("qkv.q", "qkv.k", "qkv.v", "qkv.gate", "out.weight", "gate_up.weight", "down.weight"),
+    *("attention.q", "attention.k", "attention.v", "attention.z"),  # of a DeltaNet
+)
 
 
 @dataclass(frozen=True)
@@ -61,7 +64,8 @@ def formats_under(scheme: Scheme | None, naming: Naming | None = None) -> Format
     def format_of(path: str, shape: Shape) -> Format | None:
         if not scheme or not can_take(path, scheme.format):
             return None
-        is_skipped = naming and scheme.skipped and scheme.skips(naming.parts(path, shape).names[0])
+        namings = naming.with_each_prefix if naming and scheme.skipped else []
+        is_skipped = any(scheme.skips(each.parts(path, shape).names[0]) for each in namings)
         return None if is_skipped else scheme.format
 
     return format_of

@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ from pallas_kernels.quantized.weight import FP8_BLOCK, Format
 
 from ..config import Config
 from ..families import Family
-from ..families.naming import Parts, Shape
+from ..families.naming import Parts, Rows, Shape
 from .cache_scales import take_cache_scales
 from .formats import Scheme
 from .tensors import FLOATS, SCALES, Tensor
@@ -28,12 +29,13 @@ _UNUSED = (
 
 
 class Stored(NamedTuple):
-    """A parameter on disk. `order` is that of `Parts`."""
+    """A parameter on disk. `order` and `offset` are those of `Parts`."""
 
     values: list[Tensor]
     order: tuple[int, ...] | None
     format: Format | None = None
     scales: Sequence[Tensor] = ()
+    offset: int = 0
 
 
 class Matched(NamedTuple):
@@ -78,17 +80,33 @@ def match_tensors(
 
 
 class _Matcher:
-    """Hands out each tensor once, and notes what is wrong."""
+    """Hands out the tensors, and notes what is wrong."""
 
     def __init__(self, tensors: Mapping[str, Tensor], format: Format | None) -> None:
-        self._left = dict(tensors)
+        self._tensors, self._left = tensors, dict(tensors)
         self._format = format
         self._faults: dict[str, list[str]] = defaultdict(list, missing=[], unexpected=[])
 
     def match(self, parts: Parts, shape: Shape) -> Stored:
+        stored = self._whole(parts, shape)._replace(offset=parts.offset)
+        return self._narrowed(stored, parts.rows) if parts.rows else stored
+
+    def _narrowed(self, stored: Stored, rows: Rows) -> Stored:
+        """A parameter's own rows of a tensor that holds several, and the scales of those rows."""
+        groups, *sizes = rows
+        unit = FP8_BLOCK if stored.format == "fp8_block" else 1
+        if any(size % unit for size in sizes):
+            self._faults["a block of scales spans two projections"] += [
+                x.name for x in stored.scales
+            ]
+        own = Rows(groups, *(size // unit for size in sizes))
+        scales = [replace(x, rows=own) if x.size > 1 else x for x in stored.scales]
+        return stored._replace(values=[replace(x, rows=rows) for x in stored.values], scales=scales)
+
+    def _whole(self, parts: Parts, shape: Shape) -> Stored:
         if self._format == "mxfp4" and self._has_any(parts.names, "_blocks", "_scales"):
             return self._mxfp4(parts, shape)
-        dtypes = {self._left[name].dtype for name in parts.names if name in self._left}
+        dtypes = {self._tensors[name].dtype for name in parts.names if name in self._tensors}
         if self._format in ("fp8", "fp8_block") and _FP8 in dtypes and not parts.order:
             return self._fp8(parts, shape)
         return Stored(self._take(parts.names, [parts.shape], FLOATS), parts.order)
@@ -112,20 +130,21 @@ class _Matcher:
         grid = *experts, -(-out // FP8_BLOCK), -(-depth // FP8_BLOCK)
         values = self._take(parts.names, [parts.shape], [_FP8])
         # Beside weights in blocks, others may have a scale a row or a tensor.
-        first = self._left[names[0]].shape if names[0] in self._left else grid
+        first = self._tensors[names[0]].shape if names[0] in self._tensors else grid
         if self._format == "fp8" or (first != grid and first in by_row):
             return Stored(values, None, "fp8", self._take(names, by_row, SCALES))
-        if out != shape[-2] and shape[-2] % FP8_BLOCK:
+        if not parts.rows and out != shape[-2] and shape[-2] % FP8_BLOCK:
             self._faults["a block of scales spans gate and up"] += names
         return Stored(values, None, "fp8_block", self._take(names, [grid], SCALES))
 
     def _has_any(self, names: list[str], *suffixes: str) -> bool:
-        return any(name + suffix in self._left for name in names for suffix in suffixes)
+        return any(name + suffix in self._tensors for name in names for suffix in suffixes)
 
     def _take(self, names: list[str], shapes: list[Shape], dtypes: Sequence[str]) -> list[Tensor]:
-        self._faults["missing"] += [name for name in names if name not in self._left]
-        taken = {name: self._left.pop(name) for name in names if name in self._left}
+        self._faults["missing"] += [name for name in names if name not in self._tensors]
+        taken = {name: self._tensors[name] for name in names if name in self._tensors}
         for name, tensor in taken.items():
+            self._left.pop(name, None)
             if tensor.shape not in shapes:
                 fault = f"{name} is {list(tensor.shape)} instead of {list(shapes[0])}"
                 self._faults["wrong shape"].append(fault)
@@ -136,6 +155,7 @@ class _Matcher:
 
 
 def _first_few(items: list[str], limit: int = 4) -> str:
+    items = list(dict.fromkeys(items))  # parameters may share a tensor
     rest = f" and {len(items) - limit} more" if len(items) > limit else ""
     return ", ".join(items[:limit]) + rest
 

@@ -3,12 +3,12 @@
 import json
 import os
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path, PurePath
 from typing import Any
 
 from ..config import Config
-from ..families import Family, Settings, family_of
+from ..families import Family, Naming, Settings, family_of, text_model
 from . import first_release
 from .formats import Scheme, stated_scheme
 
@@ -40,15 +40,16 @@ def read_scheme(folder: Path) -> Scheme | None:
 
 
 def read_settings(folder: Path) -> dict[str, Any]:
-    """A folder's config.json as it stands."""
+    """A folder's config.json as it stands, or else its text model's."""
     with _reading(folder / CONFIG) as settings:
         return dict(settings.values)
 
 
 def read_family(folder: Path) -> Family:
-    """The family that a folder's config.json names."""
-    with _reading(folder / CONFIG) as settings:
-        return family_of(settings)
+    """The family that a folder's config.json names, fitted to that model."""
+    with _reading_config(folder) as (settings, _):
+        family = family_of(settings)
+        return family.fitted(family.translate(settings))
 
 
 def stated_dtype(folder: Path) -> str:
@@ -119,9 +120,13 @@ def adapter_among(files: Collection[str]) -> str | None:
 
 
 def _shards(folder: Path) -> list[str]:
+    """Without those that hold only tensors which the family skips, such as a vision tower's."""
+    naming = Naming()
+    with suppress(OSError, ValueError):  # `read_config` refuses such a folder
+        naming = read_family(folder).naming
     with _reading(folder / INDEX) as settings:
         shards = settings.section("weight_map")
-        names = sorted({shards.text(tensor) for tensor in shards.values})
+        names = sorted({shards.text(x) for x in shards.values if not naming.skips(x)})
         if not names:
             raise ValueError("weight_map is missing or empty; it must name each tensor's file")
         for name in names:
@@ -151,7 +156,7 @@ def _reading(path: Path) -> Iterator[Settings]:
     if not isinstance(values, dict):
         raise ValueError(f"{path} must hold a JSON object, got {type(values).__name__}")
     try:
-        yield Settings(values)
+        yield text_model(Settings(values)) if path.name == CONFIG else Settings(values)
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
 

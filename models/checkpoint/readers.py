@@ -26,7 +26,8 @@ def from_files(
     read = functools.partial(read_shard, order=stored.order)
 
     def plain(index: Index, device: Any) -> np.ndarray:
-        return read(stored.values, shape, index, dtype=dtype)
+        values = read(stored.values, shape, index, dtype=dtype)
+        return values + stored.offset if stored.offset else values
 
     def in_fp8(index: Index, device: Any) -> Quantized:
         values = read(stored.values, shape, index, dtype=FP8)

@@ -54,15 +54,28 @@ _SAVED_APART = ("cache_scales",)  # which a new model lacks
 _NO_PART_OF_THE_MODEL = ("layout", "implementation", "source", "training", "deterministic")
 
 
-class _Entry(NamedTuple):
+class _Piece(NamedTuple):
     parameter: Parameter
     shape: Shape
-    dtype: np.dtype
     parts: Parts
+
+
+class _Entry(NamedTuple):
+    """The tensors of one parameter, or the one tensor that several share."""
+
+    pieces: list[_Piece]
+
+    @property
+    def parts(self) -> Parts:
+        return self.pieces[0].parts
+
+    @property
+    def dtype(self) -> np.dtype:
+        return jnp.dtype(self.pieces[0].parameter.dtype)
 
     @property
     def bytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
+        return sum(math.prod(piece.shape) for piece in self.pieces) * self.dtype.itemsize
 
 
 def save(model: Decoder, folder: str | os.PathLike[str]) -> None:
@@ -77,7 +90,7 @@ def save(model: Decoder, folder: str | os.PathLike[str]) -> None:
         target, source = _check_arguments(model, folder)
         settings = _settings(model, source)
         entries = _entries(model, settings["model_type"])
-        alike += model.config, [(entry.shape, entry.dtype) for entry in entries]
+        alike += model.config, [(entry.parts.shape, entry.dtype) for entry in entries]
     arrays = (_gather(entry) for entry in entries)
     failure = None
     if jax.process_index() == 0:
@@ -153,11 +166,15 @@ def _settings(model: Decoder, source: Path | None) -> dict[str, Any]:
 
 
 def _entries(model: Decoder, family: str) -> list[_Entry]:
-    naming = FAMILIES[family].published
+    naming = FAMILIES[family].fitted(model.config).published
     parameters, shapes = parameters_of(model), stored_shapes(model)
     # A layer may be in the model twice, so the paths are those of a new one.
     new = outline(model.config, mesh=model.mesh, enable_expert_parallel=bool(model.layout.experts))
-    entries = []
+    entries: dict[str, _Entry] = {}
+
+    def add(piece: _Piece) -> None:
+        entries.setdefault(piece.parts.names[0], _Entry([])).pieces.append(piece)
+
     for path, wanted in parameters_of(new).items():
         own = parameters.get(path)
         if own is None or own.shape != wanted.shape:
@@ -166,24 +183,30 @@ def _entries(model: Decoder, family: str) -> list[_Entry]:
                 f"transformers cannot hold this model: model.{path} is {found}, where its config "
                 f"has {list(wanted.shape)}"
             )
-        parts = naming.parts(path, shapes[path])
-        entries.append(_Entry(own, shapes[path], jnp.dtype(own.dtype), parts))
+        add(_Piece(own, shapes[path], naming.parts(path, shapes[path])))
     for index, layer in enumerate(model.layers):
-        if (scales := layer.attention.cache_scales) is not None:
-            parts = cache_scale_parts(naming, index)
-            entries.append(_Entry(scales, (2,), jnp.dtype(scales.dtype), parts))
-    return entries
+        if (scales := getattr(layer.attention, "cache_scales", None)) is not None:
+            add(_Piece(scales, (2,), cache_scale_parts(naming, index)))
+    return list(entries.values())
 
 
 def _gather(entry: _Entry) -> np.ndarray:
+    if not (rows := entry.parts.rows):
+        return _on_host(entry.pieces[0], entry.dtype)
+    pieces = sorted(entry.pieces, key=lambda piece: piece.parts.rows or ())
+    return np.hstack([_on_host(piece, entry.dtype).reshape(rows.groups, -1) for piece in pieces])
+
+
+def _on_host(piece: _Piece, dtype: np.dtype) -> np.ndarray:
     """A parameter on the host, from a copy: an array keeps what NumPy has read of it."""
-    weight = entry.parameter.get_value()
+    weight = piece.parameter.get_value()
     sharding = getattr(jax.tree.leaves(weight)[0], "sharding", None)
     is_spread = isinstance(sharding, NamedSharding) and not sharding.is_fully_addressable
     whole = NamedSharding(sharding.mesh, PartitionSpec()) if sharding and is_spread else None
-    copy = jax.jit(_copy, static_argnums=1, out_shardings=whole)(weight, entry.dtype)
-    values = np.asarray(copy)[tuple(map(slice, entry.shape))]
-    return values.transpose(entry.parts.order) if entry.parts.order else values
+    copy = jax.jit(_copy, static_argnums=1, out_shardings=whole)(weight, dtype)
+    values = np.asarray(copy)[tuple(map(slice, piece.shape))]
+    values = values - piece.parts.offset if piece.parts.offset else values
+    return values.transpose(piece.parts.order) if piece.parts.order else values
 
 
 def _copy(weight: Any, dtype: np.dtype) -> jax.Array:

@@ -13,6 +13,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from ..families.naming import Rows
 from .metadata import weight_files
 
 DTYPES: dict[str, np.dtype] = {
@@ -31,7 +32,7 @@ MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 
 @dataclass(frozen=True)
 class Tensor:
-    """A tensor on disk. `dtype` is the format's name for it."""
+    """A tensor on disk. `dtype` is the format's name for it. With `rows`, only those are read."""
 
     name: str
     file: Path
@@ -39,6 +40,7 @@ class Tensor:
     end: int
     dtype: str
     shape: tuple[int, ...]
+    rows: Rows | None = None
 
     @property
     def size(self) -> int:
@@ -47,7 +49,11 @@ class Tensor:
     def map(self) -> np.ndarray:
         """The values, flat, as a memory map that closes with its last reference."""
         stored = np.memmap(self.file, np.uint8, "r", self.start, self.end - self.start)
-        return np.asarray(stored).view(DTYPES[self.dtype])
+        values = np.asarray(stored)
+        if self.rows:  # a copy, if there are several groups
+            groups, period, start, size = self.rows
+            values = values.reshape(groups, period, -1)[:, start : start + size].reshape(-1)
+        return values.view(DTYPES[self.dtype])
 
     def as_scales(self) -> np.ndarray:
         """The values, flat, in float32. Bytes are exponents."""

@@ -5,34 +5,83 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ..config import Config
-from . import gpt_oss, granitemoe, llama, mixtral, olmoe, qwen2_moe, qwen3, qwen3_moe
+from . import (
+    gpt_oss,
+    granitemoe,
+    llama,
+    mistral,
+    mixtral,
+    olmoe,
+    qwen2,
+    qwen2_moe,
+    qwen3,
+    qwen3_5,
+    qwen3_moe,
+    qwen3_next,
+)
 from .common import REPEATING_KEYS
 from .family import Family
 from .naming import ExpertNames, Naming
 from .rotary import in_older_spelling
 from .settings import Settings
 
-__all__ = ["FAMILIES", "ExpertNames", "Family", "Naming", "Settings", "family_of", "settings_for"]
+__all__ = [
+    "FAMILIES",
+    "ExpertNames",
+    "Family",
+    "Naming",
+    "Settings",
+    "family_of",
+    "settings_for",
+    "text_model",
+]
 
 _TOKEN_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")
+# What a multimodal model may say of its text model, outside `text_config`.
+_OUTER_KEYS = (
+    *_TOKEN_KEYS,
+    *("dtype", "torch_dtype", "tie_word_embeddings", "transformers_weights"),
+    *("quantization_config", "compression_config"),
+)
 
 FAMILIES = {
     "gpt_oss": gpt_oss.FAMILY,
     "granitemoe": granitemoe.FAMILY,
     "llama": llama.FAMILY,
+    "mistral": mistral.FAMILY,
     "mixtral": mixtral.FAMILY,
     "olmoe": olmoe.FAMILY,
+    "qwen2": qwen2.FAMILY,
     "qwen2_moe": qwen2_moe.FAMILY,
     "qwen3": qwen3.FAMILY,
+    "qwen3_5_moe_text": qwen3_5.MOE,
+    "qwen3_5_text": qwen3_5.DENSE,
     "qwen3_moe": qwen3_moe.FAMILY,
+    "qwen3_next": qwen3_next.FAMILY,
 }
+
+
+def text_model(settings: Settings) -> Settings:
+    """Of a multimodal model's config.json, that of the text model alone. Any other stays whole."""
+    for name, family in FAMILIES.items():
+        if family.wrapper and family.wrapper == settings.values.get("model_type"):
+            inner = settings.section("text_config")
+            if not inner.values:
+                raise ValueError(f"text_config is missing; without one, model_type is {name!r}")
+            if (stated := inner.text("model_type", name)) not in (name, family.wrapper):
+                raise ValueError(
+                    f"text_config.model_type {stated!r} is not supported in {family.wrapper}"
+                )
+            outer = {key: settings.values[key] for key in _OUTER_KEYS if settings.has(key)}
+            return Settings(inner.values | outer | {"model_type": name})
+    return settings
 
 
 def family_of(settings: Settings) -> Family:
     """The family that a config.json names."""
     name = settings.text("model_type")
     if name not in FAMILIES:
-        known = ", ".join(FAMILIES)
+        known = ", ".join(family.wrapper or name for name, family in FAMILIES.items())
         raise ValueError(f"model_type {name!r} is not supported; the families are {known}")
     return FAMILIES[name]
 

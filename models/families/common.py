@@ -14,7 +14,7 @@ from .settings import Settings
 EXPERT_COUNT_KEYS = ("num_local_experts", "num_experts", "n_routed_experts")
 # Keys that repeat what others say, and so are not carried over to a saved model.
 REPEATING_KEYS = (*ROPE_KEYS, *EXPERT_COUNT_KEYS, "experts_per_token", "layer_types")
-FULL, SLIDING = LAYER_TYPES = "full_attention", "sliding_attention"
+FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"
 
 
 def decoder_fields(settings: Settings) -> dict[str, Any]:
@@ -107,13 +107,20 @@ def window_fields(settings: Settings, *, slides: Callable[[int], bool]) -> dict[
         return {}
     layers = range(settings.integer("num_hidden_layers"))
     by_rule = [SLIDING if slides(layer) else FULL for layer in layers]
-    types = _stated_layer_types(settings, len(layers)) or by_rule
+    types = stated_layer_types(settings, len(layers), SLIDING) or by_rule
     full = tuple(layer for layer in layers if types[layer] == FULL)
     return {"sliding_window": window, "full_attention_layers": full}
 
 
+def qwen_window_fields(settings: Settings) -> dict[str, Any]:
+    """In Qwen's dense families, a switch gives the window to layers from `max_window_layers` on."""
+    first = settings.integer("max_window_layers", 28, least=0)
+    is_on = settings.flag("use_sliding_window")
+    return window_fields(settings, slides=lambda layer: layer >= first) if is_on else {}
+
+
 def window_keys(config: Config) -> dict[str, Any]:
-    return {"sliding_window": config.sliding_window, "layer_types": _layer_types(config)}
+    return {"sliding_window": config.sliding_window, "layer_types": layer_types(config)}
 
 
 def switched_window_keys(config: Config) -> dict[str, Any]:
@@ -155,8 +162,8 @@ def check_unread_keys(settings: Settings, config: Config) -> None:
         "final_logit_softcapping": None,
         "is_causal": True,
         "use_bidirectional_attention": False,
-        "rotary_pct": 1,
-        "rotary_dim": config.head_dim,
+        "rotary_pct": config.rope.fraction,
+        "rotary_dim": config.rope.width(config.head_dim),
         **({"use_sliding_window": True} if window else {}),
     }
     if config.num_experts:
@@ -170,8 +177,9 @@ def check_unread_keys(settings: Settings, config: Config) -> None:
     is_off = not (sliding_window(settings) or settings.flag("use_sliding_window", True))
     # Whoever cuts layers from a model without a window often leaves the list as long as it was.
     is_moot = not window and set(settings.texts("layer_types")) <= {FULL}
-    if not is_moot and _stated_layer_types(settings, config.num_layers) and not is_off:
-        computed["layer_types"] = _layer_types(config)
+    other = LINEAR if config.delta_layers else SLIDING
+    if not is_moot and stated_layer_types(settings, config.num_layers, other) and not is_off:
+        computed["layer_types"] = layer_types(config)
     for key, own in computed.items():
         if settings.has(key) and not is_same(value := settings.values[key], own):
             raise ValueError(
@@ -185,14 +193,16 @@ def is_same(a: Any, b: Any) -> bool:
     return math.isclose(a, b) if isinstance(a, Real) and isinstance(b, Real) else bool(a == b)
 
 
-def _layer_types(config: Config) -> list[str]:
-    return [SLIDING if config.window(layer) else FULL for layer in range(config.num_layers)]
+def layer_types(config: Config) -> list[str]:
+    return [
+        LINEAR if layer in config.delta_layers else SLIDING if config.window(layer) else FULL
+        for layer in range(config.num_layers)
+    ]
 
 
-def _stated_layer_types(settings: Settings, count: int) -> list[str]:
+def stated_layer_types(settings: Settings, count: int, other: str) -> list[str]:
+    """The list, if there is one. Each layer has full attention, or is of the `other` type."""
     types = settings.texts("layer_types")
-    if settings.has("layer_types") and [t in LAYER_TYPES for t in types] != [True] * count:
-        raise ValueError(
-            f"layer_types must list {FULL} or {SLIDING} for {count} layers, got {types}"
-        )
+    if settings.has("layer_types") and [t in (FULL, other) for t in types] != [True] * count:
+        raise ValueError(f"layer_types must list {FULL} or {other} for {count} layers, got {types}")
     return types

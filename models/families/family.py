@@ -17,6 +17,8 @@ class Family:
     """A class in transformers, its config.json both ways, and the names of its tensors.
 
     `spellings` are those of the experts. The first is the published one, which `save` writes.
+    `fit_naming` adds what depends on a model's sizes to the `naming`. `wrapper` is the
+    `model_type` of the multimodal models that have one of this family as their `text_config`.
     """
 
     architecture: str
@@ -24,12 +26,23 @@ class Family:
     spellings: tuple[ExpertNames, ...] = ()
     describe: Callable[[Config], dict[str, Any]] = usual_keys
     naming: Naming = field(default_factory=Naming)
+    fit_naming: Callable[[Naming, Config], Naming] | None = None
+    wrapper: str | None = None
+
+    def fitted(self, config: Config) -> "Family":
+        """The family with the names of this model's tensors."""
+        naming = self.fit_naming(self.naming, config) if self.fit_naming else self.naming
+        return dataclasses.replace(self, naming=naming)
 
     @property
     def namings(self) -> list[Naming]:
         """Each way in which a checkpoint may name its tensors, the published one first."""
         spellings = self.spellings or (self.naming.experts,)
-        return [dataclasses.replace(self.naming, experts=experts) for experts in spellings]
+        return [
+            dataclasses.replace(naming, experts=experts)
+            for naming in self.naming.with_each_prefix
+            for experts in spellings
+        ]
 
     @property
     def published(self) -> Naming:

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 Shape = tuple[int, ...]
@@ -24,15 +24,33 @@ _USUAL = {
 }
 
 
+class Rows(NamedTuple):
+    """Of a tensor that is `groups` runs of `period` rows, `size` rows from `start` in each."""
+
+    groups: int
+    period: int
+    start: int
+    size: int
+
+
+def sharing(sizes: Mapping[str, int], groups: int = 1) -> dict[str, Rows]:
+    """Parameters with so many rows, which take turns in each of a tensor's `groups`."""
+    each = [size // groups for size in sizes.values()]
+    return {path: Rows(groups, sum(each), sum(each[:i]), each[i]) for i, path in enumerate(sizes)}
+
+
 class Parts(NamedTuple):
     """Tensors of one `shape` whose values, laid end to end, are those of a parameter.
 
-    With an `order`, they are those of `parameter.transpose(order)`.
+    With an `order`, they are those of `parameter.transpose(order)`. With `rows`, there is one
+    tensor, and its other rows are other parameters. The parameter is the values plus `offset`.
     """
 
     names: list[str]
     shape: Shape
     order: tuple[int, ...] | None = None
+    rows: Rows | None = None
+    offset: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,15 +84,25 @@ class Naming:
     """One spelling of a whole checkpoint. The defaults are Llama's."""
 
     prefix: str = "model."  # of all but the head
+    other_prefixes: tuple[str, ...] = ()  # which are read too
     head: str = "lm_head.weight"
     # From a parameter's path in a layer to its tensors there. Several are stacked.
     layer: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    by_layer: Mapping[int, Mapping[str, tuple[str, ...]]] = field(
+        default_factory=dict
+    )  # which wins
+    rows: Mapping[str, Rows] = field(default_factory=dict)  # of a layer's paths that share a tensor
+    centered: tuple[str, ...] = ()  # the ends of the paths whose tensors hold w for 1 + w
     experts: ExpertNames | None = None
     skipped: str = r".*rotary_emb\.inv_freq"  # matches the whole name of a tensor that is not read
 
     @property
     def embedding(self) -> str:
         return f"{self.prefix}embed_tokens.weight"
+
+    @property
+    def with_each_prefix(self) -> list["Naming"]:
+        return [replace(self, prefix=prefix) for prefix in (self.prefix, *self.other_prefixes)]
 
     def in_layer(self, layer: int | str, name: str) -> str:
         """The whole name of a layer's tensor."""
@@ -85,12 +113,17 @@ class Naming:
 
     def parts(self, path: str, shape: Shape) -> Parts:
         """The tensors of the parameter at `path`, whose shape without padding is `shape`."""
+        offset = int(path.endswith(self.centered))
         if not path.startswith("layers."):
             own = {"embedding.weight": self.embedding, "head.weight": self.head}
-            return Parts([own.get(path, self.prefix + path)], shape)
+            return Parts([own.get(path, self.prefix + path)], shape, offset=offset)
         _, layer, inner = path.split(".", 2)
-        if names := self.layer.get(inner, _USUAL.get(inner)):
-            parts = Parts(list(names), shape[1:] if len(names) > 1 else shape)
+        if names := {**_USUAL, **self.layer, **self.by_layer.get(int(layer), {})}.get(inner):
+            if rows := self.rows.get(inner):
+                shape = rows.groups * rows.period, *shape[1:]
+            if names[0].endswith("conv1d.weight"):  # depthwise: each channel has one input
+                shape = shape[0], 1, *shape[1:]
+            parts = Parts(list(names), shape[1:] if len(names) > 1 else shape, None, rows, offset)
         elif self.experts and inner.startswith(("moe.router.", "moe.gate_up", "moe.down")):
             parts = self.experts.parts(inner, shape)
         else:

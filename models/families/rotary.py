@@ -2,13 +2,15 @@
 
 import json
 import math
+from dataclasses import replace
 from typing import Any, cast
 
 from ..config import Rope, RopeKind
 from .settings import Settings
 
 ORIGINAL = "original_max_position_embeddings"
-_BESIDE = ("rope_theta", "partial_rotary_factor", ORIGINAL)  # may also stand outside a section
+_FRACTION = "partial_rotary_factor"
+_BESIDE = ("rope_theta", _FRACTION, ORIGINAL)  # may also stand outside a section
 ROPE_KEYS = ("rope_parameters", "rope_scaling", *_BESIDE)
 _FIELDS = {  # of each kind of `Rope`, by their keys
     "default": {},
@@ -31,15 +33,24 @@ _FIELDS = {  # of each kind of `Rope`, by their keys
 
 
 def read_rope(settings: Settings) -> Rope:
-    """The RoPE that all its spellings describe together."""
-    usual_theta = settings.defaults.number("rope_theta", 10_000)
-    inner = _merged(settings, usual_theta)
+    """The RoPE that all its spellings describe together.
+
+    Only a family that has a default for `partial_rotary_factor` turns a part of each head.
+    """
+    defaults = settings.defaults
+    usual = {"rope_theta": defaults.number("rope_theta", 10_000)}
+    usual |= {_FRACTION: defaults.number(_FRACTION)} if defaults.has(_FRACTION) else {}
+    inner = _merged(settings, usual)
     if nested := [key for key, value in inner.values.items() if isinstance(value, dict)]:
         raise ValueError(f"RoPE that differs by type of layer is not supported, got {nested}")
     for key in ("partial_rotary_factor", "extrapolation_factor"):
-        if (value := inner.number(key, settings.number(key, 1))) != 1:
+        if key not in usual and (value := inner.number(key, settings.number(key, 1))) != 1:
             raise ValueError(f"{key} {value} is not supported; only 1 is")
+    rope = _of_whole_heads(settings, inner, usual["rope_theta"])
+    return replace(rope, fraction=inner.number(_FRACTION, usual.get(_FRACTION, 1)))
 
+
+def _of_whole_heads(settings: Settings, inner: Settings, usual_theta: float) -> Rope:
     kind, theta = inner.text("rope_type", "default"), inner.number("rope_theta", usual_theta)
     length = settings.integer("max_position_embeddings")
     original = inner.integer(ORIGINAL, length)
@@ -77,15 +88,16 @@ def rope_keys(rope: Rope) -> dict[str, Any]:
     own = {key: getattr(rope, field) for key, field in _FIELDS[rope.kind].items()}
     if own.get("attention_factor") == _yarn_amplitude(Settings({}), rope.factor):
         del own["attention_factor"]  # which then follows a factor that someone changes
+    own |= {} if rope.fraction == 1 else {_FRACTION: rope.fraction}
     return {"rope_type": rope.kind, "rope_theta": rope.theta, **own}
 
 
 def in_older_spelling(keys: dict[str, Any]) -> dict[str, Any]:
     """A config.json that transformers 4 reads too: it would pass over `rope_parameters`."""
     scaling = dict(keys["rope_parameters"])
-    theta = scaling.pop("rope_theta")
+    beside = {key: scaling.pop(key) for key in ("rope_theta", _FRACTION) if key in scaling}
     others = {key: value for key, value in keys.items() if key != "rope_parameters"}
-    return others | {"rope_theta": theta, "rope_scaling": scaling if len(scaling) > 1 else None}
+    return others | beside | {"rope_scaling": scaling if len(scaling) > 1 else None}
 
 
 def longest(rope: Rope, stated: int) -> int:
@@ -93,7 +105,7 @@ def longest(rope: Rope, stated: int) -> int:
     return max(stated, int(rope.original_length * rope.factor)) if rope.kind == "yarn" else stated
 
 
-def _merged(settings: Settings, usual_theta: float) -> Settings:
+def _merged(settings: Settings, usual: dict[str, float]) -> Settings:
     """One section with what the file states. A stated value never gives way to a default.
 
     transformers 5 writes only `rope_parameters`, so a `rope_scaling` beside it came later.
@@ -105,8 +117,7 @@ def _merged(settings: Settings, usual_theta: float) -> Settings:
     if not (scaling or parameters):
         parameters = _section(settings.defaults, "rope_parameters")
     beside = {key: stated.values[key] for key in _BESIDE if stated.has(key)}
-    if beside.get("rope_theta") == usual_theta:
-        del beside["rope_theta"]
+    beside = {key: value for key, value in beside.items() if value != usual.get(key)}
     name, own = ("rope_scaling", scaling) if scaling else ("rope_parameters", parameters)
     for key in beside.keys() & own.keys():
         _agreed({key: beside[key], f"{name}.{key}": own[key]})

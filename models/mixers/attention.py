@@ -24,7 +24,10 @@ from ..sharding import Axes, Roles, Sharded, psum
 
 
 class QKV(Sharded):
-    """The query, key and value projections. Each weight is [heads * head_dim, hidden_size]."""
+    """The query, key and value projections. Each weight is [heads * head_dim, hidden_size].
+
+    With `gate`, a fourth one follows, as wide as the queries.
+    """
 
     def __init__(
         self,
@@ -33,6 +36,7 @@ class QKV(Sharded):
         kv_size: int,
         *,
         bias: bool,
+        gate: bool = False,
         dtype: DTypeLike,
         implementation: Implementation,
         rngs: nnx.Rngs,
@@ -44,10 +48,12 @@ class QKV(Sharded):
         self.q_bias = zeros((q_size,), dtype) if bias else None
         self.k_bias = zeros((kv_size,), dtype) if bias else None
         self.v_bias = zeros((kv_size,), dtype) if bias else None
+        self.gate = normal((q_size, hidden_size), dtype, rngs) if gate else None
+        self.gate_bias = zeros((q_size,), dtype) if gate and bias else None
 
     @property
     def roles(self) -> Mapping[str, Roles]:
-        heads = {"q": "tensor", "k": "kv", "v": "kv"}
+        heads = {"q": "tensor", "k": "kv", "v": "kv", "gate": "tensor"}
         biases = {f"{name}_bias": (role,) for name, role in heads.items()}
         return {**{name: (role, "hidden") for name, role in heads.items()}, **biases}
 
@@ -56,15 +62,17 @@ class QKV(Sharded):
         return self.q[...], self.k[...], self.v[...]
 
     def __call__(self, x: jax.Array) -> list[jax.Array]:
-        ys = linear(x, self.weights, implementation=self.implementation)
-        biases = self.q_bias, self.k_bias, self.v_bias
-        return [y if b is None else y + b[...] for y, b in zip(ys, biases, strict=True)]
+        gate = () if self.gate is None else (self.gate[...],)
+        ys = linear(x, (*self.weights, *gate), implementation=self.implementation)
+        biases = self.q_bias, self.k_bias, self.v_bias, self.gate_bias
+        return [y if b is None else y + b[...] for y, b in zip(ys, biases)]
 
 
 class Attention(Sharded):
     """Causal self-attention with rotary positions. `window` counts the current token.
 
     With `sinks`, each head's softmax has one more logit, which is learned and has no value.
+    With `gate`, the sigmoid of one more projection multiplies the heads' results.
     """
 
     def __init__(
@@ -83,7 +91,9 @@ class Attention(Sharded):
         qk_norm_across_heads: bool = False,
         clip_qkv: float | None = None,
         sinks: bool = False,
+        gate: bool = False,
         norm_eps: float = 1e-6,
+        norm_dtype: DTypeLike | None = None,
         dtype: DTypeLike = jnp.float32,
         implementation: Implementation = "auto",
         rngs: nnx.Rngs,
@@ -99,7 +109,7 @@ class Attention(Sharded):
         self.implementation = implementation
         q_size, kv_size = num_heads * head_dim, num_kv_heads * head_dim
         self.qkv = QKV(
-            hidden_size, q_size, kv_size,
+            hidden_size, q_size, kv_size, gate=gate,
             bias=bias or qkv_bias, dtype=dtype, implementation=implementation, rngs=rngs,
         )  # fmt: skip
         self.out = Linear(
@@ -107,8 +117,9 @@ class Attention(Sharded):
             split="in", bias=bias, dtype=dtype, implementation=implementation, rngs=rngs,
         )  # fmt: skip
         q_normed, k_normed = (q_size, kv_size) if qk_norm_across_heads else (head_dim, head_dim)
-        self.q_norm = ones((q_normed,), dtype) if qk_norm else None
-        self.k_norm = ones((k_normed,), dtype) if qk_norm else None
+        norm_dtype = dtype if norm_dtype is None else norm_dtype
+        self.q_norm = ones((q_normed,), norm_dtype) if qk_norm else None
+        self.k_norm = ones((k_normed,), norm_dtype) if qk_norm else None
         self.sinks = zeros((num_heads,), jnp.float32) if sinks else None
         # What a checkpoint has keys and values divided by in an FP8 cache: float32 [2].
         self.cache_scales: Frozen | None = nnx.data(None)
@@ -145,8 +156,9 @@ class Attention(Sharded):
         """
         if isinstance(context, Paged):
             arrays, options = self.writing(context)
-            cache, q = rotate_and_write_kv(cache, self._heads(x), *arrays, **options)
-            return self.read(q, context, cache), cache
+            qkv, gate = self._heads(x)
+            cache, q = rotate_and_write_kv(cache, qkv, *arrays, **options)
+            return self.read(q, context, cache, gate), cache
         if context is not None:
             return self._within_rows(x, context), cache
         if x.ndim != 3:
@@ -159,22 +171,29 @@ class Attention(Sharded):
         options = {"eps": self.norm_eps, "implementation": self.implementation}
         return (context.slots, *self._turning(context)), options | self._scales()
 
-    def read(self, q: jax.Array, context: Paged, cache: jax.Array) -> jax.Array:
+    def read(
+        self, q: jax.Array, context: Paged, cache: jax.Array, gate: jax.Array | None = None
+    ) -> jax.Array:
         """The output for rotated queries [T, heads, head_dim], whose keys are in the cache."""
         y = paged_attention(
             q, cache, context.page_table, context.kv_lengths,
             query_offsets=context.query_offsets, **self._scales(), **self._options(),
         )  # fmt: skip
-        return self.out(y.reshape(len(q), -1))
+        return self._output(y.reshape(len(q), -1), gate)
 
     def _within_rows(self, x: jax.Array, context: Packed) -> jax.Array:
-        q, k, v = self._heads(x)
+        (q, k, v), gate = self._heads(x)
         q, k = rotate_qk(q, k, *self._turning(context), self.norm_eps)
         y = flash_attention(
             *(part.reshape(context.batch_size, -1, *part.shape[1:]) for part in (q, k, v)),
             causal=True, segment_ids=context.segment_ids, **self._options(),
         )  # fmt: skip
-        return self.out(y.reshape(len(x), -1))
+        return self._output(y.reshape(len(x), -1), gate)
+
+    def _output(self, y: jax.Array, gate: jax.Array | None) -> jax.Array:
+        if gate is not None:
+            y = (y * jax.nn.sigmoid(gate.astype(jnp.float32))).astype(y.dtype)
+        return self.out(y)
 
     def _turning(self, context: Context) -> tuple[Any, Any]:
         """The rotation, and the norms of each head that come before it."""
@@ -192,15 +211,16 @@ class Attention(Sharded):
             "implementation": self.implementation,
         }
 
-    def _heads(self, x: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-        q, k, v = self.qkv(x)
+    def _heads(self, x: jax.Array) -> tuple[tuple[Any, Any, Any], jax.Array | None]:
+        """q, k and v as [T, heads, head_dim], and the gate's logits if there is one."""
+        q, k, v, *gate = self.qkv(x)
         if self.qk_norm_across_heads and (norms := self._norms()):
             q = self._norm_across(q, norms[0], self.layout.tensor)
             k = self._norm_across(k, norms[1], self.layout.kv)
         if self.clip_qkv is not None:
             q, k, v = (jnp.clip(y, -self.clip_qkv, self.clip_qkv) for y in (q, k, v))
         q, k, v = (y.reshape(len(x), -1, self.head_dim) for y in (q, k, v))
-        return q, k, v
+        return (q, k, v), gate[0] if gate else None
 
     def _norms(self) -> tuple[jax.Array, jax.Array] | None:
         if self.q_norm is None or self.k_norm is None:

@@ -1,6 +1,5 @@
 """A model's outline under a layout, on devices that need not exist."""
 
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -49,14 +48,8 @@ class Splitter:
     def outline(self, split: Split) -> Decoder:
         """The outline as `load` would make it for this layout."""
         (tensor, data, spread), config, count = split, self._model.config, max(self._twins) + 1
-        start = replace(
-            config,
-            num_layers=count,
-            dense_layers=tuple(i for i in config.dense_layers if i < count),
-            full_attention_layers=tuple(i for i in config.full_attention_layers if i < count),
-        )
         model = outline(
-            start,
+            config.first_layers(count),
             lambda path, _: self._formats.get(path),
             rounds_rows=lambda path, _: self._parameters[path].rounds_rows,
             mesh=AbstractMesh((data, tensor), (DATA, TENSOR)),

@@ -1,0 +1,29 @@
+"""Dense Qwen2 and Qwen2.5: Llama with biases on q, k and v, and optionally Qwen3's window."""
+
+from typing import Any
+
+from ..config import Config
+from .common import decoder_fields, decoder_keys, qwen_window_fields, switched_window_keys
+from .family import Family
+from .settings import Settings
+
+
+def translate(settings: Settings) -> Config:
+    settings = settings.with_defaults(
+        num_key_value_heads=32, max_position_embeddings=32_768, sliding_window=4096
+    )
+    return Config(
+        **decoder_fields(settings),
+        **qwen_window_fields(settings),
+        mlp_size=settings.integer("intermediate_size"),
+        qkv_bias=True,
+    )
+
+
+def describe(config: Config) -> dict[str, Any]:
+    return (
+        decoder_keys(config) | switched_window_keys(config) | {"intermediate_size": config.mlp_size}
+    )
+
+
+FAMILY = Family("Qwen2ForCausalLM", translate, describe=describe)
