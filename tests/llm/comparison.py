@@ -43,8 +43,12 @@ def published_config(name, **changes):
 
 
 def two_layers(name):
-    full = tuple(layer for layer in published_config(name).full_attention_layers if layer < 2)
-    return published_config(name, num_layers=2, full_attention_layers=full)
+    return published_config(name).first_layers(2)
+
+
+def hybrid():
+    """Three layers of DeltaNet and one of attention."""
+    return published_config("qwen3.5-35b-a3b").first_layers(4)
 
 
 def bound(format, cache):
@@ -103,10 +107,11 @@ def _sensitize(model, votes):
     sharpness = 2 / (config.attention_scale * config.head_dim**0.5 if config.attention_scale else 1)
     for index, layer in enumerate(model.layers):
         attention, moe = layer.attention, layer.moe
-        set_gain(attention.qkv.q, sharpness)
-        if config.qk_norm:
+        qkv = attention if index in config.delta_layers else attention.qkv
+        set_gain(qkv.q, sharpness)
+        if getattr(attention, "q_norm", None) is not None:
             attention.q_norm.set_value(attention.q_norm[...] * sharpness)
-        for parameter in attention.qkv.k, attention.qkv.v, moe.gate_up:
+        for parameter in qkv.k, qkv.v, moe.gate_up:
             set_gain(parameter, 1)
         set_gain(attention.out.weight, written)
         set_gain(moe.down, written * config.experts_per_token**0.5)
@@ -115,7 +120,7 @@ def _sensitize(model, votes):
             set_gain(moe.shared.down.weight, written)
         if config.attention_sinks:
             attention.sinks.set_value(jnp.linspace(0, 6, config.num_heads))
-        for bias in attention.qkv.v_bias, moe.gate_up_bias:
+        for bias in getattr(qkv, "v_bias", None), moe.gate_up_bias:
             if bias is not None:
                 bias.set_value(jax.random.normal(jax.random.key(index), bias.shape, bias.dtype) / 4)
         shape = moe.router.weight.shape

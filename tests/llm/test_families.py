@@ -4,6 +4,7 @@ import jax
 import numpy as np
 import pytest
 
+from mojax.models.checkpoint import read_config
 from tests import fixtures
 from tests.llm.helpers import PAGE, greedy, make_llm, tokens_of
 
@@ -12,11 +13,12 @@ TOLERANCE = 1e-4
 
 @pytest.mark.parametrize("family", fixtures.families("qwen3_moe", "gpt_oss"))
 def test_matches_transformers(family):
+    config = read_config(fixtures.checkpoint(family))
     expected = fixtures.expected(family)
     prompt, answer = expected["tokens"].tolist(), expected["greedy"].tolist()
     logprobs = np.asarray(jax.nn.log_softmax(expected["logits"]))
     # Layers with a window give pages back, so less holds as much.
-    spare = -2 if family == "gpt_oss" else 3
+    spare = -2 if config.sliding_window else 3
     sizes = {
         "max_num_batched_tokens": len(prompt),
         "kv_cache_tokens": 2 * len(prompt) + spare * PAGE,
@@ -36,7 +38,7 @@ def test_matches_transformers(family):
     [whole] = llm.generate(prompt, params)
     check(whole)
     assert len(whole.prompt_logprobs) == len(prompt)
-    assert llm.stats()["steps"] == len(answer)
+    assert llm.stats()["steps"] == len(answer) + bool(config.delta_layers)  # to save a state
 
     # A prefix hit.
     [hit] = llm.generate(prompt, greedy(len(answer), logprobs=5))
@@ -48,9 +50,9 @@ def test_matches_transformers(family):
     check(chunked)
     assert chunked.num_cached_tokens == 0
 
-    # Two that do not fit together.
+    # Two that do not fit together, unless every layer has a window.
     before = llm.stats()["preemptions"]
     both = llm.generate([prompt, prompt], params)
-    assert llm.stats()["preemptions"] > before
+    assert llm.stats()["preemptions"] > before or all(map(config.window, range(config.num_layers)))
     assert tokens_of(both) == [answer, answer]
     check(both[1])

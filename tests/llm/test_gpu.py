@@ -46,8 +46,16 @@ def test_long_answers_last_through_thousands_of_launches_and_preemption():
 
 @every_variant
 def test_mosaic_agrees_with_xla(name, format, cache):
+    check_against_xla(two_layers(name), format, cache)
+
+
+def test_a_hybrids_mosaic_agrees_with_xla():
+    check_against_xla(comparison.hybrid(), "fp8_block", "auto")
+
+
+def check_against_xla(config, format, cache):
     jax.clear_caches()  # choices are made while tracing
-    model = comparison.sensitive_model(two_layers(name), format=format)
+    model = comparison.sensitive_model(config, format=format)
     with record_choices() as choices:
         llm = comparison.engine(model, (8, 128), kv_cache_dtype=cache)
         sequences, logprobs = comparison.generate(llm, LENGTHS)

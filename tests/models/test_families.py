@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -49,6 +50,16 @@ def test_published_configs():
         num_experts=32, experts_per_token=4, expert_size=2880,
         router_bias=True, expert_bias=True, swiglu_limit=7,
     )  # fmt: skip
+    hybrid = Config(
+        vocab_size=248_320, hidden_size=2048, num_layers=40, max_length=262_144, float32_norms=True,
+        num_heads=16, num_kv_heads=2, head_dim=256, qk_norm=True, attention_gate=True,
+        rope=Rope(theta=1e7, fraction=0.25), delta_layers=[i for i in range(40) if i % 4 < 3],
+        num_experts=256, experts_per_token=8, expert_size=512, shared_expert_size=512,
+    )  # fmt: skip
+    assert read_config(PUBLISHED / "qwen3.5-35b-a3b") == hybrid
+    assert read_config(PUBLISHED / "qwen3-next-80b-a3b").first_layers(40) == replace(
+        hybrid, vocab_size=151_936, num_experts=512, experts_per_token=10
+    )
 
 
 @pytest.mark.parametrize(
@@ -62,6 +73,8 @@ def test_published_configs():
         ("gpt_oss", (1.5e5, 1e-5, 8, 64)),
         ("qwen2_moe", (1e4, 1e-6, 16, 2)),
         ("olmoe", (1e4, 1e-5, 64, 2)),
+        ("qwen2", (1e4, 1e-6, 32, 2)),
+        ("mistral", (1e4, 1e-6, 8, 2)),
     ],
 )
 def test_absent_keys_take_the_familys_defaults(read, family, wanted):
@@ -150,6 +163,10 @@ def test_sparse_layers_follow_the_step_and_the_list(read):
         ("mixtral", {}, [11, 11]),
         ("mixtral", {"sliding_window": None}, [None, None]),
         ("llama", {"sliding_window": 5}, [None, None]),
+        ("mistral", {"sliding_window": ABSENT}, [4096, 4096]),
+        ("mistral", {"sliding_window": None}, [None, None]),
+        ("qwen2", {"layer_types": ABSENT}, [None, 7]),
+        ("qwen2", {"layer_types": ABSENT, "use_sliding_window": False}, [None, None]),
         ("qwen3", {"layer_types": ["sliding_attention", "full_attention"]}, [7, None]),
         ("qwen3", {"layer_types": ABSENT}, [None, 7]),
         ("qwen3", {"layer_types": ABSENT, "max_window_layers": 28}, [None, None]),
@@ -270,14 +287,13 @@ def test_end_tokens_come_from_both_files(tmp_path):
 
 def test_the_documented_family_loads_and_saves(tmp_path):
     text = (Path(__file__).parents[2] / "docs" / "models.md").read_text()
-    [example] = re.findall(r"```python\n(# models/families/qwen2\.py\n.*?)```", text, re.DOTALL)
-    changes = {"attention_bias": ABSENT, "mlp_bias": ABSENT, "max_window_layers": 1}
-    folder = write_config(tmp_path, "llama", model_type="qwen2", use_sliding_window=True, **changes)
+    [example] = re.findall(r"```python\n(# models/families/ministral\.py\n.*?)```", text, re.DOTALL)
+    changes = {"layer_types": ["full_attention", "sliding_attention"], "sliding_window": ABSENT}
+    folder = write_config(tmp_path, "mistral", model_type="ministral", **changes)
     with mock.patch.dict(FAMILIES):
         exec(example, {})
         model = mojax.load(folder, load_format="dummy")
         mojax.save(model, tmp_path / "saved")
         assert mojax.load(tmp_path / "saved").config == model.config
-        assert settings_for(model.config)["model_type"] == "qwen2"
-    assert model.layers[0].attention.qkv.q_bias.shape == (32,)
+        assert settings_for(model.config)["model_type"] == "ministral"
     assert [model.config.window(layer) for layer in range(2)] == [None, 4096]

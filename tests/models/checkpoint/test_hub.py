@@ -93,6 +93,17 @@ def test_only_what_is_needed_is_downloaded(hub, capsys):
     assert capsys.readouterr().err == ""
 
 
+def test_a_shard_of_skipped_tensors_is_not_downloaded(hub):
+    hub.files = {f.name: f.read_bytes() for f in fixtures.checkpoint("qwen3_next").iterdir()}
+    places = dict.fromkeys(tensors_of("qwen3_next"), "model.safetensors")
+    index = {"weight_map": places | {"mtp.fc.weight": "mtp.safetensors"}}
+    hub.files |= {
+        "model.safetensors.index.json": json.dumps(index).encode(),
+        "mtp.safetensors": b"0",
+    }
+    assert names(resolve(NAME)) == hub.files.keys() - {"mtp.safetensors"}
+
+
 def test_a_cached_model_loads_without_the_hub(hub, monkeypatch):
     downloaded = []
     load(NAME, download_progress=lambda done, total: downloaded.append(done))

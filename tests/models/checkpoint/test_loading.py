@@ -24,7 +24,9 @@ from tests.models.helpers import (
 )
 
 
-@pytest.mark.parametrize("family", ["mixtral", "qwen3_moe", "granitemoe", "qwen2_moe", "olmoe"])
+@pytest.mark.parametrize(
+    "family", ["mixtral", "qwen3_moe", "granitemoe", "qwen2_moe", "olmoe", "qwen3_next"]
+)
 def test_both_layouts_of_the_experts_load_alike(tmp_path, family):
     original = tensors_of(family)
     stacked = {n: t for n, t in original.items() if "mlp." not in n and "_moe." not in n}
