@@ -34,9 +34,9 @@ def draw_weights(
 def _fixed(path: str, shape: tuple[int, ...]) -> float | np.ndarray | None:
     # A DeltaNet's heads remember from about one token to a thousand.
     if path.endswith("a_log"):
-        return np.log(np.linspace(1, 16, *shape))
+        return np.log(np.linspace(1, 16, shape[0]))
     if path.endswith("dt_bias"):
-        return np.log(np.geomspace(1e-3, 1 / 16, *shape))
+        return np.log(np.geomspace(1e-3, 1 / 16, shape[0]))
     if path.endswith(("bias", "sinks")):
         return 0.0
     return 1.0 if "norm" in path else None

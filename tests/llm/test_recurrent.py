@@ -42,7 +42,7 @@ def answer(count):
 
 @pytest.fixture
 def llm():
-    engine().reset_prefix_cache()
+    engine().update_weights(shared_model(FAMILY))  # which empties the prefix cache
     return engine()
 
 
@@ -63,12 +63,12 @@ def test_a_new_request_starts_from_no_state(llm):
 
 
 def test_prompts_that_share_a_start_resume_from_a_saved_state(llm):
-    shared, cached = TOKENS[: 2 * PAGE + 3], []
+    shared, cached = TOKENS[: 3 * PAGE + 3], []
     for token in 1, 2, 3:
         [result] = generate(llm, shared + [token] * 2 * PAGE, answer(2))
         generate(llm, [token] * 5, answer(2))
         cached.append(result.num_cached_tokens)
-    assert cached == [0, 0, 2 * PAGE]
+    assert cached == [0, 2 * PAGE, 3 * PAGE]  # where a chunk ended, then where two parted
 
 
 def test_short_chunks_after_a_hit_leave_the_saved_state_alone(llm):
