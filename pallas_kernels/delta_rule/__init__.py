@@ -13,8 +13,9 @@ from ..dispatch import (
     check_same_dtype,
     check_shapes,
     report,
+    select,
 )
-from . import xla
+from . import hopper, xla
 from .reference import DeltaCache, DeltaInputs, DeltaWeights, cache_row
 
 __all__ = [
@@ -88,10 +89,13 @@ def cached_delta_rule(
     check_same_dtype(operation, k=x.k, history=cache.history)
     if cache.state.dtype != jnp.float32:
         raise ValueError(f"{operation}: state must be float32; got {cache.state.dtype}")
-    check_implementation(implementation)
-    report(Choice(operation, "xla", "it has no kernel"))
-    portable = functools.partial(xla.cached_delta_rule, eps=eps)
-    return portable(x, weights, cache, offsets, sources, targets)
+    return select(
+        operation,
+        implementation,
+        kernel=functools.partial(hopper.cached_delta_rule, eps=eps),
+        portable=functools.partial(xla.cached_delta_rule, eps=eps),
+        lacks=hopper.lacks(x, weights.k_conv.shape[1], len(sources)),
+    )(x, weights, cache, offsets, sources, targets)
 
 
 def _check(operation: str, x: DeltaInputs, weights: DeltaWeights, tokens: str) -> None:

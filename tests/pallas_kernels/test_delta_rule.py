@@ -10,7 +10,7 @@ import pytest
 from pallas_kernels import DeltaCache, DeltaInputs, DeltaWeights, cached_delta_rule, delta_rule
 from pallas_kernels.delta_rule import cache_row, reference
 
-from .hopper import assert_rows_close, normal
+from .hopper import assert_rows_close, cases, normal
 
 SMALL = 2, 4, 8, 6  # key heads, value heads, and their sizes
 
@@ -89,3 +89,39 @@ def test_a_repeated_token_that_never_decays_stays_exact():
 )
 def test_cached_sequences_equal_the_reference(tokens, counts, taps):
     assert_continues(step(tokens, counts, taps=taps), "xla", 2e-5, 2e-5)
+
+
+@cases(
+    "heads,tokens,counts",
+    interpret=[((1, 2), 9, [1, 2, 1, 1, 0, 2])],
+    gpu=[((16, 32), 8, [1, 1, 1, 1, 0, 1, 0, 0]), ((16, 48), 32, [2, 1, 3, 5, 0, 17, 1])],
+)
+def test_the_step_kernel_equals_the_reference(implementation, heads, tokens, counts):
+    arguments = step(tokens, counts, (*heads, 128, 128), jnp.bfloat16)
+    assert_continues(arguments, implementation, 2**-8, 1e-4)
+
+
+@cases(
+    "heads,tokens,counts",
+    interpret=[((1, 1), 150, [1, 5, 123, 0, 6])],
+    gpu=[
+        ((16, 32), 128, 120 * [1]),
+        ((16, 32), 2048, [1, 1, 5, 700, 0, 4, 57, 129, 64, 1000, 6, 2, 9]),
+        ((16, 48), 300, [63, 66, 130, 7, 1, 33]),
+    ],
+)
+def test_the_chunk_kernel_equals_the_reference(implementation, heads, tokens, counts):
+    arguments = step(tokens, counts, (*heads, 128, 128), jnp.bfloat16)
+    assert_continues(arguments, implementation, 2**-6, 2**-6)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "heads", "dtype", "kernels"), [(32, 32, jnp.float16, 1), (300, 48, jnp.bfloat16, 2)]
+)
+def test_the_kernels_lower_for_hopper_with_no_loop_around_them(tokens, heads, dtype, kernels):
+    arguments = step(tokens, [1], (16, heads, 128, 128), dtype)
+    traced = jax.jit(functools.partial(cached_delta_rule, implementation="mosaic")).trace(
+        *arguments
+    )
+    text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    assert text.count("custom_call @mosaic_gpu") == kernels and "stablehlo.while" not in text
