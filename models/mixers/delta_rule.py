@@ -77,20 +77,24 @@ class DeltaNet(Sharded):
         """Map flat tokens `x` [T, hidden_size] to the same, and the cache."""
         weights = DeltaWeights(*(getattr(self, name)[...] for name in DeltaWeights._fields))
         options: dict[str, Any] = {"eps": self.norm_eps, "implementation": self.implementation}
-        inputs = self._project(x)
+        heads, gate_weights = self._heads(x), (self.b[...], self.a[...])
         if isinstance(context, Paged):
             sequences = context.query_offsets, *context.state_rows()
-            y, parts = cached_delta_rule(inputs, weights, cache, *sequences, **options)
+            y, parts = cached_delta_rule(
+                DeltaInputs._make([*heads, x, x]), weights, cache, *sequences,
+                gate_weights=gate_weights, **options,
+            )  # fmt: skip
             cache = tuple(parts)
         else:
+            gates = linear(x, gate_weights, implementation="xla")  # narrower than a kernel's tile
+            inputs = DeltaInputs._make([*heads, *gates])
             rows = jax.tree.map(lambda x: x.reshape(context.batch_size, -1, *x.shape[1:]), inputs)
             y = delta_rule(rows, weights, segment_ids=context.segment_ids, **options)
         return self.out(y.reshape(len(x), -1)), cache
 
-    def _project(self, x: jax.Array) -> DeltaInputs:
+    def _heads(self, x: jax.Array) -> list[jax.Array]:
+        """q, k, v and z."""
         matrices = [w[...] for w in (self.q, self.k, self.v, self.z)]
         dims = self.key_dim, self.key_dim, self.value_dim, self.value_dim
         ys = linear(x, matrices, implementation=self.implementation)
-        q, k, v, z = (y.reshape(len(x), -1, dim) for y, dim in zip(ys, dims, strict=True))
-        # These are narrower than the kernel's tiles.
-        return DeltaInputs(q, k, v, z, *linear(x, (self.b[...], self.a[...]), implementation="xla"))
+        return [y.reshape(len(x), -1, dim) for y, dim in zip(ys, dims, strict=True)]

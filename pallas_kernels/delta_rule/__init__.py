@@ -16,7 +16,7 @@ from ..dispatch import (
     select,
 )
 from . import hopper, xla
-from .reference import DeltaCache, DeltaInputs, DeltaWeights, cache_row
+from .reference import DeltaCache, DeltaInputs, DeltaWeights, GateWeights, cache_row
 
 __all__ = [
     "DeltaCache",
@@ -64,6 +64,7 @@ def cached_delta_rule(
     sources: jax.Array,
     targets: jax.Array,
     *,
+    gate_weights: GateWeights = None,
     eps: float = 1e-6,
     implementation: Implementation = "auto",
 ) -> tuple[jax.Array, DeltaCache]:
@@ -73,9 +74,14 @@ def cached_delta_rule(
     the tokens after the last give zeros. It starts from row `sources[s]` of the cache and ends in
     row `targets[s]`, unless it has no tokens. A row of -1 is zeros, or nowhere. Sequences may share
     a source, but none's target is another's source or target. In place if the cache is donated.
+
+    With `gate_weights`, two matrices [value_heads, width], b and a are the rows [T, width] that
+    those project. That saves two launches in a step of few tokens.
     """
     operation, cache = "cached_delta_rule", DeltaCache(*cache)
-    _check(operation, x, weights, "tokens")
+    for rows, w in zip(x[4:], gate_weights or ()):
+        check_shapes(operation, b_or_a=(rows, "tokens width"), gate_weights=(w, "heads width"))
+    _check(operation, jax.eval_shape(xla.project, x, gate_weights), weights, "tokens")
     sizes = x.v.shape[1], x.k.shape[2], x.v.shape[2], weights.k_conv.shape[1]
     history, state = (" ".join(map(str, part.shape)) for part in cache_row(*sizes, x.k.dtype))
     check_shapes(
@@ -95,7 +101,7 @@ def cached_delta_rule(
         kernel=functools.partial(hopper.cached_delta_rule, eps=eps),
         portable=functools.partial(xla.cached_delta_rule, eps=eps),
         lacks=hopper.lacks(x, weights.k_conv.shape[1], len(sources)),
-    )(x, weights, cache, offsets, sources, targets)
+    )(x, weights, cache, offsets, sources, targets, gate_weights)
 
 
 def _check(operation: str, x: DeltaInputs, weights: DeltaWeights, tokens: str) -> None:

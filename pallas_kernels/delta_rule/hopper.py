@@ -5,11 +5,12 @@ import functools
 import jax
 
 from ..dispatch import MAX_GRID, needs_at_most, needs_half_precision
-from ..mosaic import pad_rows, whole
+from ..mosaic import WARPGROUP, pad_rows, whole
 from .hopper_chunks import TILE, chunks
 from .hopper_head import DIM
 from .hopper_step import step
-from .reference import DeltaCache, DeltaInputs, DeltaWeights
+from .reference import DeltaCache, DeltaInputs, DeltaWeights, GateWeights
+from .xla import project
 
 MAX_STEPPED_TOKENS = 32  # up to this many in all, the second launch is saved
 _SHORT = 4  # otherwise, only sequences of up to this many go token by token
@@ -31,15 +32,23 @@ def cached_delta_rule(
     x: DeltaInputs,
     weights: DeltaWeights,
     cache: DeltaCache,
-    *sequences: jax.Array,
+    offsets: jax.Array,
+    sources: jax.Array,
+    targets: jax.Array,
+    gate_weights: GateWeights,
+    *,
     eps: float,
     interpret: bool,
 ) -> tuple[jax.Array, DeltaCache]:
     tokens, is_small = len(x.z), len(x.z) <= MAX_STEPPED_TOKENS
+    if not is_small or x.b.shape[1] % WARPGROUP or x.a.shape[1] % WARPGROUP:
+        x, gate_weights = project(x, gate_weights), None
     flat = jax.tree.map(lambda a: pad_rows(a.reshape(tokens, -1), 1 if is_small else TILE), x)
     refs = jax.tree.map(jax.new_ref, whole(cache))
-    operands = flat, weights, tuple(a.astype("int32") for a in sequences), *refs
-    y = step(operands, longest=tokens if is_small else _SHORT, eps=eps, interpret=interpret)
+    sequences = tuple(a.astype("int32") for a in (offsets, sources, targets))
+    operands = flat, weights, sequences, *refs
+    longest = tokens if is_small else _SHORT
+    y = step(operands, gate_weights, longest=longest, eps=eps, interpret=interpret)
     if not is_small:
         y = chunks(operands, y, shortest=_SHORT + 1, eps=eps, interpret=interpret)
     return y[:tokens].reshape(x.z.shape), DeltaCache(*map(jax.freeze, refs))

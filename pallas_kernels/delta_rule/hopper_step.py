@@ -6,27 +6,29 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from ..mosaic import Ref, full, launch, load, rows_layout, spread, store, warp_layout
+from ..mosaic import Ref, block_layout, full, launch, load, rows_layout, spread, store, warp_layout
 from .hopper_head import DIM, PARTS, VECTOR, Head, wide
-from .reference import UNIT_EPS
+from .reference import UNIT_EPS, GateWeights
 
 # Eight lanes share a row, and so read whole cache lines and sum it in three shuffles.
 _STATE = rows_layout(DIM, 32)
 _KEYS, _VALUES = _STATE.reduce(0), _STATE.reduce(1)
 
 
-def step(operands: tuple, *, longest: int, eps: float, interpret: bool) -> jax.Array:
+def step(
+    operands: tuple, gate_weights: GateWeights, *, longest: int, eps: float, interpret: bool
+) -> jax.Array:
     """The result for the sequences of up to `longest` tokens, and for the padding."""
     x, _, (_, sources, _), _, states = operands
 
-    def body(*refs: Ref) -> None:
+    def body(gate_weights: Ref, *refs: Ref) -> None:
         head, own = Head(*refs[:-1]), lax.axis_index("sequence")
         first, end, source, target = head.sequence(own)
         padding = head.sequences[0][len(sources)]
 
         @pl.when((first < end) & (end - first <= longest))
         def _() -> None:
-            _advance(head, (first, end, source, target), refs[-1], eps)
+            _advance(head, gate_weights, (first, end, source, target), refs[-1], eps)
 
         @pl.loop(padding + own, len(x.z), step=len(sources))
         def _(token: jax.Array) -> None:
@@ -40,10 +42,28 @@ def step(operands: tuple, *, longest: int, eps: float, interpret: bool) -> jax.A
         scratch_types=[plgpu.SMEM((4, DIM), jnp.float32)],
         grid=(len(sources), states.shape[1]),
         grid_names=("sequence", "head"),
-    )(*operands)
+    )(gate_weights, *operands)
 
 
-def _advance(head: Head, sequence: tuple[jax.Array, ...], vectors: Ref, eps: float) -> None:
+def _gate_inputs(head: Head, gate_weights: Ref, token: jax.Array) -> list[jax.Array]:
+    """A token's b and a."""
+    if gate_weights is None:
+        return [ref[token, head.number] for ref in head.x[4:]]
+
+    def project(rows: Ref, w: Ref) -> jax.Array:
+        layout = block_layout(w.shape[1])
+        return (
+            (wide(rows.at[token], layout) * wide(w.at[head.number], layout))
+            .sum()
+            .astype(rows.dtype)
+        )
+
+    return [project(rows, w) for rows, w in zip(head.x[4:], gate_weights, strict=True)]
+
+
+def _advance(
+    head: Head, gate_weights: Ref, sequence: tuple[jax.Array, ...], vectors: Ref, eps: float
+) -> None:
     """`vectors` carry q, k, v and what q reads from one layout to another."""
     first, end, source, target = sequence
     # Nothing is widened yet, so that all these loads are under way together.
@@ -63,7 +83,7 @@ def _advance(head: Head, sequence: tuple[jax.Array, ...], vectors: Ref, eps: flo
         state, history = carry
         window = history + [load(head.x[i].at[token, head.columns(i)], VECTOR) for i in PARTS]
         z = wide(head.x.z.at[token, head.columns()], whole)
-        strength, log_decay = head.gates(head.x.b[token, head.number], head.x.a[token, head.number])
+        strength, log_decay = head.gates(*_gate_inputs(head, gate_weights, token))
         for part in PARTS:
             pairs = zip(window[part::3], taps[part], strict=True)
             terms = [x.astype(jnp.float32) * tap.astype(jnp.float32) for x, tap in pairs]

@@ -46,6 +46,9 @@ class DeltaCache(NamedTuple):
     state: jax.Array  # float32 [rows, value_heads, value_dim, key_dim]
 
 
+type GateWeights = tuple[jax.Array, jax.Array] | None  # of b and of a: [value_heads, width]
+
+
 def cache_row(
     value_heads: int, key_dim: int, value_dim: int, taps: int, dtype: DTypeLike
 ) -> tuple[jax.ShapeDtypeStruct, jax.ShapeDtypeStruct]:

@@ -14,10 +14,12 @@ import jax.numpy as jnp
 from jax import lax
 
 from ..dispatch import is_empty, vary, varying_axes
+from ..linear import xla as linear
 from .reference import (
     DeltaCache,
     DeltaInputs,
     DeltaWeights,
+    GateWeights,
     activate,
     channels,
     gated_norm,
@@ -88,6 +90,14 @@ def _precision(x: DeltaInputs) -> AbstractContextManager:
     return jax.default_matmul_precision("default" if x.q.dtype.itemsize == 2 else "highest")
 
 
+def project(x: DeltaInputs, gate_weights: GateWeights) -> DeltaInputs:
+    """`x`, with its b and a projected if they are not yet."""
+    if gate_weights is None:
+        return x
+    b, a = (linear.linear(rows, w, rows.dtype) for rows, w in zip(x[4:], gate_weights, strict=True))
+    return x._replace(b=b, a=a)
+
+
 def _take(x: DeltaInputs, tokens: jax.Array) -> DeltaInputs:
     """Zeros for an index past the end."""
     return jax.tree.map(lambda part: part.at[tokens].get(mode="fill", fill_value=0), x)
@@ -146,10 +156,11 @@ def cached_delta_rule(
     offsets: jax.Array,
     sources: jax.Array,
     targets: jax.Array,
+    gate_weights: GateWeights,
     *,
     eps: float,
 ) -> tuple[jax.Array, DeltaCache]:
-    result = jnp.zeros_like(x.z), cache
+    x, result = project(x, gate_weights), (jnp.zeros_like(x.z), cache)
     if is_empty(x, sources):
         return result
     counts, tokens = jnp.diff(offsets), len(x.q)

@@ -46,9 +46,22 @@ def poison(array, where):
     return jnp.asarray(array)
 
 
-def assert_continues(arguments, implementation, tolerance, state_tolerance):
+def run(x, *arguments, width, **options):
+    """With a `width`, b and a come from rows that wide, by a projection that rounds nothing."""
+    if width:
+        heads = x.b.shape[1]
+        rows = jnp.tile(jnp.concatenate([x.b, x.a], 1), width // heads)[:, :width]
+        columns = jnp.arange(2 * heads) + 2 * heads * (
+            jnp.arange(2 * heads) % (width // heads // 2)
+        )
+        options["gate_weights"] = tuple(jnp.split(jnp.eye(width, dtype=rows.dtype)[columns], 2))
+        x = x._replace(b=rows, a=rows)
+    return cached_delta_rule(x, *arguments, **options)
+
+
+def assert_continues(arguments, implementation, tolerance, state_tolerance, width=None):
     _, _, before, offsets, _, targets = arguments
-    y, cache = jax.jit(functools.partial(cached_delta_rule, implementation=implementation))(
+    y, cache = jax.jit(functools.partial(run, width=width, implementation=implementation))(
         *arguments
     )
     want, after = jax.jit(reference.cached_delta_rule)(*arguments)
@@ -85,27 +98,33 @@ def test_a_repeated_token_that_never_decays_stays_exact():
 
 @pytest.mark.parametrize(
     ("tokens", "counts", "taps"),
-    [(330, [1, 1, 1, 1, 2, 3, 2, 5, 0, 130, 64, 65, *17 * [1], 0], 4), (5, [2, 1, 0], 1)],
+    [
+        (330, [1, 1, 1, 1, 2, 3, 2, 5, 0, 130, 64, 65, *17 * [1], 0], 4),
+        pytest.param(5, [2, 1, 0], 1, marks=pytest.mark.slow),
+    ],
 )
 def test_cached_sequences_equal_the_reference(tokens, counts, taps):
     assert_continues(step(tokens, counts, taps=taps), "xla", 2e-5, 2e-5)
 
 
 @cases(
-    "heads,tokens,counts",
-    interpret=[((1, 2), 9, [1, 2, 1, 1, 0, 2])],
-    gpu=[((16, 32), 8, [1, 1, 1, 1, 0, 1, 0, 0]), ((16, 48), 32, [2, 1, 3, 5, 0, 17, 1])],
+    "heads,tokens,counts,width",
+    interpret=[((1, 2), 9, [1, 2, 1, 1, 0, 2], 128)],
+    gpu=[
+        ((16, 32), 8, [1, 1, 1, 1, 0, 1, 0, 0], 2048),
+        ((16, 48), 32, [2, 1, 3, 5, 0, 17, 1], 5120),
+        ((16, 32), 128, 120 * [1], None),
+    ],
 )
-def test_the_step_kernel_equals_the_reference(implementation, heads, tokens, counts):
+def test_the_step_kernel_equals_the_reference(implementation, heads, tokens, counts, width):
     arguments = step(tokens, counts, (*heads, 128, 128), jnp.bfloat16)
-    assert_continues(arguments, implementation, 2**-8, 1e-4)
+    assert_continues(arguments, implementation, 2**-8, 1e-4, width)
 
 
 @cases(
     "heads,tokens,counts",
     interpret=[((1, 1), 150, [1, 5, 123, 0, 6])],
     gpu=[
-        ((16, 32), 128, 120 * [1]),
         ((16, 32), 2048, [1, 1, 5, 700, 0, 4, 57, 129, 64, 1000, 6, 2, 9]),
         ((16, 48), 300, [63, 66, 130, 7, 1, 33]),
     ],
@@ -120,8 +139,23 @@ def test_the_chunk_kernel_equals_the_reference(implementation, heads, tokens, co
 )
 def test_the_kernels_lower_for_hopper_with_no_loop_around_them(tokens, heads, dtype, kernels):
     arguments = step(tokens, [1], (16, heads, 128, 128), dtype)
-    traced = jax.jit(functools.partial(cached_delta_rule, implementation="mosaic")).trace(
-        *arguments
-    )
+    traced = jax.jit(functools.partial(run, width=5120, implementation="mosaic")).trace(*arguments)
     text = traced.lower(lowering_platforms=("cuda",)).as_text()
     assert text.count("custom_call @mosaic_gpu") == kernels and "stablehlo.while" not in text
+
+
+def test_a_donated_cache_is_not_copied():
+    x, weights, cache, *sequences = step(3, [1, 2])
+    cache = DeltaCache(*(jax.ShapeDtypeStruct((9999, *a.shape[1:]), a.dtype) for a in cache))
+    program = jax.jit(cached_delta_rule, donate_argnums=2).lower(x, weights, cache, *sequences)
+    assert program.compile().memory_analysis().temp_size_in_bytes < cache.state.size / 8
+
+
+def test_bad_arguments_are_named():
+    x, weights, cache, *sequences = step(3, [1, 2])
+    with pytest.raises(ValueError, match=r"state must be \[rows=5, 4, 6, 8\]"):
+        cached_delta_rule(x, weights, cache._replace(state=cache.state.mT), *sequences)
+    with pytest.raises(ValueError, match="8 and 6, not both 128"):
+        cached_delta_rule(x, weights, cache, *sequences, implementation="mosaic")
+    with pytest.raises(ValueError, match="3 value heads cannot share 2 key heads"):
+        delta_rule(*draw((1, 3), (2, 3, 8, 6)))
