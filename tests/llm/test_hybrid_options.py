@@ -55,9 +55,9 @@ def test_training_steps_equal_pytorchs(tmp_path):
     assert mojax.load(tmp_path / "out" / "model").config == shared_model(FAMILY).config
 
 
-def test_plan_and_info(capsys):
-    published = fixtures.FOLDER.parent / "configs" / "qwen3.5-35b-a3b"
-    assert main(["plan", str(published), "--gpus", "2"]) == 0
-    assert "69.3 GB" in capsys.readouterr().out
-    assert main(["info", str(FOLDER)]) == 0
-    assert "cached_delta_rule" in capsys.readouterr().out
+def test_a_plan_needs_room_for_each_requests_state(capsys):
+    """Beside 69.3 GB of weights, 128 short requests have room for pages, but not for 64 MB each."""
+    plan = ["plan", str(fixtures.FOLDER.parent / "configs" / "qwen3.5-35b-a3b"), "--context", "64"]
+    assert main([*plan, "--batch", "8"]) == 0
+    assert main([*plan, "--batch", "128"]) != 0
+    assert "69.3 GB of weights" in capsys.readouterr().err

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from mojax.engine.limits import Limits
+from mojax.engine.sizing import cache_groups
 from mojax.engine.step import Programs
 from pallas_kernels import dispatch
 from tests.h100 import H100
@@ -41,8 +42,16 @@ def test_gpt_oss_keeps_its_kernels_when_it_is_sharded(tensor, spread):
     assert_lowers(comparison.abstract_model(two_layers("gpt-oss-120b"), **options), 32)
 
 
-def assert_lowers(model, bucket, cache="auto"):
-    programs = Programs(model, Limits(num_pages=4096, max_model_len=16384, kv_cache_dtype=cache))
+@pytest.mark.lowering
+@pytest.mark.parametrize("bucket", [8, pytest.param(8192, marks=pytest.mark.slow)])
+def test_a_hybrid_lowers_for_an_h100(bucket):
+    model = comparison.abstract_model(comparison.hybrid(), format="fp8_block")
+    assert_lowers(model, bucket, num_states=64, groups=cache_groups(model, False))
+
+
+def assert_lowers(model, bucket, cache="auto", **limits):
+    limits = Limits(num_pages=4096, max_model_len=16384, kv_cache_dtype=cache, **limits)
+    programs = Programs(model, limits)
     mesh = model.layout.mesh or jax.sharding.AbstractMesh((), (), abstract_device=H100)
     with jax.sharding.use_abstract_mesh(mesh), dispatch.record_choices() as choices:
         text = programs.step(bucket).lower(lowering_platforms=("cuda",)).as_text()

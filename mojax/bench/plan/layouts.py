@@ -45,27 +45,36 @@ class StepEstimate:
 
 @dataclass(frozen=True)
 class Estimate:
-    """One layout. Memory is one device's, and pages are one replica's."""
+    """One layout. Memory is one device's, and pages and states are one replica's."""
 
     split: Split
     limits: Limits
     weights: int
     footprint: sizing.Footprint
     needed_pages: int
+    needed_states: int
     off_kernels: dict[str, str]
     steps: dict[Goal, StepEstimate]
 
     @property
     def fits(self) -> bool:
-        return self.footprint.pages >= self.needed_pages
+        room = self.footprint
+        return room.pages >= self.needed_pages and room.states >= self.needed_states
 
     @property
     def cache_tokens(self) -> int:
         return replace(self.limits, num_pages=self.footprint.pages).cache_tokens
 
     @property
+    def cache_bytes(self) -> int:
+        return self.footprint.left + self.footprint.states * self.footprint.units.state_bytes
+
+    @property
     def needed_bytes(self) -> int:
-        return self.needed_pages * self.footprint.units.page_bytes
+        """Of `cache_bytes`, of which the engine gives states no more than half."""
+        page, state, _ = self.footprint.units
+        beside_states = self.needed_pages * page + self.footprint.states * state
+        return max(beside_states, 2 * self.needed_states * state)
 
 
 @dataclass(frozen=True)
@@ -122,7 +131,7 @@ def compare_layouts(
 
     def rank(each: Estimate) -> tuple:
         if not each.fits:
-            return True, each.needed_bytes - each.footprint.left
+            return True, each.needed_bytes - each.cache_bytes
         step = each.steps[goal]
         return False, len(each.off_kernels), -step.tokens_per_s, step.times.device
 
@@ -162,6 +171,8 @@ def _estimate(
         weights=weights,
         footprint=sizing.footprint(options, model, limits, room),
         needed_pages=sizing.pages_to_run(limits, requests, context),
+        # One for each request, and one for it to move on to.
+        needed_states=(requests + 1) * any(group.is_recurrent for group in limits.groups),
         off_kernels=off_kernels(model, limits.page_size),
         steps={
             "decode": step(requests, workload.batch, decoding, limits.decode_steps(requests)),

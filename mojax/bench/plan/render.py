@@ -43,7 +43,7 @@ def record(comparison: Comparison, given: dict[str, Any]) -> dict[str, Any]:
                 "fits": each.fits,
                 "weight_bytes": each.weights,
                 "working_bytes": each.footprint.working,
-                "cache_bytes": each.footprint.left,
+                "cache_bytes": each.cache_bytes,
                 "needed_cache_bytes": each.needed_bytes,
                 "cache_tokens": each.cache_tokens,
                 "off_kernels": each.off_kernels,
@@ -97,15 +97,15 @@ def shortfall(comparison: Comparison) -> str:
     remedies = ["more GPUs"]
     if not comparison.model.quantization:
         remedies.append("--quantization fp8")
-    if cache.left > 0 and not closest.limits.kv_cache_dtype.startswith("fp8"):
+    if closest.cache_bytes > 0 and not closest.limits.kv_cache_dtype.startswith("fp8"):
         remedies.append("--kv-cache-dtype fp8")
-    if cache.left > 0:
+    if closest.cache_bytes > 0:
         remedies.append("a smaller --batch or --context")
     if closest.weights < comparison.allowed_bytes:
         remedies.append("a smaller --max-num-batched-tokens")
     limit = (
         f"a GPU allows {size_text(comparison.allowed_bytes)}"
-        if needed > cache.left
+        if needed > closest.cache_bytes
         else f"a replica's cache can index only {closest.cache_tokens:,} tokens"
     )
     return (
@@ -148,7 +148,7 @@ def _summary(comparison: Comparison) -> Table:
     for each in comparison.estimates:
         cells = [
             size_text(each.weights),
-            size_text(each.footprint.left),
+            size_text(each.cache_bytes),
             f"{each.cache_tokens:,}",
         ]
         for step in each.steps.values():
