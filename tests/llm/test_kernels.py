@@ -84,11 +84,25 @@ def test_an_interpreted_quantized_layer_agrees_with_xla(name, format, cache):
         num_heads=2, num_kv_heads=1, head_dim=64,
         num_experts=2, experts_per_token=1, expert_size=64,
     )  # fmt: skip
+    check_interpreted_decode(config, format, cache)
+
+
+def check_interpreted_decode(config, format, cache):
     model, tokens = comparison.sensitive_model(config, "interpret", format), np.arange(8)
     decode = jax.jit(lambda m: m.decode(tokens[None], tokens, m.init_cache(1, 8, cache))[0].ravel())
     logits = np.asarray(decode(model))
     wanted = np.asarray(decode(comparison.with_implementation(model, "xla")))
     comparison.assert_close(logits, wanted, comparison.bound(format, cache))
+
+
+@pytest.mark.slow
+def test_interpreted_kernels_take_a_gate_and_float32_norms():
+    config = published_config(
+        "qwen3.5-35b-a3b", num_layers=1, delta_layers=(), vocab_size=256, hidden_size=128,
+        num_heads=2, num_kv_heads=1,
+        num_experts=2, experts_per_token=1, expert_size=64, shared_expert_size=64,
+    )  # fmt: skip
+    check_interpreted_decode(config, None, "auto")
 
 
 @pytest.mark.lowering
