@@ -170,14 +170,9 @@ def _chosen(entries, tokens):
 
 
 def assert_mosaic(choices):
-    """Every operation got its kernel, except that dense layers may leave many tokens to cuBLAS.
-
-    A DeltaNet asks for XLA for its two narrow projections.
-    """
-    operations = {choice.operation for choice in choices}
-    assert operations > IN_EVERY_STEP
-    narrow = [("linear", "xla", "requested")] * ("cached_delta_rule" in operations)
-    others = [c for c in choices if c.implementation != "mosaic" and c not in narrow]
+    """Every operation got its kernel, except that dense layers may leave many tokens to cuBLAS."""
+    assert {choice.operation for choice in choices} > IN_EVERY_STEP
+    others = [choice for choice in choices if choice.implementation != "mosaic"]
     assert all(choice.operation == "linear" and "cuBLAS" in choice.reason for choice in others)
 
 
