@@ -5,7 +5,7 @@ from .config import Config, Rope
 from .context import Packed, Paged
 from .decoder import Decoder
 from .layer import Layer
-from .mixers import Attention
+from .mixers import Attention, DeltaNet
 from .moe import MoE
 from .router import Router
 from .routing import Routing
@@ -14,6 +14,7 @@ __all__ = [
     "Attention",
     "Config",
     "Decoder",
+    "DeltaNet",
     "Full",
     "Layer",
     "MoE",

@@ -7,6 +7,7 @@ import jax
 
 import pallas_kernels as kernels
 from mojax.engine.limits import CPU_LADDER, GPU_LADDER, Limits
+from mojax.engine.sizing import cache_groups
 from mojax.engine.step import Programs
 from mojax.models import Config, Decoder
 from pallas_kernels.dispatch import Choice, record_choices, target_device
@@ -31,7 +32,7 @@ def find_choices(model: Decoder, kv_cache_dtype: str = "auto") -> dict[Choice, l
     ladder = CPU_LADDER if target_device().platform == "cpu" else GPU_LADDER
     limits = Limits(
         num_pages=64, max_model_len=1024, max_num_batched_tokens=ladder[-1], ladder=ladder,
-        kv_cache_dtype=kv_cache_dtype,
+        kv_cache_dtype=kv_cache_dtype, num_states=2, groups=cache_groups(model),
     )  # fmt: skip
     programs = Programs(model, limits)
     found: dict[Choice, list[int]] = {}

@@ -19,7 +19,7 @@ MAX_GROUP = {64: 56, 128: 56, 256: 24}
 
 def lacks(head_dim: int, scale: float, page_size: int = KEYS, group: int = 1) -> str | None:
     if head_dim not in MAX_GROUP:
-        return f"head_dim is {head_dim}, not 64 or 128"
+        return f"head_dim is {head_dim}, not 64, 128 or 256"
     if page_size < 8 or page_size & (page_size - 1):
         return f"page_size is {page_size}, not a power of two from 8 up"
     if group > MAX_GROUP[head_dim]:

@@ -9,6 +9,7 @@ from mojax.cli import main
 from mojax.cli.info import describe
 from mojax.models.checkpoint import read_outline
 from pallas_kernels.dispatch import Choice
+from tests import fixtures
 from tests.cli.tiny import write_model
 from tests.h100 import H100
 
@@ -26,10 +27,16 @@ def test_lists_the_device_the_versions_and_every_choice(tmp_path, capsys):
 
 
 @pytest.mark.slow
+def test_a_model_with_recurrent_layers(capsys):
+    assert main(["info", str(fixtures.checkpoint("qwen3_next"))]) == 0
+    assert "cached_delta_rule" in capsys.readouterr().out
+
+
+@pytest.mark.slow
 def test_choices_on_hopper_follow_the_models_shapes(tmp_path):
     with use_abstract_mesh(AbstractMesh((), (), abstract_device=H100)):
         found = find_choices(read_outline(write_model(tmp_path), dtype="bfloat16"))
-    assert 8192 in found[Choice("paged_attention", "xla", "head_dim is 16, not 64 or 128")]
+    assert 8192 in found[Choice("paged_attention", "xla", "head_dim is 16, not 64, 128 or 256")]
 
 
 def test_describes_a_gpu(monkeypatch):
