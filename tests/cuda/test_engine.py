@@ -10,13 +10,13 @@ from mojax.bench.plan.split import Split
 from mojax.engine.compile.xla_options import compiler_options
 from mojax.engine.limits import Limits
 from mojax.engine.runner import working_bytes
-from mojax.engine.sizing import gpu_batched_tokens, gpu_steps
+from mojax.engine.sizing import cache_groups, gpu_batched_tokens, gpu_steps
 from mojax.engine.step import Programs
 from mojax.memory import offloaded_bytes
 from mojax.models.checkpoint.outline import total_bytes
 from mojax.models.mesh import make_mesh
 from tests.cuda import compiler
-from tests.llm.comparison import abstract_model, published_config, two_layers
+from tests.llm.comparison import abstract_model, hybrid, published_config, two_layers
 
 pytestmark = pytest.mark.cuda
 ONE_GRAPH = ["kCommandBuffer"]
@@ -26,6 +26,8 @@ SMALLEST, LARGEST = 0, -1  # of the buckets
 def limits_of(model):
     return Limits(
         num_pages=512,
+        num_states=64 * bool(model.config.delta_layers),
+        groups=cache_groups(model),
         max_model_len=4096,
         max_num_batched_tokens=gpu_batched_tokens(model.layout),
         max_steps=gpu_steps(model),
@@ -53,6 +55,12 @@ def test_a_step_on_one_gpu_is_one_graph(name, format, bucket, capfd):
     model = abstract_model(two_layers(name), format=format, mesh=make_mesh())
     assert fitting_step(model, bucket).launches == ONE_GRAPH
     assert capfd.readouterr().err == ""  # XLA has nothing to warn of
+
+
+@pytest.mark.parametrize("bucket", [SMALLEST, LARGEST])
+def test_a_step_with_recurrent_layers_is_one_graph(bucket, capfd):
+    assert fitting_step(abstract_model(hybrid(), mesh=make_mesh()), bucket).launches == ONE_GRAPH
+    assert capfd.readouterr().err == ""
 
 
 @pytest.mark.parametrize(
