@@ -4,7 +4,6 @@ import contextlib
 import difflib
 import glob
 import os
-import re
 import uuid
 from collections.abc import Callable
 from pathlib import Path
@@ -30,7 +29,7 @@ _NEEDED_FILES = [
     "chat_template.json",
     "additional_chat_templates/*.jinja",
 ]
-SMALL_FILES = [*_NEEDED_FILES, "added_tokens.json"]
+SMALL_FILES = [*_NEEDED_FILES, "added_tokens.json"]  # a cache that mojax 0.1.0 filled lacks it
 
 
 def resolve(
@@ -55,9 +54,7 @@ def resolve(
     if not isinstance(name_or_folder, str) or not _could_be_hub_name(name_or_folder):
         raise FileNotFoundError(f"there is no folder {path}{_suggestion(path)}")
 
-    folder = _download(name_or_folder, revision, _NEEDED_FILES, lambda done, total: None)
-    with contextlib.suppress(FileNotFoundError):  # offline, in a cache that mojax 0.1.0 filled
-        _download(name_or_folder, folder.name, SMALL_FILES, lambda done, total: None)
+    folder = _small_files(name_or_folder, revision)
     reference = _reference(folder, revision)
     if not (reference.is_file() and _holds_weights(folder.parent / reference.read_text())):
         keep_for_offline(name_or_folder, revision, folder)
@@ -112,19 +109,19 @@ def _holds_weights(snapshot: Path) -> bool:
     return any(utils.filter_repo_objects(files, ignore_patterns=SMALL_FILES))
 
 
-def _commit(name: str, revision: str | None) -> str | None:
-    """What a revision means on the Hub, or else in the cache. Neither look-up changes the cache."""
-    if revision and re.fullmatch("[0-9a-f]{40}", revision):
-        return revision
-    hub = huggingface_hub.HfApi()
+def _small_files(name: str, revision: str | None) -> Path:
+    """The revision's snapshot on the Hub, or else in the cache. Neither moves a cached branch."""
     try:
-        return hub.repo_info(name, revision=revision).sha
+        revision = huggingface_hub.HfApi().repo_info(name, revision=revision).sha
     except errors.RevisionNotFoundError:
-        raise
+        pass  # the download says so
     except Exception:  # out of reach; with nothing cached, the download says why
-        with contextlib.suppress(errors.RevisionResolutionError):
-            return hub.resolve_revision(name, revision=revision, local_files_only=True).resolved
-        return revision
+        with contextlib.suppress(errors.LocalEntryNotFoundError):
+            cached = huggingface_hub.snapshot_download(
+                name, revision=revision, allow_patterns=_NEEDED_FILES, local_files_only=True
+            )
+            return Path(cached)
+    return _download(name, revision, SMALL_FILES, lambda done, total: None)
 
 
 def _could_be_hub_name(name: str) -> bool:
@@ -141,7 +138,7 @@ def _download(name: str, revision: str | None, files: list[str], progress: Progr
         bars = _reporting_to(progress) if progress else None
         return Path(
             huggingface_hub.snapshot_download(
-                name, revision=_commit(name, revision), allow_patterns=files, tqdm_class=bars
+                name, revision=revision, allow_patterns=files, tqdm_class=bars
             )
         )
     except errors.GatedRepoError as error:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlsplit
@@ -22,6 +23,7 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         path, files = urlsplit(self.path).path, self.server.files
         commit = self.server.commit
+        self.server.paths.append(path)
         if self.server.failure:
             self.reply(*self.server.failure)
         elif NAME not in path:
@@ -62,7 +64,7 @@ def hub(tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.files = {f.name: f.read_bytes() for f in fixtures.checkpoint("qwen3_moe").iterdir()}
         server.files |= dict.fromkeys(["tokenizer.json", "consolidated.safetensors"], b"{}")
-        server.failure, server.lost, server.commit = None, (), COMMIT
+        server.failure, server.lost, server.commit, server.paths = None, (), COMMIT, []
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         settings = {
             "ENDPOINT": (endpoint := f"http://127.0.0.1:{server.server_port}"),
@@ -112,6 +114,16 @@ def test_a_cached_model_loads_without_the_hub(hub, monkeypatch):
     assert_same_weights(load(NAME), shared_model("qwen3_moe"))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert_same_weights(load(NAME), shared_model("qwen3_moe"))
+
+
+@pytest.mark.parametrize("revision", [None, COMMIT])
+def test_a_cache_without_listings_does_not_wait_for_the_hub(hub, tmp_path, revision):
+    folder = resolve(NAME, revision=revision)
+    [listings] = tmp_path.rglob("trees")  # older releases of huggingface_hub kept none
+    shutil.rmtree(listings)
+    hub.failure, hub.paths = (503,), []
+    assert resolve(NAME, revision=revision) == folder
+    assert len(hub.paths) == 1
 
 
 def offline(function, **options):
