@@ -7,7 +7,8 @@ import numpy as np
 from mojax.params import MAX_LOGPROBS
 
 # Prompt log-probs are computed this many rows at a time, so a long prompt needs no more memory.
-SCORED_ROWS = 64
+# With fewer, a GPU would spend the time on reading the output layer.
+SCORED_ROWS = 256
 
 
 class Scores(NamedTuple):
