@@ -122,10 +122,11 @@ def _experts(record: Record) -> str:
 
 
 def _sizes(ours: Record, theirs: Record) -> list[list[str]]:
-    mine, other = ours["startup_seconds"], theirs["startup_seconds"]
+    """The starts get no ratio: they depend on what each engine has compiled before."""
+    starts = [number(setup["startup_seconds"]) for setup in (ours, theirs)]
     caches = [f"{setup['kv_cache_tokens']:,}" for setup in (ours, theirs)]
     return [
-        ["Start, s", number(mine), number(other), f"{other / mine:.2f}×", "", ""],
+        ["Start, s", *starts, "", "", ""],
         ["Cache, tokens", *caches, "", "", ""],
     ]
 

@@ -64,7 +64,7 @@ def test_the_manual_has_every_row(root):
         "| First token, prompt of 32,000, ms | 1,250 | 1,000 | 0.80× |  |  |",
         "| Rollouts, output tok/s | 7,070 | failed |  |  |  |",
         "| Scoring, tok/s | 30,000 | 50,000 | 0.60× | 109,000 |  |",
-        "| Start, s | 30.0 | 120 | 4.00× |  |  |",
+        "| Start, s | 30.0 | 120 |  |  |  |",
         "| Cache, tokens | 157,024 | 157,024 |  |  |  |",
     ]
 
@@ -82,6 +82,11 @@ def test_the_headline_keeps_every_loss_and_the_caveat(root):
     assert text.startswith("Before\n") and text.endswith("\nAfter\n") and "stale" not in text
     assert "vLLM 0.36.0" in text and "not quite vLLM's best" in text
     assert all(path.read_text("utf-8") == page for path, page in publish.pages(root).items())
+
+
+def test_the_docs_show_the_committed_results():
+    for path, page in publish.pages().items():
+        assert path.read_text(encoding="utf-8") == page
 
 
 def test_prefill_is_labelled_with_its_length():
