@@ -13,6 +13,7 @@ from jax.sharding import Mesh
 
 from mojax import compat, memory
 from mojax.engine import sizing
+from mojax.engine.compile import without_collection
 from mojax.memory import NoRoomError, Room, offloaded_bytes, size_text
 from mojax.models import Decoder, hosts
 from mojax.models.checkpoint.outline import Outliner, expert_matrices, formats_of, share_bytes
@@ -30,6 +31,7 @@ class Budget:
 
     reserve = 0.08  # of the free memory: what advice leaves beyond what `check` asks for
 
+    @without_collection()
     def admit(self, name: str, outline_with: Outliner) -> Decoder:
         """The outline, or a refusal with changes to the arguments that have passed `check`."""
         model = outline_with()

@@ -1,5 +1,6 @@
 """A model as the engine holds it: a structure that is compiled in, and arrays that can change."""
 
+import copy
 from typing import Any
 
 import jax
@@ -98,6 +99,6 @@ def are_deleted(arrays: list) -> bool:
 
 def _split(model: Decoder) -> tuple[Any, Any]:
     """The folder that the weights came from is no part of the structure."""
-    model = nnx.clone(model)
+    model = copy.copy(model)
     model.source = None
     return nnx.split(model)

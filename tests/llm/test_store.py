@@ -33,7 +33,7 @@ def folder(monkeypatch):
 
 
 def path_of(model, limits=LIMITS, options=None, program=("step", 8)):
-    return store.Store(model, limits, jax.devices()[0], options).path(program)
+    return store.Store(model, limits, jax.devices()[0], options).paths([program]).get(program)
 
 
 @pytest.mark.slow

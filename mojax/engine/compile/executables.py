@@ -59,7 +59,7 @@ class Executables:
         self._progress("compile", 0, len(keys))
         pool = ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="mojax-compile")
         kernel_pool = ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="mojax-kernel")
-        paths = {key: self._store.path(key) for key in keys}
+        paths = dict.fromkeys(keys) | self._store.paths(keys)
         unsaved: dict[Key, Future] = {}
         try:
             futures: dict[Key, Future] = {

@@ -12,6 +12,7 @@ import os
 import pickle
 import uuid
 import zlib
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -72,19 +73,19 @@ class Store:
         card = device.device_kind, device.id, getattr(device, "core_count", None)
         self._engine = versions, device.client.platform_version, card, options, limits, structure
 
-    def path(self, program: tuple) -> Path | None:
-        """Where a program belongs under the present settings, if it may be stored."""
+    def paths(self, programs: Sequence[tuple]) -> dict[tuple, Path]:
+        """Where programs belong under the present settings; nothing if they may not be stored."""
         folder = jax.config.jax_compilation_cache_dir
         enabled = jax.config.jax_enable_compilation_cache and folder and "://" not in str(folder)
         # After an edit, there is no telling whether the old code or the new is running.
         if not enabled or self._engine is None or _hash_sources() != _IMPORTED_SOURCES:
-            return None
+            return {}
         if not compat.make_private(folder := Path(folder, "mojax-programs")):
-            return None
+            return {}
         config = sorted(jax.config.values.items())
         settings = config, os.environ.get("XLA_FLAGS"), jax.sharding.get_abstract_mesh()
-        key = repr((FORMAT, _IMPORTED_SOURCES, self._engine, settings, program))
-        return folder / hashlib.sha256(key.encode()).hexdigest()
+        key = repr((FORMAT, _IMPORTED_SOURCES, self._engine, settings))
+        return {x: folder / hashlib.sha256(f"{key}{x}".encode()).hexdigest() for x in programs}
 
     def load(self, path: Path | None) -> Executable | None:
         """The program at `path`, unless it is missing or damaged."""
