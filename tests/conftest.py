@@ -22,6 +22,9 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 def pytest_runtest_setup(item):
     import jax
 
+    from tests.pallas_kernels.hopper import restart_seeds
+
+    restart_seeds()
     on_gpu = item.get_closest_marker("gpu")
     if on_gpu and getattr(jax.devices()[0], "compute_capability", None) != "9.0":
         pytest.skip("needs a Hopper GPU")

@@ -11,6 +11,12 @@ import pytest
 _seeds = itertools.count()
 
 
+def restart_seeds():
+    """Give a test the same numbers whichever tests ran before it."""
+    global _seeds
+    _seeds = itertools.count()
+
+
 def cases(names, *, interpret, gpu):
     """Parametrize `implementation` and `names`."""
 
