@@ -30,7 +30,7 @@ from .formats import SECTIONS
 from .metadata import CONFIG, GENERATION_CONFIG, INDEX, WEIGHTS, adapter_among, read_settings
 from .outline import Parameter, outline, parameters_of, stored_shapes
 from .staging import staged
-from .tensors import DTYPES
+from .tensors import DTYPES, skipped_tensors
 
 logger = logging.getLogger("mojax")
 
@@ -47,7 +47,8 @@ TOKENIZER_FILES = (
     "chat_template.json",
     "additional_chat_templates",
 )
-_WEIGHT_FILES = (WEIGHTS, INDEX, "model-*-of-*.safetensors", "hf_quant_config.json")
+_SHARDS = ("model-*-of-*.safetensors", "model.safetensors-*-of-*.safetensors")  # Qwen3.5's too
+_WEIGHT_FILES = (WEIGHTS, INDEX, *_SHARDS, "hf_quant_config.json")
 # Keys about the source's own files, of which none is copied.
 _NOT_CARRIED = (*SECTIONS, "auto_map", "transformers_weights")
 _SAVED_APART = ("cache_scales",)  # which a new model lacks
@@ -120,10 +121,16 @@ def _check_arguments(model: Decoder, folder: str | os.PathLike[str]) -> tuple[Pa
     _check_structure(model, outline(model.config, dtype=model.dtype), "model")
     source = _find_source(model)
     target = Path(folder).expanduser().resolve()
-    if model.quantization and source and source.resolve() == target:
+    is_in_place = source and source.resolve() == target
+    if is_in_place and model.quantization:
         raise ValueError(
             f"the {model.quantization} weights would replace those in {folder} that they were "
             "loaded from; save to another folder"
+        )
+    if is_in_place and (skipped := skipped_tensors(target)):
+        raise ValueError(
+            f"{folder} would lose the tensors that were not loaded from it, such as "
+            f"{min(skipped)}; save to another folder"
         )
     return target, source
 

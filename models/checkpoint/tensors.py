@@ -4,6 +4,7 @@ The safetensors package is not used: without torch it cannot read FP8, it gives 
 and its errors do not say which tensor a file has lost.
 """
 
+import contextlib
 import json
 import math
 from dataclasses import dataclass
@@ -13,8 +14,8 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from ..families.naming import Rows
-from .metadata import weight_files
+from ..families.naming import Naming, Rows
+from .metadata import read_family, weight_files
 
 DTYPES: dict[str, np.dtype] = {
     "BF16": np.dtype(jnp.bfloat16),
@@ -77,6 +78,15 @@ def find_tensors(folder: Path) -> dict[str, Tensor]:
                 raise ValueError(f"tensor {name} is in both {tensors[name].file} and {file}")
             tensors[name] = tensor
     return tensors
+
+
+def skipped_tensors(folder: Path) -> list[str]:
+    """The weights in a folder's files that its family does not load, such as a vision tower's."""
+    names: list[str] = []
+    for path in folder.glob("*.safetensors"):
+        with contextlib.suppress(OSError, ValueError):  # a damaged folder may be saved over
+            names += filter(read_family(folder).naming.skips, _read_header(path))
+    return [name for name in names if not Naming().skips(name)]  # those are no weights
 
 
 def _other_format(folder: Path) -> str:

@@ -1,15 +1,18 @@
 """What `save` must not destroy, or leave behind, in a folder that exists."""
 
+import json
 import os
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 import mojax
 from mojax.models.checkpoint import saving
 from tests import fixtures
-from tests.models.helpers import assert_same_weights, shared_model
+from tests.models.helpers import assert_same_weights, shared_model, tensors_of, write_config
 
 
 def contents(folder):
@@ -107,6 +110,35 @@ def test_rounded_weights_do_not_replace_their_originals(tmp_path):
     with pytest.raises(ValueError, match="fp8 weights would replace those in"):
         mojax.save(mojax.load(folder, quantization="fp8"), folder)
     assert contents(folder) == contents(fixtures.checkpoint("llama"))
+
+
+def write_as_qwen_does(folder, *shards):
+    """A hybrid, with shards named as those of Qwen3.5."""
+    places = {}
+    for number, tensors in enumerate(shards, 1):
+        name = f"model.safetensors-{number:05}-of-{len(shards):05}.safetensors"
+        save_file(tensors, folder / name)
+        places |= dict.fromkeys(tensors, name)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
+    return write_config(folder, "qwen3_5_text")
+
+
+@pytest.mark.parametrize(
+    ("name", "is_apart"), [("model.visual.pos_embed.weight", True), ("mtp.fc.weight", False)]
+)
+def test_a_source_keeps_the_weights_that_were_not_loaded(tmp_path, name, is_apart):
+    text, other = tensors_of("qwen3_5_text"), {name: np.ones(2)}
+    before = contents(write_as_qwen_does(tmp_path, *[text, other] if is_apart else [text | other]))
+    with pytest.raises(ValueError, match=f"would lose the tensors .* such as {name};"):
+        mojax.save(mojax.load(tmp_path), tmp_path)
+    assert contents(tmp_path) == before
+
+
+def test_qwens_shards_do_not_stay_beside_the_weights_that_replace_them(tmp_path):
+    buffer = {"model.rotary_emb.inv_freq": np.ones(2)}
+    write_as_qwen_does(tmp_path, tensors_of("qwen3_5_text") | buffer)
+    mojax.save(mojax.load(tmp_path), tmp_path)
+    assert contents(tmp_path).keys() == {"config.json", "model.safetensors"}
 
 
 def test_the_hubs_cache_is_not_written(tmp_path):
