@@ -1,5 +1,6 @@
 """Dense Qwen2 and Qwen2.5: Llama with biases on q, k and v, and optionally Qwen3's window."""
 
+import sys
 from typing import Any
 
 from ..config import Config
@@ -12,8 +13,11 @@ def translate(settings: Settings) -> Config:
     settings = settings.with_defaults(
         num_key_value_heads=32, max_position_embeddings=32_768, sliding_window=4096
     )
+    fields = decoder_fields(settings)
+    # Beyond one chunk, Qwen2.5-1M's dual chunk attention gives keys other positions.
+    chunk = settings.section("dual_chunk_attention_config").integer("chunk_size", sys.maxsize)
     return Config(
-        **decoder_fields(settings),
+        **fields | {"max_length": min(fields["max_length"], chunk)},
         **qwen_window_fields(settings),
         mlp_size=settings.integer("intermediate_size"),
         qkv_bias=True,

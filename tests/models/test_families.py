@@ -117,6 +117,11 @@ def test_spellings_of_rope(read, spelling):
     assert config.rope == Rope(kind="linear", theta=500, factor=2)
 
 
+def test_dual_chunk_attention_ends_a_request_at_its_first_chunk(read):
+    chunks = {"chunk_size": 64, "local_size": 8}
+    assert read("qwen2", dual_chunk_attention_config=chunks).max_length == 64
+
+
 def test_yarns_lengths_and_amplitude(read):
     key, yarn = "original_max_position_embeddings", {"rope_type": "yarn", "factor": 4}
     plain = read("qwen3", rope_parameters=yarn)
