@@ -16,8 +16,9 @@ def translate(settings: Settings) -> Config:
     fields = decoder_fields(settings)
     # Beyond one chunk, Qwen2.5-1M's dual chunk attention gives keys other positions.
     chunk = settings.section("dual_chunk_attention_config").integer("chunk_size", sys.maxsize)
+    fields["max_length"] = min(fields["max_length"], chunk)
     return Config(
-        **fields | {"max_length": min(fields["max_length"], chunk)},
+        **fields,
         **qwen_window_fields(settings),
         mlp_size=settings.integer("intermediate_size"),
         qkv_bias=True,
