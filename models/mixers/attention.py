@@ -12,7 +12,7 @@ from pallas_kernels import Implementation, flash_attention, paged_attention
 from pallas_kernels.kv_cache import rotate_and_write_kv
 from pallas_kernels.kv_cache.reference import rotate_qk
 from pallas_kernels.linear import linear
-from pallas_kernels.quantized import Weight
+from pallas_kernels.norm.reference import rms_norm
 
 from ..basic import Linear, normal, ones, zeros
 from ..cache import Full, Window
@@ -26,7 +26,8 @@ from ..sharding import Axes, Roles, Sharded, psum
 class QKV(Sharded):
     """The query, key and value projections. Each weight is [heads * head_dim, hidden_size].
 
-    With `gate`, a fourth one follows, as wide as the queries.
+    With `gate`, a fourth one follows, as wide as the queries. With `shared_kv` there is no `v`,
+    and the keys' projection serves as the values' too.
     """
 
     def __init__(
@@ -37,6 +38,7 @@ class QKV(Sharded):
         *,
         bias: bool,
         gate: bool = False,
+        shared_kv: bool = False,
         dtype: DTypeLike,
         implementation: Implementation,
         rngs: nnx.Rngs,
@@ -44,10 +46,10 @@ class QKV(Sharded):
         self.implementation = implementation
         self.q = normal((q_size, hidden_size), dtype, rngs)
         self.k = normal((kv_size, hidden_size), dtype, rngs)
-        self.v = normal((kv_size, hidden_size), dtype, rngs)
+        self.v = None if shared_kv else normal((kv_size, hidden_size), dtype, rngs)
         self.q_bias = zeros((q_size,), dtype) if bias else None
         self.k_bias = zeros((kv_size,), dtype) if bias else None
-        self.v_bias = zeros((kv_size,), dtype) if bias else None
+        self.v_bias = zeros((kv_size,), dtype) if bias and not shared_kv else None
         self.gate = normal((q_size, hidden_size), dtype, rngs) if gate else None
         self.gate_bias = zeros((q_size,), dtype) if gate and bias else None
 
@@ -58,13 +60,15 @@ class QKV(Sharded):
         return {**{name: (role, "hidden") for name, role in heads.items()}, **biases}
 
     @property
-    def weights(self) -> tuple[Weight, Weight, Weight]:
-        return self.q[...], self.k[...], self.v[...]
+    def weights(self) -> tuple[Any, ...]:
+        return tuple(w[...] for w in (self.q, self.k, self.v, self.gate) if w is not None)
 
     def __call__(self, x: jax.Array) -> list[jax.Array]:
-        gate = () if self.gate is None else (self.gate[...],)
-        ys = linear(x, (*self.weights, *gate), implementation=self.implementation)
-        biases = self.q_bias, self.k_bias, self.v_bias, self.gate_bias
+        ys = list(linear(x, self.weights, implementation=self.implementation))
+        if self.v is None:
+            ys.insert(2, ys[1])
+        v_bias = self.k_bias if self.v is None else self.v_bias
+        biases = self.q_bias, self.k_bias, v_bias, self.gate_bias
         return [y if b is None else y + b[...] for y, b in zip(ys, biases)]
 
 
@@ -73,6 +77,8 @@ class Attention(Sharded):
 
     With `sinks`, each head's softmax has one more logit, which is learned and has no value.
     With `gate`, the sigmoid of one more projection multiplies the heads' results.
+    With `value_norm`, each head's values take an RMS norm that has no weight. With `shared_kv`,
+    they come from the keys' projection, before the keys' own norm and rotation.
     """
 
     def __init__(
@@ -92,6 +98,8 @@ class Attention(Sharded):
         clip_qkv: float | None = None,
         sinks: bool = False,
         gate: bool = False,
+        value_norm: bool = False,
+        shared_kv: bool = False,
         norm_eps: float = 1e-6,
         norm_dtype: DTypeLike | None = None,
         dtype: DTypeLike = jnp.float32,
@@ -106,10 +114,11 @@ class Attention(Sharded):
         self.norm_eps = norm_eps
         self.qk_norm_across_heads = qk_norm_across_heads
         self.clip_qkv = clip_qkv
+        self.value_norm = value_norm
         self.implementation = implementation
         q_size, kv_size = num_heads * head_dim, num_kv_heads * head_dim
         self.qkv = QKV(
-            hidden_size, q_size, kv_size, gate=gate,
+            hidden_size, q_size, kv_size, gate=gate, shared_kv=shared_kv,
             bias=bias or qkv_bias, dtype=dtype, implementation=implementation, rngs=rngs,
         )  # fmt: skip
         self.out = Linear(
@@ -139,6 +148,8 @@ class Attention(Sharded):
     @property
     def only_rotates(self) -> bool:
         """Whether nothing comes between the matmuls and each head's own norm and rotation."""
+        if self.value_norm or self.qkv.v is None:
+            return False
         return self.qkv.q_bias is None and not self.qk_norm_across_heads and self.clip_qkv is None
 
     def __call__(
@@ -220,6 +231,8 @@ class Attention(Sharded):
         if self.clip_qkv is not None:
             q, k, v = (jnp.clip(y, -self.clip_qkv, self.clip_qkv) for y in (q, k, v))
         q, k, v = (y.reshape(len(x), -1, self.head_dim) for y in (q, k, v))
+        if self.value_norm:
+            v = rms_norm(v, jnp.ones(self.head_dim), self.norm_eps)
         return (q, k, v), gate[0] if gate else None
 
     def _norms(self) -> tuple[jax.Array, jax.Array] | None:
