@@ -1,22 +1,29 @@
 """The small modules that attention, experts and the decoder are made of."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
-from pallas_kernels import Implementation
+from pallas_kernels import ClampedSwiglu, Geglu, Implementation
 from pallas_kernels.linear import linear
+from pallas_kernels.moe.activation import Activation, activate
 from pallas_kernels.norm import add_rms_norm
 
 from .quantized import as_matrices
 from .sharding import Roles, Sharded, psum
 
 INIT_STD = 0.02
+# By transformers' names, and as JAX's functions.
+_ACTIVATIONS: dict[Any, Activation] = {
+    **dict.fromkeys((None, "silu", "swish", jax.nn.silu)),
+    **dict.fromkeys(("gelu_pytorch_tanh", "gelu_new", jax.nn.gelu), Geglu(approximate=True)),
+    "gelu": Geglu(),
+}
 
 
 def normal(shape: tuple[int, ...], dtype: DTypeLike, rngs: nnx.Rngs) -> nnx.Param[jax.Array]:
@@ -29,6 +36,17 @@ def zeros(shape: tuple[int, ...], dtype: DTypeLike) -> nnx.Param[jax.Array]:
 
 def ones(shape: tuple[int, ...], dtype: DTypeLike) -> nnx.Param[jax.Array]:
     return nnx.Param(jnp.ones(shape, dtype))
+
+
+def activation_of(given: Any) -> Activation:
+    if type(given) in (ClampedSwiglu, Geglu):
+        return given
+    if isinstance(given, Hashable) and given in _ACTIVATIONS:
+        return _ACTIVATIONS[given]
+    raise ValueError(
+        "activation must be 'silu', 'gelu', 'gelu_pytorch_tanh', jax.nn.silu, jax.nn.gelu or a "
+        f"ClampedSwiglu; got {getattr(given, '__name__', None) or repr(given)}"
+    )
 
 
 class Linear(Sharded):
@@ -72,7 +90,7 @@ class Linear(Sharded):
 
 
 class MLP(nnx.Module):
-    """A dense SwiGLU layer."""
+    """A dense gated layer: SwiGLU, unless it is given another `activation`."""
 
     def __init__(
         self,
@@ -80,10 +98,12 @@ class MLP(nnx.Module):
         width: int,
         *,
         bias: bool,
+        activation: Any = None,
         dtype: DTypeLike,
         implementation: Implementation,
         rngs: nnx.Rngs,
     ) -> None:
+        self.activation = activation_of(activation)
         project = partial(Linear, bias=bias, dtype=dtype, implementation=implementation, rngs=rngs)
         self.gate_up = project(hidden_size, (2, width), split="out")
         self.down = project(width, (hidden_size,), split="in")
@@ -93,7 +113,7 @@ class MLP(nnx.Module):
 
     def activate(self, x: jax.Array) -> jax.Array:
         both = self.gate_up(x).astype(jnp.float32)
-        return (jax.nn.silu(both[:, 0]) * both[:, 1]).astype(x.dtype)
+        return activate(both[:, 0], both[:, 1], self.activation).astype(x.dtype)
 
 
 class RMSNorm(nnx.Module):

@@ -1,6 +1,6 @@
 """A sparse layer: a router and its experts."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
@@ -13,12 +13,11 @@ from jax.extend.core import get_opaque_trace_state
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
-from pallas_kernels import ClampedSwiglu, Geglu, Implementation, fused_moe
-from pallas_kernels.moe.activation import Activation
+from pallas_kernels import Implementation, fused_moe
 from pallas_kernels.quantized import Weight
 
 from . import offload, sharding
-from .basic import MLP, add, normal, zeros
+from .basic import MLP, activation_of, add, normal, zeros
 from .changes import apply_changes, with_changes
 from .context import Context
 from .expert_parallel import send_to_experts
@@ -26,26 +25,21 @@ from .router import Router, settle
 from .routing import Routed, Routing, summarize, without_padding
 from .sharding import Layout, Roles, Sharded
 
-# By transformers' names, and as JAX's functions.
-_ACTIVATIONS: dict[Any, Activation] = {
-    **dict.fromkeys((None, "silu", "swish", jax.nn.silu)),
-    **dict.fromkeys(("gelu_pytorch_tanh", "gelu_new", jax.nn.gelu), Geglu(approximate=True)),
-    "gelu": Geglu(),
-}
-
 
 class SharedExpert(MLP):
-    """An expert for every token, which weighs its own output."""
+    """An expert for every token. If `gated`, it weighs its own output."""
 
-    def __init__(self, hidden_size: int, width: int, **options: Any) -> None:
+    def __init__(self, hidden_size: int, width: int, *, gated: bool = True, **options: Any) -> None:
         super().__init__(hidden_size, width, bias=False, **options)
-        self.gate = normal((1, hidden_size), options["dtype"], options["rngs"])
+        self.gate = normal((1, hidden_size), options["dtype"], options["rngs"]) if gated else None
 
     def __call__(self, x: jax.Array) -> jax.Array:
         """The output, in float32."""
         return self.weigh(x) * super().__call__(x)
 
     def weigh(self, x: jax.Array) -> jax.Array:
+        if self.gate is None:
+            return jnp.ones((len(x), 1), jnp.float32)
         return jax.nn.sigmoid((x.astype(jnp.float32) * self.gate[...]).sum(1, keepdims=True))
 
 
@@ -68,6 +62,7 @@ class MoE(Sharded):
         bias: bool = False,
         activation: Any = None,
         shared_expert_size: int = 0,
+        shared_gate: bool = True,
         padded_size: int | None = None,
         mesh: Mesh | None = None,
         expert_axis: str | tuple[str, ...] | None = None,
@@ -79,7 +74,7 @@ class MoE(Sharded):
         layout = _own_layout(mesh, expert_axis, num_experts)
         self.num_experts = num_experts
         self.implementation = implementation
-        self.activation = _activation(activation)
+        self.activation = activation_of(activation)
         options: dict[str, Any] = {"dtype": dtype, "implementation": implementation, "rngs": rngs}
         self.router = Router(
             hidden_size, num_experts, experts_per_token,
@@ -94,9 +89,8 @@ class MoE(Sharded):
             self.down.set_value(jnp.pad(self.down[...], widths))
         self.gate_up_bias = zeros((num_experts, 2, width), dtype) if bias else None
         self.down_bias = zeros((num_experts, hidden_size), dtype) if bias else None
-        self.shared = (
-            SharedExpert(hidden_size, shared_expert_size, **options) if shared_expert_size else None
-        )
+        shared = partial(SharedExpert, hidden_size, gated=shared_gate, **options)
+        self.shared = shared(shared_expert_size) if shared_expert_size else None
         layout.apply(self)
 
     @property
@@ -169,7 +163,7 @@ class MoE(Sharded):
         if is_own and context.is_live is not None:
             is_live &= context.is_live
         known = (context.num_tokens, context.replay) if is_own else ()
-        y, routed = self._on_device(x, is_live, *known)
+        y, routed = self._on_device(x, is_live, *known, router_input=report.router_input)
         report.routed, report.has_replayed = routed, is_own
         if not return_routing:
             return y
@@ -177,11 +171,19 @@ class MoE(Sharded):
         return y, routing._replace(experts=routing.experts[:, 0])
 
     def _on_device(
-        self, x: jax.Array, is_live: jax.Array, count: Any = None, replay: Any = None
+        self,
+        x: jax.Array,
+        is_live: jax.Array,
+        count: Any = None,
+        replay: Any = None,
+        router_input: jax.Array | None = None,
     ) -> tuple[jax.Array, Routed]:
-        whole = sharding.gather_weights(self, self.layout)
-        x = jnp.where(is_live[:, None], x, 0).astype(self.down.dtype)
-        weights, routed = settle(whole.router, whole.router(x), is_live, replay)
+        def cleaned(rows: jax.Array) -> jax.Array:
+            return jnp.where(is_live[:, None], rows, 0).astype(self.down.dtype)
+
+        whole, x = sharding.gather_weights(self, self.layout), cleaned(x)
+        chosen = whole.router(x if router_input is None else cleaned(router_input))
+        weights, routed = settle(whole.router, chosen, is_live, replay)
         return whole.experts(x, weights, routed.ids, count), routed
 
     def experts(
@@ -247,6 +249,7 @@ class _Report:
     x: jax.Array
     context: Context
     trace: Any
+    router_input: jax.Array | None
     routed: Routed | None = None
     has_replayed: bool = False
 
@@ -259,11 +262,16 @@ class _Report:
 _report: ContextVar[_Report | None] = ContextVar("report", default=None)
 
 
-def call_and_report(module: Any, x: jax.Array, context: Context) -> tuple[jax.Array, Routed | None]:
-    """`module(x)`, whose `MoE`, if it has one, skips padding, replays and tells its routing."""
+def call_and_report(
+    module: Any, x: jax.Array, context: Context, router_input: jax.Array | None = None
+) -> tuple[jax.Array, Routed | None]:
+    """`module(x)`, whose `MoE`, if it has one, skips padding, replays and tells its routing.
+
+    Its router reads `router_input`, if that is given, and not what the experts read.
+    """
     if (moe := moe_in(module)) is None:
         return module(x), None
-    report = _Report(moe, x, context, get_opaque_trace_state())
+    report = _Report(moe, x, context, get_opaque_trace_state(), router_input)
     token = _report.set(report)
     try:
         y = module(x)
@@ -277,21 +285,15 @@ def call_and_report(module: Any, x: jax.Array, context: Context) -> tuple[jax.Ar
         )
     if report.routed is None and moe.down.shape[1] != x.shape[1]:
         raise ValueError(f"{name} must call its narrower MoE outside any transform of its own")
+    if report.routed is None and router_input is not None:
+        raise ValueError(
+            f"this layer's router has an input of its own, so {name} must call its MoE on all "
+            "the tokens, outside any transform of its own"
+        )
     routed = report.routed or settle(moe.router, moe.router(x), None, None)[1]
     if context.is_live is not None:
         routed = routed._replace(ids=jnp.where(context.is_live[:, None], routed.ids, -1))
     return y, routed
-
-
-def _activation(given: Any) -> Activation:
-    if type(given) in (ClampedSwiglu, Geglu):
-        return given
-    if isinstance(given, Hashable) and given in _ACTIVATIONS:
-        return _ACTIVATIONS[given]
-    raise ValueError(
-        "activation must be 'silu', 'gelu', 'gelu_pytorch_tanh', jax.nn.silu, jax.nn.gelu or a "
-        f"ClampedSwiglu; got {getattr(given, '__name__', None) or repr(given)}"
-    )
 
 
 def _own_layout(mesh: Mesh | None, axis: str | tuple[str, ...] | None, experts: int) -> Layout:
