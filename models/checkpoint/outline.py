@@ -15,7 +15,7 @@ from jax.sharding import NamedSharding, make_single_device_sharding
 from pallas_kernels.quantized import quantize
 from pallas_kernels.quantized.weight import FP8_BLOCK, Format
 
-from ..changes import variables
+from ..changes import Frozen, variables
 from ..config import Config
 from ..decoder import Decoder
 from ..families.naming import Shape
@@ -26,7 +26,7 @@ from ..quantized import QuantizedWeight
 from ..sharding import variables_and_specs
 from .formats import Formats
 
-type Parameter = Any  # an `nnx.Param`, or a `QuantizedWeight` in its place
+type Parameter = Any  # an `nnx.Param` or a `Frozen`, or a `QuantizedWeight` in its place
 type Outliner = Callable[..., Decoder]  # the outline of a load, with any changes to its arguments
 
 
@@ -61,7 +61,7 @@ def outline(
 
 
 def parameters_of(model: nnx.Module) -> dict[str, Parameter]:
-    """Each parameter by its path, such as `layers.0.moe.down`."""
+    """Each parameter, trained or `Frozen`, by its path, such as `layers.0.moe.down`."""
     return {path: getattr(*owner) for path, owner in _owners(model).items()}
 
 
@@ -130,8 +130,10 @@ def _owners(model: nnx.Module) -> dict[str, tuple[Any, str]]:
     found = {
         (*path, name): (module, name)
         for path, module in nnx.iter_modules(model)
+        if not isinstance(module, QuantizedWeight)
         for name, value in vars(module).items()
-        if isinstance(value, nnx.Param | QuantizedWeight)
+        # A checkpoint may or may not have the cache's scales, and a new model has none.
+        if isinstance(value, nnx.Param | Frozen | QuantizedWeight) and name != "cache_scales"
     }
     return {".".join(map(str, path)): found[path] for path in sorted(found)}
 
