@@ -5,6 +5,7 @@ from .delta_rule import DeltaCache, DeltaInputs, DeltaWeights, cached_delta_rule
 from .dispatch import Implementation
 from .grouped_matmul import grouped_matmul
 from .kv_cache import write_kv
+from .latent_attention import latent_attention, paged_latent_attention, write_latents
 from .moe import fused_moe
 from .moe.activation import ClampedSwiglu, Geglu
 from .quantized import Quantized, dequantize, pack_mxfp4, quantize
@@ -26,10 +27,13 @@ __all__ = [
     "flash_attention",
     "fused_moe",
     "grouped_matmul",
+    "latent_attention",
     "pack_mxfp4",
     "paged_attention",
+    "paged_latent_attention",
     "quantize",
     "route",
     "softmax",
     "write_kv",
+    "write_latents",
 ]

@@ -2,5 +2,6 @@
 
 from .attention import Attention
 from .delta_rule import DeltaNet
+from .latent_attention import LatentAttention
 
-__all__ = ["Attention", "DeltaNet"]
+__all__ = ["Attention", "DeltaNet", "LatentAttention"]

@@ -1,0 +1,105 @@
+"""Multi-head latent attention (MLA), over packed sequences or over a paged cache."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import DTypeLike
+
+from pallas_kernels import Implementation, latent_attention, paged_latent_attention, write_latents
+from pallas_kernels.linear import linear
+from pallas_kernels.norm.reference import rms_norm
+
+from ..basic import Linear, normal, ones
+from ..cache import Full
+from ..changes import Frozen
+from ..config import Rope
+from ..context import Context, Paged
+from ..rope import rotation
+from ..sharding import Roles, Sharded
+
+
+class LatentAttention(Sharded):
+    """Causal self-attention whose keys and values are made from one short latent a token.
+
+    A head of `q_up` is `plain_dim` rows, then `rotary_dim`; one of `kv_up` is the key's
+    `plain_dim`, then `value_dim`. `kv_down` is `kv_rank` rows, then the rotary key of all heads.
+    With `q_rank=None`, `q_up` reads the input itself.
+    """
+
+    def __init__(
+        self,
+        hidden_size: int,
+        num_heads: int,
+        *,
+        q_rank: int | None,
+        kv_rank: int,
+        plain_dim: int,
+        rotary_dim: int,
+        value_dim: int,
+        rope: Rope | None = None,
+        scale: float | None = None,
+        norm_eps: float = 1e-6,
+        dtype: DTypeLike = jnp.float32,
+        implementation: Implementation = "auto",
+        rngs: nnx.Rngs,
+    ) -> None:
+        self.kv_rank = kv_rank
+        self.plain_dim = plain_dim
+        self.rotary_dim = rotary_dim
+        self.value_dim = value_dim
+        self.rope = rope or Rope()
+        self.scale = scale
+        self.norm_eps = norm_eps
+        self.implementation = implementation
+        q_size, kv_size = (num_heads * (plain_dim + dim) for dim in (rotary_dim, value_dim))
+        self.q_down = normal((q_rank, hidden_size), dtype, rngs) if q_rank else None
+        self.q_norm = ones((q_rank,), dtype) if q_rank else None
+        self.q_up = normal((q_size, q_rank or hidden_size), dtype, rngs)
+        self.kv_down = normal((kv_rank + rotary_dim, hidden_size), dtype, rngs)
+        self.kv_norm = ones((kv_rank,), dtype)
+        self.kv_up = normal((kv_size, kv_rank), dtype, rngs)
+        self.out = Linear(
+            num_heads * value_dim, (hidden_size,),
+            split="in", bias=False, dtype=dtype, implementation=implementation, rngs=rngs,
+        )  # fmt: skip
+        # float32 [2], as `Attention` has. Latents in an FP8 cache are divided by the first.
+        self.cache_scales: Frozen | None = nnx.data(None)
+
+    @property
+    def roles(self) -> Mapping[str, Roles]:
+        down, up = (None, "hidden"), ("tensor", "hidden")
+        return {"q_down": down, "kv_down": down, "q_up": up, "kv_up": up}
+
+    @property
+    def keeps(self) -> Full:
+        """The normed latent, then the rotated key. Each device that has some heads keeps all."""
+        return Full(outer=(), width=self.kv_rank + self.rotary_dim)
+
+    def __call__(self, x: jax.Array, context: Context, cache: Any = None) -> tuple[jax.Array, Any]:
+        """Map flat tokens `x` [T, hidden_size] to the same, and the cache."""
+        how: dict[str, Any] = {"implementation": self.implementation}
+        first = self.q_up if self.q_down is None else self.q_down
+        q, kv = linear(x, (first[...], self.kv_down[...]), **how)
+        if self.q_norm is not None:
+            [q] = linear(rms_norm(q, self.q_norm[...], self.norm_eps), [self.q_up[...]], **how)
+        kv_up = self.kv_up[...].reshape(-1, self.plain_dim + self.value_dim, self.kv_rank)
+        q = q.reshape(len(x), len(kv_up), self.plain_dim + self.rotary_dim)
+        turn = rotation(self.rope, self.rotary_dim, context.positions)
+        if isinstance(context, Paged):
+            how["kv_scales"] = None if self.cache_scales is None else self.cache_scales[...]
+            cache = write_latents(
+                cache, kv, context.slots, turn, self.kv_norm[...], eps=self.norm_eps, **how
+            )
+            y = paged_latent_attention(
+                q, cache, kv_up, turn, context.page_table, context.kv_lengths,
+                context.query_offsets, scale=self.scale, **how,
+            )  # fmt: skip
+        else:
+            y = latent_attention(
+                q, kv, kv_up, turn, self.kv_norm[...], batch_size=context.batch_size,
+                segment_ids=context.segment_ids, scale=self.scale, eps=self.norm_eps, **how,
+            )  # fmt: skip
+        return self.out(y.reshape(len(x), -1)), cache
