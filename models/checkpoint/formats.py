@@ -20,6 +20,7 @@ EXPERTS = ("moe.gate_up", "moe.down")
 _PROJECTIONS = (
     *("qkv.q", "qkv.k", "qkv.v", "qkv.gate", "out.weight", "gate_up.weight", "down.weight"),
     *("attention.q", "attention.k", "attention.v", "attention.z"),  # of a DeltaNet
+    *("attention.q_down", "attention.q_up", "attention.kv_down"),  # of latent attention
 )
 
 
