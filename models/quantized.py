@@ -25,16 +25,13 @@ class QuantizedWeight(Sharded):
         self.rounds_rows = weight.rounds_rows
         self.dtype = jnp.dtype(dtype).name
         self.dimensions = roles
-        self.values = Frozen(weight.values)
-        self.scales = Frozen(weight.scales)
+        self.fields = tuple(weight.leaves)
+        for name, leaf in weight.leaves.items():
+            setattr(self, name, Frozen(leaf))
 
     @property
     def roles(self) -> Mapping[str, Roles]:
-        a_row = (*self.dimensions[:-1], None)
-        return {
-            "values": self.dimensions,
-            "scales": a_row if self.format == "fp8" else self.dimensions,
-        }
+        return self.get_value().leaf_axes(self.dimensions)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -44,12 +41,12 @@ class QuantizedWeight(Sharded):
         return self.get_value() if index is ... else self.get_value()[index]
 
     def get_value(self) -> Quantized:
-        values, scales = self.values.get_value(), self.scales.get_value()
-        return Quantized(values, scales, self.format, self.rounds_rows)
+        leaves = {name: getattr(self, name).get_value() for name in self.fields}
+        return Quantized(format=self.format, rounds_rows=self.rounds_rows, **leaves)
 
     def set_value(self, weight: Quantized) -> None:
-        self.values.set_value(weight.values)
-        self.scales.set_value(weight.scales)
+        for name in self.fields:
+            getattr(self, name).set_value(getattr(weight, name))
 
 
 def quantization_of(module: nnx.Module) -> str | None:
@@ -63,4 +60,5 @@ def as_matrices(weight: Weight) -> list[Weight]:
     *leading, out, _ = weight.shape
     if isinstance(weight, Quantized) and weight.format == "fp8_block" and out % FP8_BLOCK:
         return [weight[index] for index in np.ndindex(*leading)]
-    return [jax.tree.map(lambda x: x.reshape(math.prod(x.shape[:-1]), x.shape[-1]), weight)]
+    axes = len(leading) + 1
+    return [jax.tree.map(lambda x: x.reshape(math.prod(x.shape[:axes]), *x.shape[axes:]), weight)]

@@ -19,7 +19,7 @@ from ..dispatch import (
 )
 from ..quantized import Quantized, Weight
 from ..quantized.activations import is_fp8, is_widened, round_for
-from ..quantized.weight import FP8_BLOCK, format_of
+from ..quantized.weight import FP8_BLOCK, format_of, is_four_bits
 from . import hopper, xla
 from .hopper_tiles import MAX_SPLIT_FP8_TOKENS, beats_cublas
 
@@ -58,7 +58,7 @@ def check_weights(operation: str, x: jax.Array, weights: Sequence[Any]) -> None:
 def lacks(x: jax.Array, weights: Sequence[Weight]) -> str | None:
     """Why the kernel cannot take these arguments, if it cannot."""
     formats = {format_of(w) for w in weights}
-    if len(formats) > 1 or "mxfp4" in formats:
+    if len(formats) > 1 or any(map(is_four_bits, weights)):
         return "the kernel takes weights that are all of 16 bits or all of one FP8 format"
     if len(set(map(is_widened, weights))) > 1:
         return "the kernel takes weights that all round their rows, or of which none does"

@@ -10,7 +10,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from ..mosaic import PER_COLUMN, PER_ROW, Ref, full, load, operand, spread
+from ..mosaic import PER_COLUMN, PER_ROW, Ref, full, iota, load, operand, spread
 from ..quantized import Weight
 from ..quantized.activations import is_widened
 from ..quantized.hopper_fp8 import Rounded, left_operand, pieces_of, products, round_tile
@@ -102,7 +102,11 @@ def multiply(
         count = t.depth // FP8_BLOCK
 
         def read(i: int, scales: Ref, row: jax.Array) -> jax.Array:
-            return scales[lax.div(row, FP8_BLOCK), (first_step + step) * count + i]
+            block, column = lax.div(row, FP8_BLOCK), (first_step + step) * count + i
+            if t.rows <= FP8_BLOCK:
+                return scales[block, column]
+            upper, lower = (full(total.shape, 1) * scales[block + j, column] for j in range(2))
+            return jnp.where(iota(total.shape, 0) < FP8_BLOCK, upper, lower)
 
         scales = [own_scales(functools.partial(read, i)) for i in range(count)]
         weights, rows = acquire(step)

@@ -8,6 +8,7 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from ..quantized import Quantized, Weight, dequantize
+from ..quantized.weight import split_row_scales
 
 
 def einsum(spec: str, a: jax.Array, b: jax.Array, out_dtype: DTypeLike = jnp.float32) -> jax.Array:
@@ -17,13 +18,20 @@ def einsum(spec: str, a: jax.Array, b: jax.Array, out_dtype: DTypeLike = jnp.flo
 
 
 def factors(w: Weight, dtype: DTypeLike) -> tuple[jax.Array, jax.Array | None]:
-    """`w` as an exact matrix [N, K], in `dtype` if that holds it, and a scale of the outputs."""
+    """`w` as a matrix [N, K], in `dtype` if that holds it, and a scale of the outputs.
+
+    Only int4 is rounded, as the kernels round it.
+    """
     if not isinstance(w, Quantized):
         return w, None
     if w.format == "fp8":
         return w.values.reshape(-1, w.shape[-1]).astype(dtype), w.scales.reshape(-1)
-    exact = w.format == "mxfp4" and dtype == jnp.bfloat16
-    return dequantize(w, dtype if exact else jnp.float32).reshape(-1, w.shape[-1]), None
+    if w.format == "fp8_block" or (w.format == "mxfp4" and dtype == jnp.float16):
+        return dequantize(w).reshape(-1, w.shape[-1]), None
+    numbers, scales = split_row_scales(w)
+    return numbers.astype(dtype).reshape(
+        -1, w.shape[-1]
+    ), None if scales is None else scales.ravel()
 
 
 def linear(x: jax.Array, w: Weight, out_dtype: DTypeLike) -> jax.Array:

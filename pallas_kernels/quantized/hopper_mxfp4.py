@@ -15,7 +15,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from ..compat import arith, ir
 from ..mosaic import PER_ROW, Ref, load
-from .mxfp4 import BLOCK, MAX_EXPONENT, decode_pairs, to_pairs
+from .four_bits import BLOCK
+from .mxfp4 import MAX_EXPONENT, decode_pairs, to_pairs
 
 # The pairs are 2**126 times too small. Their scales make up for as much of that as bfloat16 allows,
 # and the caller multiplies its sums by the rest.

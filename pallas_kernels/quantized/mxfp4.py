@@ -1,19 +1,16 @@
-"""MXFP4 in the order that the kernel unpacks.
+"""MXFP4: each weight is a sign and a 3-bit magnitude, and a block has one power-of-two scale.
 
-A block is 32 weights of a row, each a sign and a 3-bit magnitude, with one power-of-two scale. It
-is stored as 4 words, one for each of the threads that share a row of the tensor cores' operand.
-Word `q` holds 4 pairs: pair `j` is columns `8j + 2q` (in the low half) and `8j + 2q + 1`. The bits
-lie so that a shift and a mask put a pair where two bfloat16 have their signs and their bits 8 to 6.
+The bits of a word lie so that a shift and a mask put a pair where two bfloat16 have their signs and
+their bits 8 to 6.
 """
-
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-BLOCK = 32
+from .four_bits import BLOCK, in_groups, to_bytes
+
 MAGNITUDES = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6], np.float32)
 # The kernel multiplies by scale * 2**94 in bfloat16, which must be finite.
 MAX_EXPONENT = 160
@@ -22,15 +19,9 @@ MAX_EXPONENT = 160
 _SHIFTS = (0, 0), (3, 3), (2, 6), (1, -3)
 
 
-def to_words(blocks: Any) -> Any:
-    """From a checkpoint's 16 bytes a block, low nibble first, to 4 words. NumPy or JAX."""
-    xp, byte = blocks.__array_namespace__(), np.arange(256, dtype=np.uint32)
-    codes = (byte & 15) | (byte >> 4 << 16)
-    words = 0
-    for pair, (sign, magnitude) in enumerate(_SHIFTS):
-        table = ((codes & 0x80008) << (12 - sign)) | ((codes & 0x70007) << (6 - magnitude))
-        words |= xp.asarray(table)[blocks[..., 4 * pair : 4 * pair + 4]]
-    return words
+def place(pair: np.ndarray, j: int) -> np.ndarray:
+    sign, magnitude = _SHIFTS[j]
+    return ((pair & 0x80008) << (12 - sign)) | ((pair & 0x70007) << (6 - magnitude))
 
 
 def to_pairs(words: jax.Array) -> list[jax.Array]:
@@ -55,17 +46,20 @@ def decode_pairs(pairs: jax.Array) -> jax.Array:
     return lax.bitcast_convert_type((size | (bits & 0x8000)) << 16, jnp.float32)
 
 
-def decode(words: jax.Array, exponents: jax.Array) -> jax.Array:
-    """From `words` [..., 4] and their blocks' biased `exponents` [...] to float32 [..., 32]."""
-    scales = lax.bitcast_convert_type(exponents.astype(jnp.uint32) << 23, jnp.float32)
-    return decode_pairs(jnp.concatenate(to_pairs(words), axis=-1)) * scales[..., None]
+def decode_scales(exponents: jax.Array) -> jax.Array:
+    return lax.bitcast_convert_type(exponents.astype(jnp.uint32) << 23, jnp.float32)
+
+
+def nearest(x: jax.Array) -> jax.Array:
+    """The code of the number that is nearest to each of `x`."""
+    middles = (MAGNITUDES[1:] + MAGNITUDES[:-1]) / 2
+    return sum(jnp.abs(x) > middle for middle in middles) + 8 * (x < 0)
 
 
 def encode(w: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Round float32 `w` [..., in] to a checkpoint's blocks [..., in / 32, 16] and exponents."""
-    w = w.reshape(*w.shape[:-1], w.shape[-1] // BLOCK, BLOCK)
+    w = in_groups(w, BLOCK)
     largest = lax.bitcast_convert_type(jnp.abs(w).max(axis=-1), jnp.int32)
-    exponents = jnp.clip((largest >> 23) - 2, 1, MAX_EXPONENT)
-    size = jnp.abs(w) / lax.bitcast_convert_type(exponents << 23, jnp.float32)[..., None]
-    codes = sum(size > middle for middle in (MAGNITUDES[1:] + MAGNITUDES[:-1]) / 2) + 8 * (w < 0)
-    return (codes[..., ::2] + 16 * codes[..., 1::2]).astype(jnp.uint8), exponents.astype(jnp.uint8)
+    exponents = jnp.clip((largest >> 23) - 2, 1, MAX_EXPONENT).astype(jnp.uint8)
+    codes = nearest(w / decode_scales(exponents)[..., None])
+    return in_groups(to_bytes(codes), BLOCK // 2), exponents

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import jax
 import jax.numpy as jnp
@@ -11,10 +11,12 @@ import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
-from . import mxfp4
+from . import int4, mxfp4, nvfp4
+from .four_bits import BLOCK, by_tile, in_groups, per_block, to_words
 
-type Format = Literal["fp8", "fp8_block", "mxfp4"]
+type Format = Literal["fp8", "fp8_block", "mxfp4", "nvfp4", "int4"]
 
+FOUR_BITS = "mxfp4", "nvfp4", "int4"
 FP8 = jnp.float8_e4m3fn
 FP8_MAX = 448.0
 FP8_BLOCK = 128
@@ -29,23 +31,43 @@ class Quantized:
 
     "fp8": float8_e4m3fn values, and float32 scales [..., out, 1].
     "fp8_block": the same values, and a scale for each 128 x 128 of them. Edge blocks may be less.
-    "mxfp4": what `pack_mxfp4` returns.
+    "mxfp4", "nvfp4" and "int4": what `pack_mxfp4`, `pack_nvfp4` and `pack_int4` return.
 
     FP8 weights multiply rows that are rounded to FP8, unless `rounds_rows` is false: a checkpoint
-    that quantizes only its weights keeps 16-bit activations. MXFP4 never rounds them.
+    that quantizes only its weights keeps 16-bit activations. Four bits never round them.
     """
 
     values: Any
     scales: Any
     format: Format = dataclasses.field(default="fp8", metadata={"static": True})
     rounds_rows: bool = dataclasses.field(default=True, metadata={"static": True})
+    zeros: Any = None  # of int4 that is not symmetric, in the shape of its scales
+    global_scales: Any = None  # of NVFP4: float32 [..., tiles of rows, 1]
 
     @property
     def shape(self) -> tuple[int, ...]:
-        if self.format != "mxfp4":
+        if self.format not in FOUR_BITS:
             return tuple(self.values.shape)
-        *leading, tiles, blocks, rows = self.scales.shape
-        return *leading, tiles * rows, blocks * mxfp4.BLOCK
+        *leading, tiles, blocks, words = self.values.shape
+        return *leading, tiles * words // 4, blocks * BLOCK
+
+    @property
+    def group_size(self) -> int:
+        """How many 4-bit weights of a row share a scale."""
+        if self.format == "int4" and self.scales.shape[-2]:
+            return int(self.shape[-1] // self.scales.shape[-2])
+        return nvfp4.GROUP if self.format == "nvfp4" else BLOCK
+
+    @property
+    def leaves(self) -> dict[str, Any]:
+        """The arrays by their names."""
+        names = "values", "scales", "zeros", "global_scales"
+        return {name: leaf for name in names if (leaf := getattr(self, name)) is not None}
+
+    def leaf_axes(self, axes: tuple[Any, ...]) -> dict[str, tuple[Any, ...]]:
+        """What the leading axes of each leaf stand for, if the weight's stand for `axes`."""
+        whole_rows = "scales" if self.format == "fp8" else "global_scales"
+        return {name: (*axes[:-1], None) if name == whole_rows else axes for name in self.leaves}
 
     @property
     def ndim(self) -> int:
@@ -56,14 +78,15 @@ class Quantized:
 
     def __getitem__(self, index: Any) -> "Quantized":
         """Index the axes before `out`, such as the experts."""
-        return dataclasses.replace(self, values=self.values[index], scales=self.scales[index])
+        return dataclasses.replace(self, **{name: x[index] for name, x in self.leaves.items()})
 
     def partition(self, spec: jax.P, mesh_shape: Mapping[str, int]) -> "Quantized":
         """The leaves' `PartitionSpec`s, for a weight that is split by `spec`."""
         axes = (*spec, *[None] * (self.ndim - len(spec)))
-        units = {"fp8": (1, 1), "fp8_block": (FP8_BLOCK, FP8_BLOCK)}.get(
-            self.format, (self.scales.shape[-1], mxfp4.BLOCK)
-        )
+        if self.format in FOUR_BITS:
+            units = self.scales.shape[-1], max(BLOCK, self.group_size)
+        else:
+            units = (1, 1) if self.format == "fp8" else (FP8_BLOCK, FP8_BLOCK)
         for size, names, unit in zip(self.shape[-2:], axes[-2:], units, strict=True):
             names = (names,) if isinstance(names, str) else names or ()
             shards = math.prod(mesh_shape[name] for name in names)
@@ -72,29 +95,43 @@ class Quantized:
                     f"an {self.format} weight of shape {list(self.shape)} cannot be split {shards} "
                     f"ways along its axis of {size}: each shard must be a multiple of {unit}"
                 )
-        scale_axes = (*axes[:-1], None) if self.format == "fp8" else axes
-        return dataclasses.replace(self, values=jax.P(*axes), scales=jax.P(*scale_axes))
+        specs: dict[str, Any] = {name: jax.P(*own) for name, own in self.leaf_axes(axes).items()}
+        return dataclasses.replace(self, **specs)
 
     def check(self, name: str) -> None:
         """Refuse leaves that do not belong together."""
-        *leading, out, depth = self.shape
-        match self.format:
-            case "fp8":
-                shapes = self.shape, (*leading, out, 1)
-            case "fp8_block":
-                shapes = self.shape, (*leading, -(-out // FP8_BLOCK), -(-depth // FP8_BLOCK))
-            case "mxfp4":
-                shapes = (*self.scales.shape[:-1], 4 * self.scales.shape[-1]), self.scales.shape
-            case _:
-                raise ValueError(f"{name}: {_unknown(self.format)}")
-        dtypes = (jnp.uint32, jnp.uint8) if self.format == "mxfp4" else (FP8, jnp.float32)
-        for field, shape, dtype in zip(("values", "scales"), shapes, dtypes, strict=True):
+        if self.format not in get_args(Format.__value__):
+            raise ValueError(f"{name}: {_unknown(self.format)}")
+        types = self._leaf_types()
+        for field in types | self.leaves:
             leaf = getattr(self, field)
-            if (leaf.shape, leaf.dtype) != (shape, dtype):
+            got = None if leaf is None else _described(leaf.dtype, leaf.shape)
+            wanted = _described(*types[field]) if field in types else None
+            if got != wanted:
                 raise ValueError(
-                    f"{name}: the {field} of this {self.format} weight must be "
-                    f"{np.dtype(dtype)}{list(shape)}; got {leaf.dtype}{list(leaf.shape)}"
+                    f"{name}: the {field} of this {self.format} weight must be {wanted}; got {got}"
                 )
+
+    def _leaf_types(self) -> dict[str, tuple[DTypeLike, tuple[int, ...]]]:
+        *leading, out, depth = self.shape
+        if self.format not in FOUR_BITS:
+            blocks = -(-out // FP8_BLOCK), -(-depth // FP8_BLOCK)
+            each = (out, 1) if self.format == "fp8" else blocks
+            return {"values": (FP8, self.shape), "scales": (jnp.float32, (*leading, *each))}
+        *tiles, _, words = self.values.shape
+        size = self.group_size
+        if self.format == "int4":
+            size = math.gcd(size, depth, int4.GROUPS[-1]) if size % BLOCK == 0 else BLOCK
+        groups = *tiles, depth // size, words // 4
+        types: Any = {"values": (jnp.uint32, self.values.shape), "scales": (jnp.uint8, groups)}
+        if self.format == "nvfp4":
+            types["global_scales"] = jnp.float32, (*tiles, 1)
+        if self.format == "int4":
+            is_half = self.scales.dtype == jnp.float16
+            types["scales"] = jnp.float16 if is_half else jnp.bfloat16, groups
+            if self.zeros is not None:
+                types["zeros"] = jnp.uint8, groups
+        return dict(types)
 
 
 type Weight = jax.Array | Quantized
@@ -104,18 +141,38 @@ def format_of(w: Weight) -> Format | None:
     return w.format if isinstance(w, Quantized) else None
 
 
+def is_four_bits(w: Weight) -> bool:
+    return format_of(w) in FOUR_BITS
+
+
 def _unknown(format: str) -> str:
-    return f"format must be one of fp8, fp8_block, mxfp4; got {format!r}"
+    return f"format must be one of {', '.join(get_args(Format.__value__))}; got {format!r}"
 
 
-@jax.jit(static_argnames="format")
-def quantize(w: jax.Array, format: Format = "fp8") -> Quantized:
-    """Round `w` [..., out, in] to a format, with scales that hold its largest entries.
+def _described(dtype: DTypeLike, shape: tuple[int, ...]) -> str:
+    return f"{np.dtype(dtype)}{list(shape)}"
 
-    In "fp8", each row takes the one of 16 such scales that leaves it the least squared error.
+
+@jax.jit(static_argnames=("format", "group_size", "symmetric", "scale_dtype"))
+def quantize(
+    w: jax.Array,
+    format: Format = "fp8",
+    *,
+    group_size: int = 32,
+    symmetric: bool = True,
+    scale_dtype: DTypeLike = jnp.bfloat16,
+) -> Quantized:
+    """Round `w` [..., out, in] to a format, with scales that about hold its largest entries.
+
+    Each row of "fp8", and each group of "int4", takes the one of several such scales that leaves it
+    the least squared error. The options are those of "int4".
     """
     w = w.astype(jnp.float32)
     *leading, out, depth = w.shape
+    if format == "int4" and (group_size < 1 or group_size % BLOCK):
+        raise ValueError(f"int4 needs a group_size that is a multiple of 32; got {group_size}")
+    if format in FOUR_BITS and depth % (unit := group_size if format == "int4" else BLOCK):
+        raise ValueError(f"{format} needs rows of a multiple of {unit} entries; got {depth}")
     match format:
         case "fp8":
             largest = jnp.abs(w).max(axis=-1, keepdims=True, initial=0)
@@ -125,9 +182,11 @@ def quantize(w: jax.Array, format: Format = "fp8") -> Quantized:
             blocks = jnp.pad(w, edges).reshape(*leading, rows, FP8_BLOCK, columns, FP8_BLOCK)
             largest = jnp.abs(blocks).max(axis=(-3, -1))
         case "mxfp4":
-            if depth % mxfp4.BLOCK:
-                raise ValueError(f"mxfp4 needs rows of a multiple of 32 entries; got {depth}")
             return pack_mxfp4(*mxfp4.encode(w))
+        case "nvfp4":
+            return pack_nvfp4(*nvfp4.encode(w))
+        case "int4":
+            return pack_int4(*int4.encode(w, group_size, symmetric, scale_dtype))
         case _:
             raise ValueError(_unknown(format))
     scales = jnp.maximum(largest, 2.0**-100) / FP8_MAX
@@ -175,24 +234,89 @@ def pack_mxfp4(blocks: Any, scales: Any) -> Quantized:
         )
     if isinstance(scales, np.ndarray) and scales.max(initial=0) > mxfp4.MAX_EXPONENT:
         raise ValueError(f"an mxfp4 scale is 2**{int(scales.max()) - 127}; the limit is 2**33")
-    *leading, out, count = scales.shape
-    rows = math.gcd(out, 64)
+    return Quantized(by_tile(to_words(blocks, mxfp4.place), 4), by_tile(scales), "mxfp4")
 
-    def by_tile(x: Any, each: int) -> Any:
-        x = x.reshape(*leading, out // rows, rows, count, each).swapaxes(-2, -3)
-        return x.reshape(*x.shape[:-2], rows * each)
 
-    return Quantized(by_tile(mxfp4.to_words(blocks), 4), by_tile(scales, 1), "mxfp4")
+def pack_nvfp4(codes: Any, scales: Any, global_scales: Any) -> Quantized:
+    """Reorder a checkpoint's NVFP4 for the kernel. NumPy arrays stay on the host.
+
+    `codes` is uint8 [..., out, in / 2], low nibble first, and `scales` float8_e4m3fn [..., out,
+    in / 16]. Each matrix is multiplied by its entry in `global_scales` [...], or all by one number.
+    """
+    _check_codes("nvfp4", codes)
+    shape = *codes.shape[:-1], 2 * codes.shape[-1] // nvfp4.GROUP
+    if (scales.dtype, scales.shape) != (FP8, shape):
+        got = _described(scales.dtype, scales.shape)
+        raise ValueError(f"these nvfp4 codes need scales of {_described(FP8, shape)}; got {got}")
+    xp = codes.__array_namespace__()
+    codes, scales = nvfp4.recode(codes, scales)
+    values = by_tile(to_words(in_groups(codes, BLOCK // 2), mxfp4.place), 4)
+    each = xp.broadcast_to(xp.asarray(global_scales, dtype=np.float32), codes.shape[:-2])
+    tiles = each[..., None, None].repeat(values.shape[-3], axis=-2)
+    return Quantized(values, by_tile(scales), "nvfp4", global_scales=tiles)
+
+
+def pack_int4(codes: Any, scales: Any, zeros: Any = None) -> Quantized:
+    """Reorder weights of `(code - zero) * scale` for the kernel. NumPy arrays stay on the host.
+
+    `codes` is uint8 [..., out, in / 2], low nibble first. `scales` [..., out, groups] are float16
+    or bfloat16, and stay so. `zeros` is uint8 in their shape, from 0 to 16; without it, all are 8.
+    A group is a multiple of 32 weights. It is stored as groups of 128, 64 or 32.
+    """
+    _check_codes("int4", codes)
+    depth, groups = 2 * codes.shape[-1], max(scales.shape[-1], 1)
+    fits = scales.shape[:-1] == codes.shape[:-1] and depth % (groups * BLOCK) == 0
+    if not fits or scales.dtype not in (jnp.float16, jnp.bfloat16):
+        raise ValueError(
+            f"int4 codes of shape {list(codes.shape)} need a float16 or bfloat16 scale for each "
+            f"group of a multiple of 32 weights; got {_described(scales.dtype, scales.shape)}"
+        )
+    if zeros is not None and (zeros.dtype, zeros.shape) != (np.uint8, scales.shape):
+        wanted, got = _described(np.uint8, scales.shape), _described(zeros.dtype, zeros.shape)
+        raise ValueError(f"these int4 scales need zeros of {wanted}; got {got}")
+    repeats = depth // groups // math.gcd(depth // groups, int4.GROUPS[-1])
+    scales, zeros = jax.tree.map(lambda x: by_tile(x.repeat(repeats, axis=-1)), (scales, zeros))
+    values = by_tile(to_words(in_groups(codes, BLOCK // 2), int4.place), 4)
+    return Quantized(values, scales, "int4", zeros=zeros)
+
+
+def _check_codes(format: Format, codes: Any) -> None:
+    if codes.dtype != np.uint8 or codes.ndim < 2 or 2 * codes.shape[-1] % BLOCK:
+        raise ValueError(
+            f"{format} needs uint8 codes [..., out, in / 2], with rows of a multiple of 32 "
+            f"weights; got {_described(codes.dtype, codes.shape)}"
+        )
 
 
 def dequantize(w: Weight, dtype: DTypeLike = jnp.float32) -> jax.Array:
     """The numbers that `w` stands for."""
     if not isinstance(w, Quantized):
         return w.astype(dtype)
-    if w.format == "mxfp4":
-        numbers = mxfp4.decode(w.values.reshape(*w.scales.shape, 4), w.scales)
-        return numbers.swapaxes(-2, -3).reshape(w.shape).astype(dtype)
-    return (w.values.astype(jnp.float32) * _per_entry(w.scales, w.format, w.shape)).astype(dtype)
+    if w.format == "fp8_block":
+        return (w.values.astype(jnp.float32) * _per_entry(w.scales, w.format, w.shape)).astype(
+            dtype
+        )
+    numbers, scales = split_row_scales(w)
+    return (numbers if scales is None else numbers * scales).astype(dtype)
+
+
+def split_row_scales(w: Quantized) -> tuple[jax.Array, jax.Array | None]:
+    """`w`, which is not in blocks of FP8, as float32 numbers and any scales [..., out, 1]."""
+    if w.format == "fp8":
+        return w.values.astype(jnp.float32), w.scales
+    words, blocks = in_groups(w.values, 4), w.values.shape[-2]
+    coding: Any = int4 if w.format == "int4" else mxfp4
+    numbers = coding.decode_pairs(jnp.concatenate(coding.to_pairs(words), axis=-1))
+    if w.format == "int4":
+        numbers -= int4.MIDDLE if w.zeros is None else per_block(w.zeros, blocks)
+        scales = w.scales.astype(jnp.float32)
+    else:
+        scales = (nvfp4 if w.format == "nvfp4" else mxfp4).decode_scales(w.scales)
+    numbers = in_groups(numbers, min(w.group_size, BLOCK)) * per_block(scales, blocks)[..., None]
+    numbers = numbers.swapaxes(-3, -4).reshape(w.shape)
+    if w.global_scales is None:
+        return numbers, None
+    return numbers, w.global_scales.repeat(w.scales.shape[-1], axis=-2)
 
 
 def widen_fp8(x: jax.Array, dtype: DTypeLike) -> jax.Array:

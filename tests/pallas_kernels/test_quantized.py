@@ -13,11 +13,12 @@ from pallas_kernels import ClampedSwiglu, Quantized, dequantize, fused_moe, pack
 from pallas_kernels.linear import linear
 from pallas_kernels.moe import reference
 from pallas_kernels.quantized.activations import round_for
+from pallas_kernels.quantized.weight import FOUR_BITS
 
 from .hopper import assert_rows_close, normal
 
 FP8 = jnp.float8_e4m3fn
-FORMATS = "fp8", "fp8_block", "mxfp4"
+FORMATS = "fp8", "fp8_block", "mxfp4", "nvfp4", "int4"
 floats = partial(normal, dtype=jnp.float32)
 decode = jax.jit(dequantize)
 
@@ -53,7 +54,7 @@ def test_mxfp4_means_what_the_checkpoint_does(rows):
     assert_array_equal(decode(w), numbers)
 
 
-@pytest.mark.parametrize(("format", "error"), list(zip(FORMATS, (0.04, 0.04, 0.2))))
+@pytest.mark.parametrize(("format", "error"), list(zip(FORMATS, (0.04, 0.04, 0.2, 0.2, 0.2))))
 def test_quantize_keeps_zeros_and_outliers(format, error):
     w = np.array(floats(192, 160))
     w[:128], w[130, 5] = 0, 500
@@ -99,7 +100,7 @@ def test_linear_with_partial_blocks(format):
 def layer(format, tokens, experts=3, hidden=64, width=192):
     ids = np.random.default_rng(0).integers(-1, experts, (tokens, 2))
     shapes = (experts, 2, width, hidden), (experts, hidden, width)
-    if format == "mxfp4":
+    if format in FOUR_BITS:
         gate_up, down = (quantize(floats(*shape, std=0.3), format) for shape in shapes)
     else:
         gate_up, down = (fp8_weight(*shape, format=format, std=0.1)[0] for shape in shapes)
@@ -119,7 +120,7 @@ def test_experts_and_their_gradient(format):
     got = run(fused_moe, x, gate_up, down, weights, ids)
     want = run(reference.fused_moe, x, decode(gate_up), decode(down), weights, ids)
     # The gate, up and down projections each see FP8 rows, which are off by about 2**-5.
-    tolerance = 1e-5 if format == "mxfp4" else 2**-3
+    tolerance = 1e-5 if format in FOUR_BITS else 2**-3
     assert_rows_close(got[0], want[0], tolerance)
     assert_rows_close(got[1].ravel(), want[1].ravel(), tolerance)
     alone = fused_moe(x[:1], gate_up, down, weights[:1], ids[:1], **options)
@@ -157,7 +158,7 @@ def test_gate_and_up_keep_their_own_scales():
     assert_rows_close(fused_moe(x, gate_up, down, weights, ids), want, 1e-4)
 
 
-@pytest.mark.parametrize(("format", "width"), [("fp8", 384), ("fp8_block", 256), ("mxfp4", 384)])
+@pytest.mark.parametrize(("format", "width"), list(zip(FORMATS, (384, 256, 384, 128, 128))))
 def test_shards_of_the_width_add_up(format, width):
     arrays = _, gate_up, down, _, _ = layer(format, 2, width=width)
     mesh = jax.sharding.Mesh(jax.devices()[:2], ("tensor",))
@@ -182,7 +183,7 @@ def test_bad_weights_are_named():
     with pytest.raises(ValueError, match=r"scales .* must be float32\[5, 1\]; got float32\[4, 1\]"):
         linear(floats(1, 128), [Quantized(w.values, w.scales[:4], "fp8_block")])
     with pytest.raises(ValueError, match="format must be one of"):
-        quantize(floats(1, 128), "int4")
+        quantize(floats(1, 128), "int3")
     with pytest.raises(ValueError, match=r"scale is 2\*\*128"):
         pack_mxfp4(np.zeros((1, 1, 16), np.uint8), np.full((1, 1), 255, np.uint8))
 
