@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from pallas_kernels.kv_cache import project_and_write_kv
-from pallas_kernels.moe import moe_add_rms_norm
+from pallas_kernels.moe import Shared, moe_add_rms_norm
 from pallas_kernels.norm import add_rms_norm
 from pallas_kernels.route import norm_and_route
 
@@ -139,10 +139,11 @@ def _experts(
     """The experts' weighted sum, the addition and the next norm."""
     count, shared, tensor = context.num_tokens, moe.shared, moe.layout.tensor
     if norm is not None and _is_whole(moe):
-        stream = stream if shared is None else add(stream, shared(x), scale)
+        along = _riding_along(moe) if isinstance(context, Paged) else None
+        stream = stream if shared is None or along else add(stream, shared(x), scale)
         both = moe_add_rms_norm(
             x, *moe.matrices(ids, count), weights, ids, stream, norm.weight[...],
-            eps=norm.eps, scale=scale, num_tokens=count, **moe.options(),
+            eps=norm.eps, scale=scale, num_tokens=count, shared=along, **moe.options(),
         )  # fmt: skip
         return Stream(*both)
     if shared is not None and not moe.layout.experts and _is_split_alike(shared, tensor):
@@ -152,6 +153,22 @@ def _experts(
     else:
         branch = moe.experts(x, weights, ids, count)
     return _add(stream, branch, norm, scale)
+
+
+def _riding_along(moe: MoE) -> Shared | None:
+    """The shared expert, if the other experts' kernels can take it as one more."""
+    module: Any = moe.shared
+    if not _is_stock(module, SharedExpert) or moe.down_bias is not None:
+        return None
+    parts = module.gate_up, module.down
+    if not all(_is_stock(part, Linear) and part.bias is None for part in parts):
+        return None
+    gate = None if module.gate is None else module.gate[...].reshape(-1)
+    shared = Shared(module.gate_up.weight[...], module.down.weight[...], gate)
+    is_like = module.activation == moe.activation and shared.is_like(
+        moe.gate_up[...], moe.down[...]
+    )
+    return shared if is_like else None
 
 
 def _is_split_alike(shared: SharedExpert, tensor: Axes) -> bool:

@@ -89,8 +89,8 @@ class MoE(Sharded):
             self.down.set_value(jnp.pad(self.down[...], widths))
         self.gate_up_bias = zeros((num_experts, 2, width), dtype) if bias else None
         self.down_bias = zeros((num_experts, hidden_size), dtype) if bias else None
-        shared = partial(SharedExpert, hidden_size, gated=shared_gate, **options)
-        self.shared = shared(shared_expert_size) if shared_expert_size else None
+        sizes = hidden_size, shared_expert_size
+        self.shared = SharedExpert(*sizes, gated=shared_gate, **options) if sizes[1] else None
         layout.apply(self)
 
     @property
@@ -162,8 +162,8 @@ class MoE(Sharded):
         is_live = jnp.ones(len(x), bool) if mask is None else jnp.asarray(mask, bool)
         if is_own and context.is_live is not None:
             is_live &= context.is_live
-        known = (context.num_tokens, context.replay) if is_own else ()
-        y, routed = self._on_device(x, is_live, *known, router_input=report.router_input)
+        count, replay = (context.num_tokens, context.replay) if is_own else (None, None)
+        y, routed = self._on_device(x, is_live, count, replay, report.router_input)
         report.routed, report.has_replayed = routed, is_own
         if not return_routing:
             return y

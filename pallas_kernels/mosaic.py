@@ -29,17 +29,24 @@ _CLUSTER_SYNC = (
 )
 
 
-def launch(body: Callable[..., None], name: str, *, interpret: bool, **options: Any) -> Any:
+def launch(
+    body: Callable[..., None],
+    name: str,
+    *,
+    interpret: bool,
+    signals: bool = False,
+    waits: bool = True,
+    **options: Any,
+) -> Any:
     """`plgpu.kernel`. The interpreter looks for races, and fills unwritten memory with NaN.
 
     The kernels state their layouts (lane semantics): inferring them is slower, which start-up pays.
+    `signals` is for `await_inputs`, which the body must call itself unless the kernel `waits`.
     """
 
     def dependent_body(*refs: Ref) -> None:
-        # The wait makes this a dependent launch, set up while the kernel before it ends.
-        # Never signal dependents any earlier than the exit does: the next kernel may be XLA's,
-        # which reads its inputs with loads that its own wait does not hold back.
-        plgpu.griddepcontrol_wait()
+        if waits:
+            await_inputs(signals)
         body(*refs)
 
     kernel = plgpu.kernel(
@@ -52,6 +59,17 @@ def launch(body: Callable[..., None], name: str, *, interpret: bool, **options: 
         **options,
     )
     return lambda *operands: kernel(*(x if isinstance(x, jax.Ref) else whole(x) for x in operands))
+
+
+def await_inputs(signals: bool) -> None:
+    """Wait for the kernel before. That makes a launch dependent: it is set up while that one ends.
+
+    A kernel that `signals` lets the next one start at once. Only kernels of ours may then read its
+    results: one of XLA's reads its inputs with loads that its own wait does not hold back.
+    """
+    plgpu.griddepcontrol_wait()
+    if signals:
+        plgpu.griddepcontrol_launch_dependents()
 
 
 def whole[T](arrays: T) -> T:

@@ -21,6 +21,7 @@ from ..mosaic import (
     PER_ROW,
     WARPGROUP,
     Ref,
+    await_inputs,
     block_layout,
     ceil_div,
     drain,
@@ -37,7 +38,7 @@ from ..quantized.hopper_fp8 import SCALE_WINDOW, Rounded, flat_scales
 from ..quantized.weight import format_of
 from .hopper_products import Tile, product_type
 from .hopper_tiles import Tiles, choose_tiles
-from .hopper_work import Groups, Work, find_work, plan
+from .hopper_work import Groups, Matrices, Work, find_work, plan
 from .reference import group_bounds
 
 # A consumer's registers, by the number of consumers; the producer keeps 40.
@@ -85,12 +86,14 @@ def _scales_and_bias(
 ) -> Callable[[list[jax.Array]], list[jax.Array]]:
     """Load what a tile's sums still need, so that it arrives while they are made."""
 
-    def per_slab(vectors: Ref) -> list[jax.Array]:
-        own = (vectors.at[tile.group, pl.ds(tile.column(slab), 64)] for slab in range(slabs))
-        return [load(vector, PER_ROW) for vector in own]
+    def per_slab(vectors: Callable[[Any], Ref]) -> list[jax.Array]:
+        def own(slab: int, w: Any, group: Any) -> jax.Array:
+            return load(vectors(w).at[group, pl.ds(tile.column(slab), 64)], PER_ROW)
 
-    scales = per_slab(w.scales) if format_of(w) == "fp8" else []
-    offsets = [] if bias is None else per_slab(bias)
+        return [tile.read(functools.partial(own, slab)) for slab in range(slabs)]
+
+    scales = per_slab(lambda w: w.scales) if format_of(w) == "fp8" else []
+    offsets = [] if bias is None else per_slab(lambda _: bias)
     # In the layout of the sums, the rows' scales would take too many registers meanwhile.
     if buffer is not None:
         window = load(x.scales.at[pl.ds(row, SCALE_WINDOW)], block_layout(SCALE_WINDOW))
@@ -124,6 +127,10 @@ def multiply_groups(
     bias: jax.Array | None = None,
     activation: Callable[[jax.Array, jax.Array], jax.Array] = swiglu,
     dtype: DTypeLike | None = None,
+    last: Weight | None = None,
+    signals: bool = False,
+    after: Any = None,
+    starts_early: bool = False,
     interpret: bool,
 ) -> Any:
     """Multiply each group of rows of `x` [M, K] by its matrix in `w` [G, N, K] (or [G, K, N]).
@@ -133,6 +140,10 @@ def multiply_groups(
     `spaced`: groups start at multiples of 8 and are `tiles.rows` apart, so tiles are stored whole.
     `gated`: the matrices' first half is a gate, and the result is `activation`, [M, N / 2].
     `shared_rows`: every group is all of `x`, and the result is [G * M, N].
+    `last`: the matrix [1, N, K] of group G, in the format of `w`. It has no bias.
+    `signals`: see `await_inputs`. `after`: arrays that must be complete before this kernel starts.
+    `starts_early`: it plans and fetches weights before `x` is complete. The groups and the weights
+    must then be among the operands, or the `after`, of a kernel that `x` comes from.
 
     Quantized weights and a `bias` [G, N] need `spaced`. FP8 weights take `Rounded` rows, with the
     result's `dtype`; or, if the tiles have one consumer, 16-bit rows that it rounds. Those that are
@@ -144,7 +155,8 @@ def multiply_groups(
     column_tiles = width // (slab_rows * (1 if gated else t.slabs))
     blocks, rounded = multiprocessors(interpret), isinstance(x, Rounded)
     product = product_type(x, w)(t, transposed, interpret)
-    groups_with_weights, x_dtype = len(w), jax.tree.leaves(x)[0].dtype
+    groups_with_weights, x_dtype = len(w) + (last is not None), jax.tree.leaves(x)[0].dtype
+    early_steps = min(t.stages, steps) if starts_early else 0
 
     def first_column(work: Work, slab: int) -> jax.Array:
         if gated:
@@ -154,9 +166,13 @@ def multiply_groups(
     def steps_of(work: Work) -> Any:
         return steps if spaced else jnp.where(work.group < groups_with_weights, steps, 0)
 
-    def body(x: Ref, w: Ref, bias: Ref | None, *refs: Ref) -> None:
+    def await_rows() -> None:
+        if starts_early and not interpret:
+            await_inputs(signals)
+
+    def body(x: Ref, matrices: Matrices, bias: Ref | None, _: Any, *refs: Ref) -> None:
         *arrays, smem, staging, row_scales, table, ends, planned, ready, free = refs
-        x_values = x.values if rounded else x
+        w, x_values = matrices.own, x.values if rounded else x
         group_refs, out = arrays[: len(groups.arrays)], arrays[-1]
         block, warpgroup = lax.axis_index("block"), lax.axis_index("warpgroup")
 
@@ -164,7 +180,8 @@ def multiply_groups(
             return ends[2 * groups.number - 1] * column_tiles
 
         def find(item: jax.Array) -> Work:
-            return find_work(item, table, ends, column_tiles, t)
+            work = find_work(item, table, ends, column_tiles, t)
+            return work._replace(group=lax.div(work.row, groups.pitch)) if groups.pitch else work
 
         def for_own_work(action: Callable[[Work, jax.Array], None]) -> jax.Array:
             """Call `action(work, stages used so far)` on this block's tiles; return the total."""
@@ -176,14 +193,26 @@ def multiply_groups(
 
             return lax.fori_loop(0, ceil_div(count_items() - block, blocks), one, jnp.int32(0))
 
+        def fetch_weights(work: Work, step: jax.Array, stage: jax.Array) -> None:
+            def fetch_slabs(w: Any, group: Any) -> None:
+                depth = pl.ds(step * t.depth, t.depth)
+                for slab in range(t.slabs):
+                    column, slot = first_column(work, slab), (stage, slab)
+                    product.fetch(w, group, column, depth, smem, slot, ready.at[stage])
+
+            matrices.do(work.group, fetch_slabs)
+
+        def fetch_early() -> None:
+            work = find(block)
+            pl.loop(0, early_steps)(lambda step: fetch_weights(work, step, step))
+
         def fetch(work: Work, used: jax.Array) -> None:
             @pl.loop(0, steps_of(work))
             def _(step: jax.Array) -> None:
                 stage, depth = lax.rem(used + step, t.stages), pl.ds(step * t.depth, t.depth)
                 pl.when(used + step >= t.stages)(lambda: plgpu.barrier_wait(free.at[stage]))
-                for slab in range(t.slabs):
-                    column, slot = first_column(work, slab), (stage, slab)
-                    product.fetch(w, work.group, column, depth, smem, slot, ready.at[stage])
+                is_due = used + step >= early_steps if early_steps else True
+                pl.when(is_due)(lambda: fetch_weights(work, step, stage))
 
                 def fetch_rows(height: int) -> None:
                     source = x_values.at[pl.ds(0 if shared_rows else work.row, height), depth]
@@ -204,9 +233,8 @@ def multiply_groups(
             def release(step: Any) -> None:
                 plgpu.barrier_arrive(free.at[lax.rem(used + step, t.stages)])
 
-            tile = Tile(
-                work.group, column, warpgroup, height, lambda: steps_of(work), acquire, release
-            )
+            read = functools.partial(matrices.read, work.group)
+            tile = Tile(read, column, warpgroup, height, lambda: steps_of(work), acquire, release)
             adjust = _scales_and_bias(x, w, bias, tile, work.row, t.slabs, row_scales)
             results = adjust(product.multiply(w, smem, tile))
             owns = [staging.at[warpgroup, i, pl.ds(0, height)] for i in range(t.stored)]
@@ -238,6 +266,9 @@ def multiply_groups(
             plgpu.barrier_arrive(planned)
             if t.consumers > 1:
                 plgpu.set_max_registers(40, action="decrease")
+            if starts_early:
+                pl.when(block < count_items())(fetch_early)
+            await_rows()
             drain(for_own_work(fetch), t.stages, free)
 
         @pl.when(warpgroup < t.consumers)
@@ -245,16 +276,20 @@ def multiply_groups(
             if t.consumers > 1:
                 plgpu.set_max_registers(REGISTERS[t.consumers], action="increase")
             plgpu.barrier_wait(planned)
+            await_rows()
             branches = [functools.partial(make_tile, height) for height in t.heights]
             for_own_work(lambda work, used: lax.switch(work.height, branches, work, used))
             plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
-    out_rows = x.shape[0] * (len(w) if shared_rows else 1)
+    out_rows = x.shape[0] * (groups_with_weights if shared_rows else 1)
     out = jax.ShapeDtypeStruct((out_rows, width), dtype or x_dtype)
+    matrices = Matrices(flat_scales(w), flat_scales(last))
     return launch(
         body,
         name,
         interpret=interpret,
+        signals=signals,
+        waits=not starts_early,
         out_type=epilogue.out_types if epilogue else out,
         scratch_types=[
             product.scratch(x_dtype),
@@ -269,7 +304,7 @@ def multiply_groups(
         grid_names=("block",),
         num_threads=t.consumers + 1,
         thread_name="warpgroup",
-    )(x, flat_scales(w), bias, *groups.arrays, *(epilogue.arrays if epilogue else ()))
+    )(x, matrices, bias, after, *groups.arrays, *(epilogue.arrays if epilogue else ()))
 
 
 @functools.partial(jax.jit, static_argnames=("transpose_rhs", "interpret", "tiles"))

@@ -24,7 +24,7 @@ from .hopper_tiles import Tiles
 class Tile(NamedTuple):
     """What one warpgroup multiplies: `height` rows by its 64 rows of each slab of the weights."""
 
-    group: jax.Array
+    read: Callable[[Callable[[Any, Any], jax.Array]], jax.Array]  # f(weights, group), of its own
     column: Callable[[int], jax.Array]  # the first, for a slab
     warpgroup: jax.Array
     height: int
@@ -124,12 +124,11 @@ class Rescaled(Product):
         block_rows = [lax.div(tile.column(slab), FP8_BLOCK) for slab in range(t.slabs)]
 
         def add_step(step: jax.Array, totals: list[jax.Array]) -> list[jax.Array]:
-            scales = {
-                (slab, i): w.scales[tile.group, block_rows[slab], step * (t.depth // size) + i]
-                if blocks
-                else 1.0
-                for slab, i in pieces
-            }
+            def scale_of(slab: int, i: int) -> jax.Array:
+                column = step * (t.depth // size) + i
+                return tile.read(lambda w, group: w.scales[group, block_rows[slab], column])
+
+            scales = {piece: scale_of(*piece) if blocks else 1.0 for piece in pieces}
             stage, totals = tile.acquire(step), list(totals)
             rows = x_smem.at[stage, live]
             row_scales: jax.Array | float = 1.0

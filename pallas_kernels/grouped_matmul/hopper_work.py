@@ -28,6 +28,7 @@ class Groups(NamedTuple):
     number: int  # a multiple of 128
     arrays: tuple[jax.Array, ...]
     read: Callable[..., list[jax.Array]]
+    pitch: int = 0  # if given, groups come in any order, and matrix i has the rows from i * pitch
 
     @classmethod
     def listed(cls, table: jax.Array) -> "Groups":
@@ -36,6 +37,32 @@ class Groups(NamedTuple):
         return cls(
             count, (table,), lambda ref: [load(ref.at[i], _lane_layout(count)) for i in range(2)]
         )
+
+
+class Matrices(NamedTuple):
+    """The groups' weights, and those of one more group, which are stored apart."""
+
+    own: Any
+    last: Any
+
+    @property
+    def _count(self) -> int:
+        return jax.tree.leaves(self.own)[0].shape[0]
+
+    def do(self, group: jax.Array, action: Callable[[Any, Any], None]) -> None:
+        """`action(weights, index)` for a group."""
+        if self.last is None:
+            action(self.own, group)
+        else:
+            is_own = group < self._count
+            lax.cond(is_own, lambda: action(self.own, group), lambda: action(self.last, 0))
+
+    def read(self, group: jax.Array, value: Callable[[Any, Any], jax.Array]) -> jax.Array:
+        """`value(weights, index)` for a group."""
+        if self.last is None:
+            return value(self.own, group)
+        own = value(self.own, jnp.minimum(group, self._count - 1))
+        return jnp.where(group < self._count, own, value(self.last, 0))
 
 
 def _lane_layout(groups: int) -> Any:

@@ -21,6 +21,7 @@ from ..quantized import Quantized, Weight
 from ..quantized.weight import FP8_BLOCK, format_of
 from . import hopper, hopper_backward, xla
 from .activation import Activation, check_activation
+from .shared import Shared
 
 type Biases = tuple[jax.Array | None, jax.Array | None]
 
@@ -57,7 +58,7 @@ def fused_moe(
         portable=functools.partial(_portable, activation=activation),
         lacks=lacks(x, gate_up, down),
         gradient=_gradient(gate_up, down, biases, activation, fill=fill),
-    )(*arrays)
+    )(*arrays, None)
 
 
 def moe_add_rms_norm(
@@ -71,13 +72,17 @@ def moe_add_rms_norm(
     *,
     num_tokens: jax.Array | int | None = None,
     biases: Biases = (None, None),
+    shared: Shared | None = None,
     activation: Activation = None,
     fill: float = 1.0,
     eps: float,
     scale: float,
     implementation: Implementation = "auto",
 ) -> tuple[jax.Array, jax.Array]:
-    """`fused_moe`, then `add_rms_norm` of its result to `stream`, with one launch fewer."""
+    """`fused_moe`, then `add_rms_norm` of its result to `stream`, with one launch fewer.
+
+    A `shared` expert must be like the others, which then have no biases. It runs in their launches.
+    """
 
     def portable(*arrays: Any) -> tuple[jax.Array, jax.Array]:
         *moe_arrays, stream, norm_weight = arrays
@@ -86,16 +91,17 @@ def moe_add_rms_norm(
 
     check_activation(activation)
     arrays = _checked(x, gate_up, down, weights, expert_ids, num_tokens, biases, fill)
+    if shared and (jax.tree.leaves(biases) or not shared.is_like(gate_up, down)):
+        raise ValueError("fused_moe: a shared expert must be like the others, with no biases")
+    options = {"fill": fill, "eps": eps, "scale": scale}
     return select(
         "fused_moe",
         implementation,
-        kernel=functools.partial(
-            hopper.fused_moe, activation=activation, fill=fill, eps=eps, scale=scale
-        ),
+        kernel=functools.partial(hopper.fused_moe, activation=activation, **options),
         portable=portable,
         lacks=lacks(x, gate_up, down),
-        gradient=_gradient(gate_up, down, biases, activation, fill=fill, eps=eps, scale=scale),
-    )(*arrays, stream, norm_weight)
+        gradient=None if shared else _gradient(gate_up, down, biases, activation, **options),
+    )(*arrays, shared, stream, norm_weight)
 
 
 def lacks(x: jax.Array, gate_up: Weight, down: Weight) -> str | None:
@@ -162,8 +168,11 @@ def _portable(
     expert_ids: jax.Array,
     count: jax.Array,
     biases: Biases,
+    shared: Shared | None,
     *,
     activation: Activation,
 ) -> jax.Array:
-    expert_ids = jnp.where(jnp.arange(len(x))[:, None] < count, expert_ids, -1)
-    return xla.fused_moe(x, gate_up, down, weights, expert_ids, biases, activation)
+    is_live = jnp.arange(len(x))[:, None] < count
+    expert_ids = jnp.where(is_live, expert_ids, -1)
+    y = xla.fused_moe(x, gate_up, down, weights, expert_ids, biases, activation)
+    return (y + jnp.where(is_live, shared(x, activation), 0)).astype(x.dtype) if shared else y

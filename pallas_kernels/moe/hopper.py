@@ -25,6 +25,7 @@ from ..mosaic import (
     launch,
     load,
     pad_rows,
+    put,
     round_up,
     spread,
     store,
@@ -33,27 +34,33 @@ from ..norm.hopper import add_and_norm
 from ..prefetch import worth_prefetching
 from ..quantized import Weight
 from ..quantized.activations import is_widened, takes_fp8
-from ..quantized.hopper_fp8 import round_rows
+from ..quantized.hopper_fp8 import flat_scales, round_rows
 from ..quantized.weight import format_of
 from .activation import Activation, Geglu
-from .hopper_permute import scatter
+from .hopper_permute import rows_needed, scatter
+from .shared import Shared
 
 HANDFUL = 8
 
 
-def _chosen_groups(ids: jax.Array, num_tokens: jax.Array, experts: int) -> Groups:
-    """A group of `HANDFUL` rows for each expert that a live token chose."""
-    count, k = round_up(experts, WARPGROUP), ids.shape[1]
+def _chosen_groups(ids: jax.Array, num_tokens: jax.Array, experts: int, shared: bool) -> Groups:
+    """A group for each choice that is the first of its expert, and the last for a shared one."""
+    k, count = ids.shape[1], round_up(HANDFUL * ids.shape[1] + shared, WARPGROUP)
 
     def read(ids: Ref, num_tokens: Ref) -> list[jax.Array]:
-        live = iota(ids.shape, 0, PER_COLUMN) < num_tokens[0] * k
-        choices = load(ids, PER_COLUMN)
-        choices = jnp.where(live & (choices < experts), choices, -1)
-        expert = iota((count, *ids.shape), 0)
-        chosen = (expert == spread(choices, expert, 1)).astype(jnp.int32).max(axis=1)
-        return [iota((count,), 0, PER_ROW) * HANDFUL, chosen * HANDFUL]
+        choices, index = load(ids, PER_COLUMN), iota(ids.shape, 0, PER_COLUMN)
+        choices = jnp.where((index < num_tokens[0] * k) & (choices < experts), choices, -1)
+        group, choice = (iota((count, *ids.shape), axis) for axis in range(2))
+        choices = spread(choices, group, 1)
+        expert = put(choices, choice != group, -1).max(axis=1)
+        repeats = (choices == spread(expert, group, 0)) & (choice < group)
+        is_first = (expert >= 0) & (repeats.astype(jnp.int32).max(axis=1) == 0)
+        if shared:
+            is_last = iota((count,), 0, PER_ROW) == count - 1
+            expert, is_first = put(expert, is_last, experts), is_first | is_last
+        return [expert * HANDFUL, is_first.astype(jnp.int32) * HANDFUL]
 
-    return Groups(count, (pad_rows(ids, HANDFUL, -1).reshape(-1), num_tokens), read)
+    return Groups(count, (pad_rows(ids, HANDFUL, -1).reshape(-1), num_tokens), read, HANDFUL)
 
 
 def _activate(activation: Activation, gate: jax.Array, up: jax.Array) -> jax.Array:
@@ -82,6 +89,7 @@ def fused_moe(
     expert_ids: jax.Array,
     num_tokens: jax.Array,
     biases: tuple[jax.Array | None, jax.Array | None] = (None, None),
+    shared: Shared | None = None,
     *stream_and_gain: jax.Array,
     activation: Activation = None,
     fill: float = 1.0,
@@ -94,7 +102,7 @@ def fused_moe(
     experts, hidden, width = down.shape
     unsorted = len(x) <= HANDFUL
     rows_per_expert = 0 if unsorted else fill * expert_ids.size / experts
-    choose = functools.partial(choose_tiles, experts, rows_per_expert)
+    choose = functools.partial(choose_tiles, experts + bool(shared), rows_per_expert)
     up_tiles, down_tiles = tiles or (
         choose(width, hidden, gated=True, format=format_of(gate_up), widened=is_widened(gate_up)),
         choose(hidden, width, gated=False, format=format_of(down), widened=is_widened(down)),
@@ -102,31 +110,40 @@ def fused_moe(
     rows: Any
     if unsorted:
         rows, index = pad_rows(x, HANDFUL), expert_ids
-        groups = _chosen_groups(expert_ids, num_tokens, experts)
+        groups = _chosen_groups(expert_ids, num_tokens, experts, bool(shared))
+        shared_row = experts * HANDFUL
     else:
         gap = max(up_tiles.rows, down_tiles.rows)
         rows, index, table = scatter(
             x, expert_ids, num_tokens, experts, gap, interpret, takes_fp8(gate_up),
-            upcoming=worth_prefetching(gate_up, fill * expert_ids.size),
+            upcoming=worth_prefetching(gate_up, fill * expert_ids.size), shared=bool(shared),
         )  # fmt: skip
-        groups = Groups.listed(table)
+        groups, shared_row = Groups.listed(table), rows_needed(expert_ids.size, experts, gap)
 
+    early = down_tiles.rows <= FEW_ROWS  # where a start from cold is much of its time
     multiply: Callable[..., Any] = functools.partial(
-        multiply_groups, spaced=True, dtype=x.dtype, interpret=interpret
+        multiply_groups, spaced=True, dtype=x.dtype, signals=True, interpret=interpret
     )
     # The gate's rows, then up's.
-    gate_up, bias = jax.tree.map(
-        lambda leaf: leaf.reshape(experts, -1, *leaf.shape[3:]), (gate_up, biases[0])
+    last_up, last_down = (shared.gate_up[None], shared.down[None]) if shared else (None, None)
+    gate_up, last_up, bias = jax.tree.map(
+        lambda leaf: leaf.reshape(len(leaf), -1, *leaf.shape[3:]), (gate_up, last_up, biases[0])
     )
     rows = multiply(
         rows, gate_up, groups, up_tiles, name="experts_gate_up", gated=True, shared_rows=unsorted,
         bias=bias, activation=functools.partial(_activate, activation),
+        last=last_up, after=(flat_scales(down), flat_scales(last_down)) if early else None,
     )  # fmt: skip
-    if takes_fp8(down) and down_tiles.rows > FEW_ROWS:  # the matmul rounds fewer itself
+    if takes_fp8(down) and not early:  # the matmul rounds fewer itself
         rows = round_rows(rows, interpret)
-    rows = multiply(rows, down, groups, down_tiles, name="experts_down", bias=biases[1])
+    rows = multiply(
+        rows, down, groups, down_tiles,
+        name="experts_down", bias=biases[1], last=last_down, starts_early=early,
+    )  # fmt: skip
     return combine(
         rows, index, num_tokens, weights, *stream_and_gain,
+        shared_row=shared_row if shared else None,
+        gating=(x, shared.gate) if shared and shared.gate is not None else None,
         handful_experts=experts if unsorted else 0, eps=eps, scale=scale, interpret=interpret,
     )  # fmt: skip
 
@@ -137,15 +154,20 @@ def combine(
     num_tokens: jax.Array,
     weights: jax.Array,
     *stream_and_gain: jax.Array,
+    shared_row: int | None = None,
+    gating: tuple[jax.Array, jax.Array] | None = None,
     handful_experts: int = 0,
     eps: float = 0.0,
     scale: float = 1.0,
     interpret: bool,
 ) -> Any:
-    """Sum each token's rows by `weights`. For a handful, `index` names experts, not rows."""
+    """Sum each token's rows by `weights`. For a handful, `index` names experts, not rows.
+
+    A shared expert's rows start at `shared_row`. `gating` is the tokens and its gate.
+    """
     (tokens, k), hidden = index.shape, rows.shape[1]
 
-    def body(rows: Ref, index: Ref, num_tokens: Ref, weights: Ref, *rest: Ref) -> None:
+    def body(rows: Ref, index: Ref, num_tokens: Ref, weights: Ref, gating: Any, *rest: Ref) -> None:
         token = lax.axis_index("token")
 
         def term(j: int) -> jax.Array:
@@ -157,8 +179,19 @@ def combine(
             row = load(rows.at[jnp.where(counts, place, 0)], block_layout(hidden))
             return jnp.where(counts, weights[token, j] * row.astype(jnp.float32), 0.0)
 
+        def shared_term(first_row: int) -> jax.Array:
+            refs = rows.at[first_row + token], *([gating[0].at[token], gating[1]] if gating else [])
+            row, *pair = (load(ref, block_layout(hidden)).astype(jnp.float32) for ref in refs)
+            if pair:
+                row *= 1 / (1 + jnp.exp(-(pair[0] * pair[1]).sum()))
+            return jnp.where(token < num_tokens[0], row, 0.0)
+
         def total() -> jax.Array:
-            return functools.reduce(jnp.add, map(term, range(k))).astype(rows.dtype)
+            terms = [
+                *map(term, range(k)),
+                *([] if shared_row is None else [shared_term(shared_row)]),
+            ]
+            return functools.reduce(jnp.add, terms).astype(rows.dtype)
 
         if stream_and_gain:
             add_and_norm(total, token, rest, eps=eps, scale=scale)
@@ -173,4 +206,4 @@ def combine(
         out_type=(out, out) if stream_and_gain else out,
         grid=(tokens,),
         grid_names=("token",),
-    )(rows, index, num_tokens, weights, *stream_and_gain)
+    )(rows, index, num_tokens, weights, gating, *stream_and_gain)

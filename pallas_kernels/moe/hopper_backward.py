@@ -120,6 +120,7 @@ def _forward(
     expert_ids: jax.Array,
     num_tokens: jax.Array,
     no_biases: tuple[None, None],
+    no_shared: None,
     *stream_and_gain: jax.Array,
     fill: float,
     eps: float,
@@ -165,7 +166,7 @@ def _backward(
         d_stream_and_gain = d_total, d_gain
         dy = (scale * d_total.astype(jnp.float32)).astype(saved.x.dtype)
     gradients = _experts_backward(saved, dy, fill, interpret)
-    return *gradients, None, None, (None, None), *d_stream_and_gain
+    return *gradients, None, None, (None, None), None, *d_stream_and_gain
 
 
 def _experts_backward(

@@ -2,6 +2,7 @@
 
 Expert `e` starts at row `(choices of lower experts) // 8 * 8 + e * (gap + 8)`. That is a multiple
 of 8, leaves `gap` free rows after each expert, and takes only a count to compute, not a sort.
+A shared expert is one more group, which has all the tokens in their order.
 """
 
 import functools
@@ -37,6 +38,11 @@ def _first_row(expert: jax.Array, lower: jax.Array, gap: int) -> jax.Array:
     return (lower & -8) + expert * (gap + 8)
 
 
+def rows_needed(choices: int, experts: int, gap: int) -> int:
+    """By the routed experts. A shared one's rows start there."""
+    return round_up(choices, 8) + experts * (gap + 8)
+
+
 def _rows_type(x: jax.Array, size: int, to_fp8: bool) -> Any:
     shape = size, x.shape[1]
     return Rounded.types(*shape) if to_fp8 else jax.ShapeDtypeStruct(shape, x.dtype)
@@ -62,9 +68,10 @@ def _count_and_scatter(
     gap: int,
     interpret: bool,
     upcoming: jax.Array | None,
+    shared_row: int | None,
 ) -> list[jax.Array]:
     """A block for each token, which finds its places, and one for each entry of the table."""
-    (tokens, k), groups = ids.shape, round_up(experts, WARPGROUP)
+    (tokens, k), groups = ids.shape, round_up(experts + (shared_row is not None), WARPGROUP)
     # Threads can only share choices out evenly. One that held thousands would not compile.
     is_short = ids.size <= WARPGROUP
     flat = pad_rows(ids.reshape(-1), 32 if is_short else WARPGROUP, -1)
@@ -95,14 +102,17 @@ def _count_and_scatter(
                 places.append(jnp.where(valid, first + rank, -1))
                 vector = put(vector, choice == j, places[-1])
             store(places_out.at[token], vector)
-            _copy_row(row, rows, places)
+            _copy_row(row, rows, places + ([] if shared_row is None else [shared_row + token]))
 
         @pl.when(block >= tokens)
         def _() -> None:
             expert = block - tokens
             first, size = count(expert, ids.shape[0])
-            table[0, expert] = first
-            table[1, expert] = jnp.where(expert < experts, size, 0)
+            size = jnp.where(expert < experts, size, 0)
+            if shared_row is not None:
+                first = jnp.where(expert == experts, shared_row, first)
+                size = jnp.where(expert == experts, jnp.clip(live, 0, tokens), size)
+            table[0, expert], table[1, expert] = first, size
 
     indices = [jax.ShapeDtypeStruct(shape, jnp.int32) for shape in (ids.shape, (2, groups))]
     return launch(
@@ -115,7 +125,9 @@ def _count_and_scatter(
     )(x, flat, num_tokens, upcoming)
 
 
-def _plan(ids: jax.Array, num_tokens: jax.Array, experts: int, gap: int) -> list[jax.Array]:
+def _plan(
+    ids: jax.Array, num_tokens: jax.Array, experts: int, gap: int, shared_row: int | None
+) -> list[jax.Array]:
     """The places and the table for many choices, in XLA: ranks within chunks, then across them."""
     valid = (jnp.arange(len(ids))[:, None] < num_tokens) & (ids >= 0) & (ids < experts)
     chunks = pad_rows(jnp.where(valid, ids, -1).reshape(-1), RANK_CHUNK, -1).reshape(-1, RANK_CHUNK)
@@ -127,6 +139,9 @@ def _plan(ids: jax.Array, num_tokens: jax.Array, experts: int, gap: int) -> list
     earlier = jnp.tri(RANK_CHUNK, k=-1, dtype=bool) & (chunks[:, :, None] == chunks[:, None, :])
     places = earlier.sum(axis=2) + jnp.take_along_axis(bases, jnp.maximum(chunks, 0), axis=1)
     places = jnp.where(valid, places.reshape(-1)[: ids.size].reshape(ids.shape), -1)
+    if shared_row is not None:
+        starts = jnp.append(starts, shared_row)
+        sizes = jnp.append(sizes, jnp.clip(num_tokens, 0, len(ids)))
     table = jnp.stack([pad_rows(part, WARPGROUP) for part in (starts, sizes)])
     return [places.astype(jnp.int32), table.astype(jnp.int32)]
 
@@ -140,21 +155,29 @@ def scatter(
     interpret: bool,
     to_fp8: bool = False,
     upcoming: jax.Array | None = None,
+    shared: bool = False,
 ) -> list[Any]:
     """Return the experts' rows, each choice's row [T, k] or -1, and the table of groups.
 
     With `to_fp8` the rows are `Rounded`. `upcoming` is for `prefetch`.
     """
-    size = round_up(ids.size, 8) + experts * (gap + 8)
+    size = rows_needed(ids.size, experts, gap)
+    shared_row, size = (size, size + rows_needed(len(x), 1, gap)) if shared else (None, size)
     if ids.size <= MAX_COUNTED_CHOICES:
         rows = _rows_type(x, size, to_fp8)
-        return _count_and_scatter(x, ids, num_tokens, rows, experts, gap, interpret, upcoming)
-    places, table = _plan(ids, num_tokens, experts, gap)
-    return [copy_to_rows(x, places, size, interpret, to_fp8), places, table]
+        options = experts, gap, interpret, upcoming, shared_row
+        return _count_and_scatter(x, ids, num_tokens, rows, *options)
+    places, table = _plan(ids, num_tokens, experts, gap, shared_row)
+    return [copy_to_rows(x, places, size, interpret, to_fp8, shared_row), places, table]
 
 
 def copy_to_rows(
-    x: jax.Array, places: jax.Array, size: int, interpret: bool, to_fp8: bool = False
+    x: jax.Array,
+    places: jax.Array,
+    size: int,
+    interpret: bool,
+    to_fp8: bool = False,
+    shared_row: int | None = None,
 ) -> Any:
     """`size` rows, with each token at its `places` [T, k]. The other rows are undefined."""
     tokens, k = places.shape
@@ -162,7 +185,8 @@ def copy_to_rows(
     def body(x: Ref, places: Ref, rows: Ref) -> None:
         token = lax.axis_index("token")
         row = load(x.at[token], block_layout(x.shape[1]))
-        _copy_row(row, rows, [places[token, j] for j in range(k)])
+        shared = [] if shared_row is None else [shared_row + token]
+        _copy_row(row, rows, [places[token, j] for j in range(k)] + shared)
 
     return launch(
         body,

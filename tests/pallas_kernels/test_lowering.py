@@ -1,5 +1,6 @@
 """The kernels lower for Hopper at awkward shapes. The interpreter accepts more than Mosaic does."""
 
+import re
 from functools import partial
 
 import jax
@@ -12,7 +13,7 @@ from jaxlib.mlir import ir
 import pallas_kernels as kernels
 from pallas_kernels.kv_cache import FP8_CACHE, project_and_write_kv, rotate_and_write_kv
 from pallas_kernels.linear import linear
-from pallas_kernels.moe import hopper_permute
+from pallas_kernels.moe import Shared, hopper_permute, moe_add_rms_norm
 from pallas_kernels.mosaic import launch, operand
 from pallas_kernels.norm import add_rms_norm
 from pallas_kernels.route import norm_and_route
@@ -36,6 +37,17 @@ def floats(*shape):
 def moe(tokens, k, experts):
     weights = half(experts, 2, 192, 384), half(experts, 384, 192)
     return kernels.fused_moe, half(tokens, 384), *weights, half(tokens, k), ints(tokens, k)
+
+
+def moe_with_shared(tokens, k, experts, format):
+    def step(x, gate_up, down, weights, ids, **how):
+        gate_up, down = (kernels.quantize(w, format) for w in (gate_up, down))
+        shared = Shared(gate_up[0], down[0], x[0])
+        arrays = x, gate_up, down, weights, ids, x, x[0]
+        return moe_add_rms_norm(*arrays, shared=shared, eps=1e-6, scale=1.0, **how)
+
+    weights = half(experts, 2, 256, 384), half(experts, 384, 256)
+    return step, half(tokens, 384), *weights, half(tokens, k), ints(tokens, k)
 
 
 def paged(q, cache, table, lengths, offsets, **options):
@@ -95,6 +107,7 @@ def routed_after_norm(tokens, experts, width):
 
 
 CASES = {
+    "a shared expert, few tokens": moe_with_shared(3, 10, 512, "fp8"),
     "moe of a handful": moe(3, 3, 5),
     "moe, one choice": moe(13, 1, 130),
     "moe, counted by blocks": moe(64, 4, 60),
@@ -118,12 +131,21 @@ CASES = {
     "gpt-oss training": training(GPT_OSS, 128),
 }
 SLOW_CASES = {
+    "a shared expert, sorted": moe_with_shared(40, 8, 256, "fp8_block"),
     "gpt-oss": serving(GPT_OSS, 2880, jnp.bfloat16, 128),
     "OLMoE": serving(OLMOE, 2048, jnp.bfloat16),
     "Qwen3, FP8 cache": serving(QWEN, 2048, FP8_CACHE),
     "Qwen3-235B training on one device of 8": training(SHARDS[0]),
     **{f"one device of 8, {heads}": serving(heads, 4096, jnp.bfloat16) for heads in SHARDS},
 }
+
+
+def readers(text, line):
+    """The lines of its function that use a line's results, through any barriers."""
+    name = re.match(r"\s*(%\w+)", line)[1]
+    for later in text.partition(line)[2].partition("\n  func.func")[0].splitlines():
+        if re.search(rf"{name}\b", later):
+            yield from readers(text.partition(line)[2], later) if "_barrier %" in later else [later]
 
 
 @pytest.mark.lowering
@@ -145,8 +167,10 @@ def test_lowers_and_no_select_loses_its_sign(name, monkeypatch):
     calls = [line for line in text.splitlines() if "@mosaic_gpu" in line]
     assert calls
     for call in calls:
+        assert "griddepcontrol.wait" in call
         # XLA's fusions may read their inputs as soon as the kernel before them signals.
-        assert "griddepcontrol.wait" in call and "launch_dependents" not in call
+        if "launch_dependents" in call:
+            assert {*readers(text, call)} <= {*calls}
         if "mapa" in call:  # it reads another block's shared memory
             assert "fence.release.sync_restrict::shared::cta.cluster" in call
             assert "barrier.cluster.wait.acquire" in call
