@@ -8,10 +8,21 @@ if TYPE_CHECKING:
     from mojax.loading import load
     from mojax.models.checkpoint import save
     from mojax.outputs import CompletionOutput, Logprob, RequestOutput
-    from mojax.params import SamplingParams
+    from mojax.params import RequestOutputKind, SamplingParams
+    from mojax.structured import StructuredOutputsParams
 
 __version__ = "0.1.0"
-__all__ = ["LLM", "CompletionOutput", "Logprob", "RequestOutput", "SamplingParams", "load", "save"]
+__all__ = [
+    "LLM",
+    "CompletionOutput",
+    "Logprob",
+    "RequestOutput",
+    "RequestOutputKind",
+    "SamplingParams",
+    "StructuredOutputsParams",
+    "load",
+    "save",
+]
 
 _PACKAGES = ("models", "training")
 _MODULES = {
@@ -19,7 +30,9 @@ _MODULES = {
     "CompletionOutput": "mojax.outputs",
     "Logprob": "mojax.outputs",
     "RequestOutput": "mojax.outputs",
+    "RequestOutputKind": "mojax.params",
     "SamplingParams": "mojax.params",
+    "StructuredOutputsParams": "mojax.structured",
     "load": "mojax.loading",
     "save": "mojax.models.checkpoint",
 }

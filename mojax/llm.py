@@ -235,7 +235,9 @@ class LLM:
 
     def _params(self, given: ParamsLike, count: int) -> list[SamplingParams]:
         params = self.get_default_sampling_params() if given is None else given
-        return params_for_each(params, count)
+        each = params_for_each(params, count)
+        copies = {key: own.clone() for key, own in {id(own): own for own in each}.items()}
+        return [copies[id(own)] for own in each]
 
     @contextlib.contextmanager
     def _checking(self) -> Iterator[list[_Job]]:

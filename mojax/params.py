@@ -2,28 +2,42 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from enum import IntEnum
+from dataclasses import dataclass, replace
+from enum import Enum, IntEnum
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from mojax.structured import StructuredOutputsParams
+
 MAX_LOGPROBS = 20
 MAX_LOGIT_BIAS = 1024  # entries
 MAX_STOP_TOKEN_IDS = 256  # only with min_tokens, which keeps them on the device
+MAX_BAD_WORDS = 1024
 GREEDY_BELOW = 1e-5  # temperature
 
 _INT32_MAX = 2**31 - 1
 
+LogprobsMode = Literal["raw_logprobs", "raw_logits", "processed_logprobs", "processed_logits"]
 
-@dataclass(frozen=True, kw_only=True)
+
+class RequestOutputKind(Enum):
+    """What each output of `AsyncLLM` holds: all so far, what is new, or all and only at the end."""
+
+    CUMULATIVE = 0
+    DELTA = 1
+    FINAL_ONLY = 2
+
+
+@dataclass(kw_only=True, slots=True, weakref_slot=True)
 class SamplingParams:
     """How to choose tokens and when to stop, with vLLM's names and defaults.
 
-    The logits go through `logit_bias`, `min_tokens`, the penalties, `temperature`, `min_p`,
-    `top_k` and `top_p`, in that order. Tokens with equal logits are kept or cut together.
+    The logits go through the masks, `logit_bias`, `min_tokens`, the penalties, `temperature`,
+    `min_p`, `top_k` and `top_p`, in that order. Tokens with equal logits are kept or cut together.
+    Fields may be changed; a call checks them again, and works from a copy.
 
     Attributes:
         n: Answers for each prompt.
@@ -36,6 +50,7 @@ class SamplingParams:
         min_tokens: Until the answer is this long, nothing stops it.
         stop: A string, or several, that ends the answer and is left out of its text.
         stop_token_ids: Tokens that end the answer, besides the model's own.
+        include_stop_str_in_output: Keep the stop string or token in the text.
         ignore_eos: Carry on past the model's end-of-sequence tokens.
         repetition_penalty: Divides the positive and multiplies the negative logits of tokens in
             the prompt or the answer.
@@ -43,11 +58,15 @@ class SamplingParams:
         frequency_penalty: The same, once for each occurrence; -2 to 2.
         logit_bias: Token id to a number added to its logit, for up to 1,024 tokens. Minus
             infinity bans a token.
+        structured_outputs: A schema, pattern or grammar that the answer must meet.
+        allowed_token_ids: The only tokens that may be chosen.
+        bad_words: Words whose usual tokens may not appear in a row, with or without a space first.
         logprobs: Report each token's log-probability and this many (up to 20) of the highest,
             as the model gave them, before any option here.
         prompt_logprobs: The same for the prompt's tokens.
         detokenize: Turn the answer into text.
         skip_special_tokens: Leave special tokens out of that text.
+        output_kind: What `AsyncLLM` yields.
     """
 
     n: int = 1
@@ -60,15 +79,20 @@ class SamplingParams:
     min_tokens: int = 0
     stop: Sequence[str] = ()
     stop_token_ids: Sequence[int] = ()
+    include_stop_str_in_output: bool = False
     ignore_eos: bool = False
     repetition_penalty: float = 1.0
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     logit_bias: Mapping[int, float] | None = None
+    structured_outputs: StructuredOutputsParams | None = None
+    allowed_token_ids: Sequence[int] | None = None
+    bad_words: Sequence[str] = ()
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     detokenize: bool = True
     skip_special_tokens: bool = True
+    output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
 
     def __post_init__(self) -> None:
         checked: dict[str, Any] = {
@@ -78,11 +102,9 @@ class SamplingParams:
             "top_p": _number("top_p", self.top_p, 0, 1, exclude_low=True),
             "min_p": _number("min_p", self.min_p, 0, 1),
             "min_tokens": _integer("min_tokens", self.min_tokens, 0),
-            "stop": _stop_strings(self.stop),
-            "stop_token_ids": tuple(
-                _integer("each of stop_token_ids", token, 0)
-                for token in _items("stop_token_ids", self.stop_token_ids)
-            ),
+            "stop": _strings("stop", [self.stop] if isinstance(self.stop, str) else self.stop),
+            "stop_token_ids": _token_ids("stop_token_ids", self.stop_token_ids),
+            "bad_words": _strings("bad_words", self.bad_words),
             "repetition_penalty": _number(
                 "repetition_penalty", self.repetition_penalty, 0, exclude_low=True
             ),
@@ -90,6 +112,14 @@ class SamplingParams:
             "frequency_penalty": _number("frequency_penalty", self.frequency_penalty, -2, 2),
             "logit_bias": _logit_bias(self.logit_bias),
         }
+        if self.allowed_token_ids is not None:
+            checked["allowed_token_ids"] = _token_ids("allowed_token_ids", self.allowed_token_ids)
+        if not isinstance(structured := self.structured_outputs, StructuredOutputsParams | None):
+            raise ValueError(
+                f"structured_outputs must be a StructuredOutputsParams, got {structured!r:.80}"
+            )
+        if not isinstance(self.output_kind, RequestOutputKind):
+            raise ValueError(f"output_kind must be a RequestOutputKind, got {self.output_kind!r}")
         if self.seed is not None:
             seed = _integer("seed", self.seed, -(2**63), 2**64 - 1)
             checked["seed"] = None if seed == -1 else seed
@@ -98,14 +128,22 @@ class SamplingParams:
         for name in ("logprobs", "prompt_logprobs"):
             if (count := getattr(self, name)) is not None:
                 checked[name] = _integer(name, 1 if count is True else count, 0, MAX_LOGPROBS)
-        for name in ("ignore_eos", "detokenize", "skip_special_tokens"):
+        for name in "ignore_eos", "detokenize", "skip_special_tokens", "include_stop_str_in_output":
             if not isinstance(flag := getattr(self, name), bool | np.bool_):
                 raise ValueError(f"{name} must be True or False, got {flag!r}")
         for name, value in checked.items():
-            object.__setattr__(self, name, value)
+            setattr(self, name, value)
         self._check_combinations()
 
+    def clone(self) -> Self:
+        """A checked copy, which shares no list or dict with this one."""
+        return replace(self)
+
     def _check_combinations(self) -> None:
+        if self.allowed_token_ids == []:
+            raise ValueError("allowed_token_ids is empty: None allows all tokens")
+        if (count := len(self.bad_words)) > MAX_BAD_WORDS:
+            raise ValueError(f"bad_words may have at most {MAX_BAD_WORDS} entries, got {count}")
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise ValueError(
                 f"min_tokens must be at most max_tokens ({self.max_tokens}), got {self.min_tokens}"
@@ -116,11 +154,11 @@ class SamplingParams:
                 f"got {len(self.stop_token_ids)}"
             )
         if self.stop and not self.detokenize:
-            raise ValueError(f"stop={list(self.stop)!r} needs detokenize=True")
+            raise ValueError(f"stop={self.stop!r} needs detokenize=True")
 
     def check_vocabulary(self, vocab_size: int) -> None:
         """Refuse options that name tokens which the model lacks."""
-        for name in ("stop_token_ids", "logit_bias"):
+        for name in ("stop_token_ids", "logit_bias", "allowed_token_ids"):
             if (token := max(getattr(self, name) or (), default=0)) >= vocab_size:
                 raise ValueError(
                     f"{name} has token id {token}, but the vocabulary ends at {vocab_size - 1}"
@@ -158,19 +196,22 @@ def _as_float(value: Any) -> float:
         return math.nan
 
 
-def _items(name: str, values: Any) -> tuple[Any, ...]:
+def _items(name: str, values: Any) -> list[Any]:
     if values is None:
-        return ()
+        return []
     if isinstance(values, str | bytes) or not isinstance(values, Iterable):
         raise ValueError(f"{name} must be a list, got {values!r}")
-    return tuple(values)
+    return list(values)
 
 
-def _stop_strings(stop: Any) -> tuple[str, ...]:
-    strings = (stop,) if isinstance(stop, str) else _items("stop", stop)
-    for string in strings:
+def _token_ids(name: str, values: Any) -> list[int]:
+    return [_integer(f"each of {name}", token, 0) for token in _items(name, values)]
+
+
+def _strings(name: str, values: Any) -> list[str]:
+    for string in (strings := _items(name, values)):
         if not isinstance(string, str) or not string:
-            raise ValueError(f"each of stop must be a non-empty string, got {string!r}")
+            raise ValueError(f"each of {name} must be a non-empty string, got {string!r}")
     return strings
 
 

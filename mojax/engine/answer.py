@@ -4,6 +4,7 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
+from mojax.engine.constraints import Constraint, Rules
 from mojax.engine.scores import Scores
 from mojax.outputs import CompletionOutput, FinishReason, Logprob, TokenLogprobs
 from mojax.params import SamplingParams
@@ -21,6 +22,7 @@ class Answer:
         max_tokens: int,
         eos_ids: Collection[int] = (),
         tokenizer: Tokenizer | None = None,
+        rules: Rules | None = None,
     ) -> None:
         self.prompt_ids = prompt_ids
         self.params = params
@@ -33,6 +35,7 @@ class Answer:
         self.routes: list[tuple[int, np.ndarray]] = []  # a position, and the experts from there on
         self.finish_reason: FinishReason | None = None
         self.stop_reason: str | int | None = None
+        self.constraint = rules and Constraint(rules, self.stop_ids, params.min_tokens)
         self._tokenizer = tokenizer if params.detokenize else None
         self._text = self._new_text()
 
@@ -52,6 +55,7 @@ class Answer:
     def repair(self) -> None:
         """Rebuild all that follows from `token_ids`, after an `append` that may have been cut."""
         del self.logprobs[len(self.token_ids) :]
+        self.constraint = self.constraint and self.constraint.restarted()
         self._text = self._new_text()
         self.pieces = [self._decode(token, n) for n, token in enumerate(self.token_ids, 1)]
 
@@ -87,25 +91,33 @@ class Answer:
             return None
         return TextStream(
             self._tokenizer,
-            self.prompt_ids,
+            () if self.params.structured_outputs else self.prompt_ids,  # a grammar starts afresh
             stop=self.params.stop or (),
             skip_special_tokens=self.params.skip_special_tokens,
+            include_stop=self.params.include_stop_str_in_output,
         )
 
     def _decode(self, token: int, count: int) -> str:
         """The text of the answer's `count`-th token, which may end the answer."""
-        text, piece = self._text, ""
-        if token in self.stop_ids:
-            self.stop_reason = token if token in (self.params.stop_token_ids or ()) else None
+        text, piece, params, constraint = self._text, "", self.params, self.constraint
+        allows_cut = constraint.allows_cut if constraint else None
+        if constraint.take(token) if constraint else token in self.stop_ids:
+            self.stop_reason = token if token in params.stop_token_ids else None
             self.finish_reason = "stop"
-            if text and self.stop_reason is None:  # a stop string may end in the EOS token
-                piece = text.push(token, skip=True)
+            is_shown = params.include_stop_str_in_output and not params.structured_outputs
+            if text and is_shown:
+                piece = text.push(token, check_stop=False)
+            elif text and self.stop_reason is None:  # a stop string may end in the EOS token
+                piece = text.push(token, skip=True, allows_cut=allows_cut)
                 self.stop_reason = text.stop_reason
         else:
             if text:
-                piece = text.push(token, check_stop=count > self.params.min_tokens)
+                may_stop = count > params.min_tokens
+                piece = text.push(token, check_stop=may_stop, allows_cut=allows_cut)
             if text and text.stop_reason is not None:
                 self.stop_reason, self.finish_reason = text.stop_reason, "stop"
+            elif constraint and constraint.is_complete:
+                self.finish_reason = "stop"
             elif count == self.max_tokens:
                 self.finish_reason = "length"
             else:

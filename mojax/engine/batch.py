@@ -5,10 +5,12 @@ same function, which takes NumPy and JAX arrays alike.
 """
 
 import math
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from mojax.engine.constraints import mask_words
 from mojax.engine.limits import Limits
 from mojax.engine.request import Chunk
 from mojax.engine.scores import Scores, scores_size, unpack_scores
@@ -27,6 +29,15 @@ class Inputs(NamedTuple):
     most: Any  # [S] the most tokens that it may gain; 0 in the middle of a prefill
     options: Any  # [S, OPTION_WORDS]
     page_tables: Any  # [groups, S, pages_per_sequence]
+
+
+class Masks(NamedTuple):
+    """A replica's input to `Programs.redraw`, for the S sequences of a step that has run."""
+
+    allowed: Any  # [S, mask_words]
+    slots: Any  # [S] -1 for a sequence that has no mask
+    last: Any  # [S] the place of its last token in the step
+    options: Any  # [S, OPTION_WORDS]
 
 
 class Batch(NamedTuple):
@@ -64,10 +75,28 @@ def input_size(limits: Limits, bucket: int) -> int:
 
 def unpack_inputs(packed: Any, limits: Limits, bucket: int) -> Inputs:
     """The parts of a replica's packed inputs."""
+    return Inputs(*_cut(packed, _input_shapes(limits, bucket)))
+
+
+def _mask_shapes(rows: int, vocab_size: int) -> Masks:
+    return Masks((rows, mask_words(vocab_size)), (rows,), (rows,), (rows, OPTION_WORDS))
+
+
+def masks_size(rows: int, vocab_size: int) -> int:
+    """The length of a replica's packed masks."""
+    return sum(map(math.prod, _mask_shapes(rows, vocab_size)))
+
+
+def unpack_masks(packed: Any, rows: int, vocab_size: int) -> Masks:
+    """The parts of a replica's packed masks."""
+    return Masks(*_cut(packed, _mask_shapes(rows, vocab_size)))
+
+
+def _cut(packed: Any, shapes: Iterable[tuple[int, ...]]) -> list[Any]:
     parts, start = [], 0
-    for shape in _input_shapes(limits, bucket):
+    for shape in shapes:
         parts.append(packed[start : (start := start + math.prod(shape))].reshape(shape))
-    return Inputs(*parts)
+    return parts
 
 
 def unpack_result(packed: np.ndarray, limits: Limits, bucket: int) -> Result:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from mojax.engine import interrupts
 from mojax.engine.answer import Answer
+from mojax.engine.constraints import Rulebook
 from mojax.engine.experts import ExpertLog
 from mojax.engine.launch import Delta, Launch, Totals
 from mojax.engine.limits import Limits
@@ -46,6 +47,7 @@ class Engine:
         self.runner = runner
         self.tokenizer = tokenizer
         self.eos_ids = eos_ids
+        self.rulebook = Rulebook(tokenizer, runner.vocab_size, eos_ids)
         self._seeds = random.Random(seed)
         self._prefix_caching = prefix_caching
         self.schedulers = self._new_schedulers()
@@ -70,11 +72,16 @@ class Engine:
         return bool(self._arrived or self._requests)
 
     def check(self, prompt: Prompt, params: SamplingParams) -> None:
-        """Raise ValueError for what `submit` would refuse."""
+        """Raise ValueError for what `submit` would refuse.
+
+        It compiles what these `params` need, which can be slow, and keeps that for `submit`.
+        """
         check_prompt(prompt, self.runner.vocab_size, self.limits.max_model_len)
         params.check_vocabulary(self.runner.vocab_size)
         if params.stop:
             need_tokenizer(self.tokenizer, f"stop={params.stop!r}")
+        if self.rulebook.rules(params):
+            self.runner.prepare_masks()
 
     def submit(self, prompt: Prompt, params: SamplingParams) -> list[Request]:
         """Queue a request for each of a prompt's `n` answers. It never waits for a step."""
@@ -107,6 +114,8 @@ class Engine:
             self._lock.wait_for(lambda: self._sleeper in (None, threading.current_thread()))
             with self._changing(), self._recovering():
                 previous, self._in_flight = self._in_flight, None
+                if previous:
+                    previous.constrain(self.rulebook)
                 # Tokens that are ready do not wait for the next step's compilation.
                 if not (previous and self._decoding_is_uncompiled()):
                     self._in_flight = Launch(
@@ -128,7 +137,7 @@ class Engine:
                 self.runner.check_ready()
 
     def warmup(self) -> None:
-        """Compile all that any request can need."""
+        """Compile all that a request without a mask can need."""
         with self._changing():
             self.runner.warmup()
 
@@ -182,7 +191,7 @@ class Engine:
     def _new_requests(self, prompt: Prompt, params: SamplingParams) -> list[Request]:
         """The first of them also scores the prompt."""
         room = self.limits.max_model_len - len(prompt.token_ids)
-        requests = []
+        requests, rules = [], self.rulebook.rules(params)
         for index in range(params.n):
             if index == 1:
                 params = replace(params, prompt_logprobs=None)
@@ -192,6 +201,7 @@ class Engine:
                 max_tokens=min(params.max_tokens or room, room),
                 eos_ids=self.eos_ids,
                 tokenizer=self.tokenizer,
+                rules=rules,
             )
             seed = self._seeds.getrandbits(63) if params.seed is None else params.seed + index
             requests.append(Request(answer, seed=seed, cache_salt=prompt.cache_salt))
@@ -246,8 +256,7 @@ class Engine:
             if request.answer.finish_reason is None:
                 self._assign(request)
             else:
-                request.has_left = True
-                del self._requests[request]
+                self._forget(request)
         self.runner.recover()
 
     def _new_schedulers(self) -> list[Scheduler]:
@@ -264,8 +273,11 @@ class Engine:
     def _retire(self, request: Request) -> None:
         if request in self._requests:
             self.schedulers[request.replica].remove(request)
-            request.has_left = True
-            del self._requests[request]
+            self._forget(request)
+
+    def _forget(self, request: Request) -> None:
+        request.answer.constraint, request.has_left = None, True
+        del self._requests[request]
 
     def _decoding_is_uncompiled(self) -> bool:
         """Whether all requests are running, and a step of one token each has yet to be compiled."""

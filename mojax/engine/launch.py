@@ -8,13 +8,21 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from mojax.engine.batch import Result, make_batch, unpack_inputs, unpack_result
+from mojax.engine.batch import (
+    Result,
+    make_batch,
+    masks_size,
+    unpack_inputs,
+    unpack_masks,
+    unpack_result,
+)
+from mojax.engine.constraints import Rulebook
 from mojax.engine.experts import ExpertLog
 from mojax.engine.request import Chunk, Request
 from mojax.engine.scheduler import Schedule, Scheduler
-from mojax.engine.scores import SCORED_ROWS, unpack_scores
+from mojax.engine.scores import SCORED_ROWS, Scores, unpack_scores
 from mojax.outputs import FinishReason
-from mojax.params import needs_install
+from mojax.params import Word
 
 if TYPE_CHECKING:
     from mojax.engine.runner import Runner
@@ -60,6 +68,8 @@ class Launch:
         tables = [scheduler.cache.tables for scheduler in schedulers]
         self._batch = make_batch(self._work, tables, self._limits)
         self._result, hidden = runner.run(self._batch)
+        self._hidden: Any = hidden
+        self._redrawn: Any = None
         self._prompt_scores = [
             launched
             for replica, chunks in enumerate(self._work)
@@ -75,7 +85,7 @@ class Launch:
         starts = {chunk.request: chunk.start for chunk in schedule.chunks}
         for request in schedule.admitted:
             answer = request.answer
-            if needs_install(answer.params):
+            if request.options[Word.ADJUST]:
                 slot = request.replica * self._limits.max_num_seqs + request.slot
                 self._runner.install(slot, request.token_ids, answer.params, answer.stop_ids)
             self._experts.recall(request, starts[request])
@@ -99,11 +109,43 @@ class Launch:
             row += count
         return launched
 
+    def constrain(self, rulebook: Rulebook) -> None:
+        """Hold the step's tokens to their masks, which can be made once the last launch is read.
+
+        The device is still at the step meanwhile. This must be queued before the next one.
+        """
+        hidden, self._hidden = self._hidden, None
+        bound = [
+            [
+                (answer.constraint, row)
+                for row, chunk in enumerate(chunks)
+                if (answer := chunk.request.answer).constraint and chunk.most
+            ]
+            for chunks in self._work
+        ]
+        if not any(bound):
+            return
+        limits, (bucket, packed) = self._limits, self._batch
+        sizes = limits.rows(bucket), rulebook.vocab_size
+        words = np.zeros((limits.replicas, masks_size(*sizes)), np.int32)
+        for own, given, constraints in zip(words, packed.reshape(len(words), -1), bound):
+            masks, inputs = unpack_masks(own, *sizes), unpack_inputs(given, limits, bucket)
+            rows = [row for _, row in constraints]
+            masks.slots[:] = -1
+            masks.slots[rows] = inputs.slots[rows]
+            masks.last[:] = np.maximum(inputs.counts.cumsum() - 1, 0)
+            masks.options[:] = inputs.options
+            rulebook.fill(masks.allowed.view(np.uint32), constraints)
+        self._redrawn = self._runner.redraw(bucket, hidden, words.ravel())
+
     def commit(self) -> list[Delta]:
         """Wait for the device, and give the requests what it has added."""
         limits, (bucket, packed) = self._limits, self._batch
         words = np.asarray(self._result).reshape(limits.replicas, -1)
         results = [unpack_result(own, limits, bucket) for own in words]
+        if self._redrawn is not None:
+            for result, own in zip(results, np.asarray(self._redrawn).reshape(len(words), -1)):
+                result.scores[0] = _merged(result.scores[0], own)
         for request, rows, scores in self._prompt_scores:
             request.answer.append_prompt_scores(
                 unpack_scores(np.asarray(scores), SCORED_ROWS), rows
@@ -140,3 +182,11 @@ class Launch:
             self._totals.generated_tokens += len(tokens)
             if answer.finish_reason != "error":
                 self._schedulers[request.replica].commit(chunk, tokens)
+
+
+def _merged(drawn: Scores, redrawn: np.ndarray) -> Scores:
+    """A step's scores, with those that `Programs.redraw` has replaced. A failed row stays so."""
+    rows = len(drawn.token)
+    is_new = (redrawn[:rows] > 0) & (drawn.token >= 0)
+    new = unpack_scores(redrawn[rows:], rows)
+    return Scores(*(np.where(is_new, b.T, a.T).T for a, b in zip(drawn, new)))

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+from mojax.params import LogprobsMode
+
 GPU_LADDER = (8, 32, 128, 256, 512, 2048, 8192)
 CPU_LADDER = (1, 8, 64, 256, 1024)
 # Launching a step can take the host twice as long as a GPU needs to decode one token. So a launch
@@ -39,6 +41,7 @@ class Limits:
     replicas: int = 1
     returns_experts: bool = False
     kv_cache_dtype: str = "auto"
+    logprobs_mode: LogprobsMode = "raw_logprobs"
 
     @cached_property
     def buckets(self) -> tuple[int, ...]:

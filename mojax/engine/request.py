@@ -1,5 +1,6 @@
 """One sequence on its way through the engine."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 from mojax.engine.answer import Answer
@@ -15,7 +16,10 @@ class Request:
         self.has_left = False  # the engine, with its answer complete
         self.prompt_length = len(answer.prompt_ids)
         self.max_length = self.prompt_length + answer.max_tokens
-        self.options = pack_options(answer.params, seed=seed, prompt_length=self.prompt_length)
+        params = answer.params
+        if params.structured_outputs and params.min_tokens:  # its masks see to that
+            params = replace(params, min_tokens=0)
+        self.options = pack_options(params, seed=seed, prompt_length=self.prompt_length)
         self.num_cached: int | None = None  # the prefix hit at its first admission
         self.replica = 0
         self.restart()

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import threading
 import traceback
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -65,6 +66,7 @@ class Runner:
         self._weights: list | None = self._programs.structure.weights_of(model)
         self._is_shared = hosts.are_several(layout.mesh)
         self._is_asleep = self._is_closed = False
+        self._preparing = threading.Lock()
         self._working_bytes = working_bytes(model, limits)
         with hosts.agreeing("cache sizes", self._is_shared):
             self._allocate()
@@ -88,7 +90,7 @@ class Runner:
         return self._compiled["step", bucket]
 
     def warmup(self) -> None:
-        """Compile all that any request can need."""
+        """Compile all that a request without a mask can need."""
         buckets = self.limits.buckets
         # The slowest to compile go first. The smallest bucket's loop puts it above the next one.
         steps = [("step", bucket) for bucket in (*reversed(buckets[2:]), *buckets[:2])]
@@ -150,22 +152,41 @@ class Runner:
     @without_users_mesh()
     def run(self, batch: Batch) -> tuple[jax.Array, jax.Array]:
         """Launch a step. Returns its packed result, on its way to the host, and hidden states."""
-        step, where = self.executable(batch.bucket), self._inputs
-        packed: Any = batch.packed
-        if where and not where.is_fully_addressable:
-            packed = jax.make_array_from_callback(packed.shape, where, packed.__getitem__)
+        step, packed = self.executable(batch.bucket), self._placed(batch.packed)
+        self._pages, self._state, result, hidden = self._call(
+            step, self._weights, self._pages, self._state, packed
+        )
+        result.copy_to_host_async()
+        return result, hidden
+
+    def prepare_masks(self) -> None:
+        """Compile what `redraw` needs. Other threads may take steps meanwhile."""
+        with self._preparing:
+            self._compiled.compile([("redraw", each) for each in self.limits.buckets], quietly=True)
+
+    @without_users_mesh()
+    def redraw(self, bucket: int, hidden: jax.Array, masks: np.ndarray) -> jax.Array:
+        """Launch `Programs.redraw` on the latest step, and return its packed result."""
+        program, packed = self._compiled["redraw", bucket], self._placed(masks)
+        self._state, result = self._call(program, self._weights, self._state, hidden, packed)
+        result.copy_to_host_async()
+        return result
+
+    def _placed(self, packed: np.ndarray) -> Any:
+        if (where := self._inputs) and not where.is_fully_addressable:
+            return jax.make_array_from_callback(packed.shape, where, packed.__getitem__)
+        return packed
+
+    def _call(self, program: jax.stages.Compiled, *arguments: Any) -> Any:
         try:
-            self._pages, self._state, result, hidden = step(
-                self._weights, self._pages, self._state, packed
-            )
+            return program(*arguments)
         except BaseException as error:
             # A notebook keeps the traceback, whose frames could keep a lost cache in memory.
+            del arguments
             traceback.clear_frames(error.__traceback__)
             if isinstance(error, Exception):
                 self.check_ready()
             raise
-        result.copy_to_host_async()
-        return result, hidden
 
     @without_users_mesh()
     def score(self, hidden: jax.Array, first_row: int, tokens: Sequence[int]) -> jax.Array:

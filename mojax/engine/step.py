@@ -9,7 +9,14 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec, Sharding
 
 from mojax.engine import sampling
-from mojax.engine.batch import CONTINUES, Inputs, input_size, unpack_inputs
+from mojax.engine.batch import (
+    CONTINUES,
+    Inputs,
+    input_size,
+    masks_size,
+    unpack_inputs,
+    unpack_masks,
+)
 from mojax.engine.limits import Limits
 from mojax.engine.scores import SCORED_ROWS, Scores
 from mojax.engine.weights import Structure
@@ -88,12 +95,48 @@ class Programs:
         # The devices of a replica draw the same numbers, and so sample the same tokens.
         with jax.named_scope("sample"):
             slots = jnp.where(inputs.most > 0, inputs.slots, -1)
-            state, scores = sampling.sample(state, logits, inputs.options, slots, lengths)
+            state, scores = sampling.sample(
+                state, logits, inputs.options, slots, lengths, mode=self._limits.logprobs_mode
+            )
         with jax.named_scope("result"):
             ids = without_padding(stack_ids(routed, len(tokens)), ends[-1])
             counts = count_tokens(ids, model.num_experts)
             words = _pack(scores, counts, *([ids] if self._limits.returns_experts else []))
         return pages, state, words, hidden
+
+    def redraw(self, bucket: int) -> jax.stages.Traced:
+        """(weights, sampler state, a step's hidden states, packed masks) -> (state, result).
+
+        It follows a launch of one step. The result is each replica's: whether each sequence's
+        token was replaced, then the `Scores` of those that were.
+        """
+        limits, layout = self._limits, self._layout
+        sizes = limits.rows(bucket), self.structure.config.vocab_size
+
+        def on_device(model: Decoder, state: Any, hidden: jax.Array, packed: jax.Array) -> tuple:
+            masks = unpack_masks(packed, *sizes)
+            state, is_new, scores = sampling.redraw(
+                state,
+                lambda: model.logits(hidden.at[masks.last].get(mode="clip")),
+                masks.allowed,
+                masks.options,
+                masks.slots,
+                mode=limits.logprobs_mode,
+                may_skip=not (layout.data or layout.tensor),  # all must join a collective
+            )
+            result = jnp.concatenate([is_new.astype(jnp.int32), _pack(scores)])
+            return state, all_gather(result, layout.data)
+
+        rows = layout.batch
+        specs = (rows, rows, rows), (rows, _WHOLE)
+
+        def redraw(weights: list, *arrays: Any) -> tuple:
+            return layout.call(on_device, self.structure.merge(weights), *arrays, specs=specs)
+
+        hidden = self._hidden(limits.replicas * bucket, rows)
+        packed = self._array((limits.replicas * masks_size(*sizes),), jnp.int32, rows)
+        arguments = self.structure.shapes, self.state, hidden, packed
+        return self._trace(redraw, *arguments, results=specs[1], donate=(1,))
 
     def take_rows(self, bucket: int) -> jax.stages.Traced:
         """(a step's hidden states, row numbers) -> those rows. It lets buckets share `score`."""

@@ -1,7 +1,7 @@
 """Text from tokens that arrive one at a time, cut at the first stop string."""
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from mojax.text.tokenizer import Tokenizer
 
@@ -23,9 +23,10 @@ class TextStream:
         *,
         stop: Sequence[str] = (),
         skip_special_tokens: bool = True,
+        include_stop: bool = False,
     ) -> None:
         self._tokenizer = tokenizer
-        self._stop = tuple(stop)
+        self._stop, self._include_stop = tuple(stop), include_stop
         # A word or a single character, such as "end" or ">", does not mean a longer special token.
         self._markup = tuple(
             x for x in stop if x in tokenizer.special_texts or (len(x) > 1 and not x.isalnum())
@@ -45,11 +46,19 @@ class TextStream:
         """All that `push` and `finish` have returned."""
         return "".join(self._pieces)
 
-    def push(self, token_id: int, *, check_stop: bool = True, skip: bool = False) -> str:
+    def push(
+        self,
+        token_id: int,
+        *,
+        check_stop: bool = True,
+        skip: bool = False,
+        allows_cut: Callable[[int], bool] | None = None,
+    ) -> str:
         """Add a token and return the text that is now safe to show.
 
         With `check_stop=False`, a stop string that ends in this token is ordinary text. With
-        `skip`, the token is left out of the text as a special one is.
+        `skip`, the token is left out of the text as a special one is. A stop string counts only if
+        `allows_cut` agrees to the number of bytes that it would take off the end.
         """
         if self.stop_reason is not None:
             return ""
@@ -68,8 +77,11 @@ class TextStream:
             safe = min(safe, places[start])
             kept = [skipped for skipped, end in zip(self._skipped, ends) if end > start]
             self._skipped = [(place - safe, spelling) for place, spelling in kept]
-        if check_stop and matches:
-            _, safe, self.stop_reason = min(matches)
+        for end, start, stop in sorted(matches) if check_stop else ():
+            cut = end if self._include_stop else start
+            if not allows_cut or allows_cut(len(text[cut:].encode() + self._utf8.getstate()[0])):
+                safe, self.stop_reason = cut, stop
+                break
         self._held = text[safe:]
         self._pieces.append(text[:safe])
         return text[:safe]

@@ -79,7 +79,7 @@ def test_later_edits_to_the_arguments_do_not_reach_the_params():
     params = SamplingParams(stop=stop, logit_bias=bias)
     stop.clear()
     bias.clear()
-    assert (params.stop, params.logit_bias) == (("a",), {1: 2.0})
+    assert (params.stop, params.logit_bias) == (["a"], {1: 2.0})
 
 
 @pytest.mark.parametrize(

@@ -34,7 +34,7 @@ class Executables:
     ) -> None:
         self._programs = programs
         self._device = device
-        self._progress = progress or (lambda stage, done, total: None)
+        self._progress = progress
         self._store = Store(model, limits, device, compiler_options(device, model.layout))
         self._compiled: dict[Key, jax.stages.Compiled] = {}
 
@@ -51,12 +51,13 @@ class Executables:
 
     @interrupts.allowed()
     @without_users_mesh()
-    def compile(self, keys: Sequence[Key]) -> None:
+    def compile(self, keys: Sequence[Key], *, quietly: bool = False) -> None:
         """Lower in turn, since that is Python; load and compile in threads, since they are not."""
         keys = [key for key in keys if key not in self._compiled]
         if not keys:
             return
-        self._progress("compile", 0, len(keys))
+        progress = (None if quietly else self._progress) or (lambda stage, done, total: None)
+        progress("compile", 0, len(keys))
         pool = ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="mojax-compile")
         kernel_pool = ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="mojax-kernel")
         paths = dict.fromkeys(keys) | self._store.paths(keys)
@@ -79,7 +80,7 @@ class Executables:
                 program, key = future.result(), key_of[future]
                 if unsaved.pop(key, None):  # saving holds the GIL: a thread would stall lowering
                     self._store.save(program, paths[key])
-                self._progress("compile", done, len(keys))
+                progress("compile", done, len(keys))
             for key in keys:
                 self._compiled[key], choices = futures[key].result()
                 for choice in choices:

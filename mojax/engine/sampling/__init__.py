@@ -1,6 +1,7 @@
 """Sampling on the device, inside the engine's step. Options are data, so nothing recompiles."""
 
+from mojax.engine.sampling.masking import redraw
 from mojax.engine.sampling.sampler import Sampled, sample, score
 from mojax.engine.sampling.state import SamplerState, init_state, install
 
-__all__ = ["Sampled", "SamplerState", "init_state", "install", "sample", "score"]
+__all__ = ["Sampled", "SamplerState", "init_state", "install", "redraw", "sample", "score"]

@@ -1,5 +1,6 @@
 """The sampler's two traced entry points, and the choice of how much work a batch needs."""
 
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -8,10 +9,18 @@ from jax import Array, lax
 
 from mojax.engine.sampling.draw import draw
 from mojax.engine.sampling.penalties import adjust
-from mojax.engine.sampling.row_options import unpack
-from mojax.engine.sampling.selection import SMALL_K, argmax, search_top, select_top, take, top_ids
+from mojax.engine.sampling.row_options import Options, unpack
+from mojax.engine.sampling.selection import (
+    SMALL_K,
+    Top,
+    argmax,
+    search_top,
+    select_top,
+    take,
+    top_ids,
+)
 from mojax.engine.sampling.state import SamplerState, record
-from mojax.params import MAX_LOGPROBS
+from mojax.params import MAX_LOGPROBS, LogprobsMode
 
 
 class Sampled(NamedTuple):
@@ -24,9 +33,16 @@ class Sampled(NamedTuple):
     top_logprobs: Array  # [R, MAX_LOGPROBS]
 
 
-@jax.jit
+@partial(jax.jit, static_argnames="mode")
 def sample(
-    state: SamplerState, logits: Array, options: Array, slots: Array, lengths: Array
+    state: SamplerState,
+    logits: Array,
+    options: Array,
+    slots: Array,
+    lengths: Array,
+    allowed: Array | None = None,
+    *,
+    mode: LogprobsMode = "raw_logprobs",
 ) -> tuple[SamplerState, Sampled]:
     """Choose each row's next token and record it in the row's slot.
 
@@ -36,26 +52,33 @@ def sample(
         options: [R, OPTION_WORDS], from `pack_options`.
         slots: [R]; -1 for a row whose token is not wanted.
         lengths: [R], the tokens in each sequence before this one.
+        allowed: [R, V], if some tokens are not.
+        mode: What is reported as log-probs.
     """
-    logits = logits.astype(jnp.float32)
+    raw = logits.astype(jnp.float32)
+    logits = raw if allowed is None else jnp.where(allowed, raw, -jnp.inf)
 
     # Each branch unpacks for itself, so that a greedy batch does not pay for it.
     def greedy() -> Array:
-        return _pack_tokens(argmax(logits)[1])
+        return pack_tokens(argmax(logits)[1])
 
     def quick() -> Array:
         rows = unpack(options, slots)
-        return _pack_tokens(draw(logits, select_top(logits, rows.top_k), rows, lengths))
+        return pack_tokens(draw(logits, select_top(logits, rows.top_k), rows, lengths))
 
     def general() -> Array:
         rows = unpack(options, slots)
         adjusted = lax.cond(
             rows.adjust.any(), lambda: adjust(logits, state, rows, slots, lengths), lambda: logits
         )
-        tokens = draw(adjusted, search_top(adjusted, rows.top_k), rows, lengths)
-        return lax.cond(
-            rows.logprobs.any(), lambda: _pack(score(logits, tokens)), lambda: _pack_tokens(tokens)
-        )
+        top = search_top(adjusted, rows.top_k)
+        tokens = draw(adjusted, top, rows, lengths)
+
+        def scored() -> Array:
+            own = _processed(adjusted, top, rows, tokens) if mode.startswith("processed") else raw
+            return pack(score(own, tokens, normalize=mode.endswith("logprobs")))
+
+        return lax.cond(rows.logprobs.any(), scored, lambda: pack_tokens(tokens))
 
     # The most demanding row picks the branch. A row gets the same token from any that can serve it.
     rows = unpack(options, slots)
@@ -66,12 +89,25 @@ def sample(
         cpu=lambda: lax.cond(branch > 0, general, greedy),
         default=lambda: lax.switch(branch, [greedy, quick, general]),
     )
-    sampled = _unpack(packed)
+    sampled = unpack_sampled(packed)
     return record(state, slots, lengths, sampled.token), sampled
 
 
-@jax.jit
-def score(logits: Array, tokens: Array) -> Sampled:
+def _processed(logits: Array, top: Top, rows: Options, tokens: Array) -> Array:
+    """The logits that `tokens` were drawn from. A draw never finds top-p's floor, so this sorts."""
+    inverse = rows.inverse_temperature[:, None]
+    floor = jnp.maximum(top.floor, top.peak - rows.min_p_gap)[:, None]
+    ordered = jnp.sort(logits, descending=True, stable=False)
+    mass = jnp.where(ordered >= floor, jnp.exp((ordered - ordered[:, :1]) * inverse), 0)
+    top_p = rows.top_p[:, None]
+    is_cut = (mass.cumsum(1) - mass >= top_p * mass.sum(1, keepdims=True)) & (top_p < 1)
+    floor = jnp.maximum(floor, jnp.where(is_cut, jnp.inf, ordered).min(1, keepdims=True))
+    floor = jnp.minimum(floor, take(logits, tokens[:, None]))  # the draw rounds differently
+    return jnp.where(inverse == 0, logits, jnp.where(logits >= floor, logits * inverse, -jnp.inf))
+
+
+@partial(jax.jit, static_argnames="normalize")
+def score(logits: Array, tokens: Array, *, normalize: bool = True) -> Sampled:
     """The log-probs and ranks of `tokens` [R] under `logits` [R, V], and the likeliest tokens."""
     logits = logits.astype(jnp.float32)
     ids = top_ids(logits, MAX_LOGPROBS)
@@ -79,6 +115,8 @@ def score(logits: Array, tokens: Array) -> Sampled:
     top, chosen = take(logits, ids), take(logits, tokens[:, None])
     peak = top[:, :1]
     log_total = jnp.log(jnp.exp(logits - peak).sum(1, keepdims=True))
+    if not normalize:
+        peak = log_total = jnp.zeros_like(peak)
     return Sampled(
         token=tokens,
         logprob=(chosen - peak - log_total)[:, 0],
@@ -88,16 +126,16 @@ def score(logits: Array, tokens: Array) -> Sampled:
     )
 
 
-# A branch returns one int32 array, because on a GPU each of its results costs a kernel.
-def _pack(sampled: Sampled) -> Array:
+def pack(sampled: Sampled) -> Array:
+    """A branch returns one int32 array, because on a GPU each of its results costs a kernel."""
     return jnp.column_stack([lax.bitcast_convert_type(field, jnp.int32) for field in sampled])
 
 
-def _pack_tokens(tokens: Array) -> Array:
+def pack_tokens(tokens: Array) -> Array:
     return jnp.pad(tokens[:, None], ((0, 0), (0, 2 + 2 * MAX_LOGPROBS)))
 
 
-def _unpack(words: Array) -> Sampled:
+def unpack_sampled(words: Array) -> Sampled:
     floats = lax.bitcast_convert_type(words, jnp.float32)
     return Sampled(
         token=words[:, 0],
