@@ -4,8 +4,8 @@ from .cache import Full, Recurrent, Window
 from .config import Config, Rope
 from .context import Packed, Paged
 from .decoder import Decoder
-from .layer import Layer
-from .mixers import Attention, DeltaNet
+from .layer import Layer, SandwichLayer
+from .mixers import Attention, DeltaNet, LatentAttention
 from .moe import MoE
 from .router import Router
 from .routing import Routing
@@ -16,6 +16,7 @@ __all__ = [
     "Decoder",
     "DeltaNet",
     "Full",
+    "LatentAttention",
     "Layer",
     "MoE",
     "Packed",
@@ -24,5 +25,6 @@ __all__ = [
     "Rope",
     "Router",
     "Routing",
+    "SandwichLayer",
     "Window",
 ]

@@ -1,13 +1,15 @@
 """What each layer keeps between steps, and the arrays that hold it.
 
 Layers of one kind form a group, which has one page table. A page belongs to one group at a time,
-so groups can share arrays, and what one gives back another can use.
+so groups can share arrays, and what one gives back another can use. A layer whose pages have
+another shape sees the array reshaped, and uses the start of each page if its own are smaller.
 """
 
 import itertools
+import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -19,9 +21,10 @@ from jax.typing import DTypeLike
 
 from pallas_kernels.kv_cache import FP8_CACHE
 
+from .context import Paged
 from .sharding import Axes, Layout
 
-_MOST_WASTE = 1 / 8  # of the cache, for groups that are too small to fill all its arrays
+_MOST_WASTE = 1 / 8  # of the cache, for groups and pages that are too small to fill its arrays
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,6 +54,10 @@ class Recurrent:
 type Kind = Full | Recurrent
 type Entries = tuple[Any, ...]  # the cache: arrays of pages, and tuples of arrays of states
 type Members = tuple[int, ...]  # the layers of a group
+
+
+def _page(kind: Full) -> Full:
+    return Full(outer=kind.outer, width=kind.width, split=kind.split)
 
 
 def kind_of(layer: nnx.Module) -> Kind | None:
@@ -94,8 +101,7 @@ class CachePlan:
             cuts = (itertools.batched(by_window[tokens], size) for tokens in sorted(by_window))
             groups = tuple(itertools.chain(*cuts))
             plan = CachePlan(self.kinds, (*groups, *states), self.layout)
-            arrays = sum(isinstance(kind, Full) for kind in plan.entries)
-            if len(groups) * arrays <= (1 + _MOST_WASTE) * len(paged):
+            if len(groups) * plan._token_size <= (1 + _MOST_WASTE) * self._token_size:
                 return plan
         return self
 
@@ -107,6 +113,45 @@ class CachePlan:
     def is_recurrent(self, group: Members) -> bool:
         return any(isinstance(self.kinds[layer], Recurrent) for layer in group)
 
+    @property
+    def _token_size(self) -> int:
+        return sum(self._size(kind) for kind in self.entries if isinstance(kind, Full))
+
+    def _own_outer(self, kind: Full) -> tuple[int, ...]:
+        """A device's share of `outer`."""
+        return *(n // self.layout.size(kind.split) for n in kind.outer[:1]), *kind.outer[1:]
+
+    def _size(self, kind: Full) -> int:
+        """The values that a token has on a device."""
+        return math.prod(self._own_outer(kind)) * kind.width
+
+    @cached_property
+    def _arrays(self) -> dict[Full, Full]:
+        """For each shape of page, that of the arrays that hold it.
+
+        Shapes that no group has together share the largest's, if that is a multiple of them.
+        """
+        groups = [[self.kinds[layer] for layer in group] for group in self.groups]
+        shapes = [[_page(kind) for kind in group if isinstance(kind, Full)] for group in groups]
+        sharing: list[list[Full]] = []
+        for page in sorted(dict.fromkeys(itertools.chain(*shapes)), key=self._size, reverse=True):
+            beside = {other for group in shapes if page in group for other in group}
+            for pages in sharing:
+                if self._size(pages[0]) % self._size(page) == 0 and beside.isdisjoint(pages):
+                    pages.append(page)
+                    break
+            else:
+                sharing.append([page])
+        return {page: self._holding(pages) for pages in sharing for page in pages}
+
+    def _holding(self, pages: list[Full]) -> Full:
+        """The first of these, split among all the devices that differ in any of them."""
+        split = max((page.split for page in pages), key=self.layout.size)
+        if split == pages[0].split:
+            return pages[0]
+        first, *others = self._own_outer(pages[0]) or (1,)
+        return replace(pages[0], outer=(first * self.layout.size(split), *others), split=split)
+
     @cached_property
     def _keys(self) -> dict[int, tuple[int, tuple[Kind, int]]]:
         """By layer: its group, and its entry, named as the n-th of that shape."""
@@ -117,7 +162,7 @@ class CachePlan:
                 kind = self.kinds[layer]
                 assert kind
                 if isinstance(kind, Full):
-                    kind = Full(outer=kind.outer, width=kind.width, split=kind.split)
+                    kind = self._arrays[_page(kind)]
                 keys[layer] = group, (kind, seen[kind])
                 seen[kind] += 1
         return keys
@@ -132,10 +177,27 @@ class CachePlan:
         """The kind of each entry of the cache."""
         return [kind for kind, _ in self._entry_of]
 
-    def place(self, layer: int) -> tuple[int, int | None]:
-        """A layer's group and entry. One that keeps nothing gets the first group's context."""
-        group, key = self._keys.get(layer, (0, None))
-        return group, key and self._entry_of[key]
+    def take(self, layer: int, contexts: Sequence[Paged], entries: list[Any]) -> tuple[Paged, Any]:
+        """A layer's context and cache on a device. One that keeps nothing is in group 0."""
+        if layer not in self._keys:
+            return contexts[0], None
+        (group, key), kind = self._keys[layer], self.kinds[layer]
+        context, entry = contexts[group], entries[self._entry_of[key]]
+        if not isinstance(kind, Full) or key[0] == _page(kind):
+            return context, entry
+        own = entry.reshape(-1, *self._own_outer(kind), context.page_size, kind.width)
+        if (stride := len(own) // len(entry)) > 1:
+            slots, size = context.slots, context.page_size
+            slots = jnp.where(slots < 0, slots, slots // size * size * stride + slots % size)
+            context = replace(context, page_table=context.page_table * stride, slots=slots)
+        return context, own
+
+    def put(self, layer: int, own: Any, entries: list[Any]) -> None:
+        """Replace the layer's entry with what the layer made of it."""
+        if layer in self._keys:
+            index = self._entry_of[self._keys[layer][1]]
+            is_paged = isinstance(self.kinds[layer], Full)
+            entries[index] = own.reshape(entries[index].shape) if is_paged else own
 
     @property
     def specs(self) -> tuple[PartitionSpec, ...]:

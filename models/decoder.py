@@ -24,13 +24,13 @@ from .cache import CachePlan, Entries, cache_dtype
 from .changes import apply_changes, with_changes
 from .config import Config
 from .context import Packed, Paged, flat_positions
-from .layer import Layer, rms_norm
-from .mesh import decoder_layout, padded_expert_size, two_axes
+from .layer import Layer, SandwichLayer, rms_norm
+from .mesh import decoder_layout, layer_layout, padded_expert_size, two_axes
 from .moe import moe_in
 from .quantized import quantization_of
 from .routing import Routed, Routing, summarize
 from .sharding import Layout, gather_weights
-from .vocabulary import Head, Vocabulary, vocabulary_in
+from .vocabulary import Finish, Head, Vocabulary, vocabulary_in
 
 PAGE_SIZE = 32
 
@@ -105,11 +105,14 @@ class Decoder(nnx.Module):
             return layout.apply(kind(*size, multiple=parts, rngs=rngs, **options))
 
         self.embedding = vocabulary(Vocabulary)
-        layer = partial(
-            Layer, config, padded_expert_size=padded_expert_size(config, layout),
+        layer: Any = partial(
+            SandwichLayer if config.sandwich_layers else Layer, config,
+            padded_expert_size=padded_expert_size(config, layout),
             dtype=dtype, implementation=implementation, rngs=rngs,
         )  # fmt: skip
-        self.layers = nnx.List(layout.apply(layer(i)) for i in range(config.num_layers))
+        self.layers = nnx.List(
+            layer_layout(config, layout, i).apply(layer(i)) for i in range(config.num_layers)
+        )
         self.norm = layout.apply(rms_norm(config, dtype, implementation))
         self.head = None if config.tie_embeddings else vocabulary(Head)
 
@@ -122,7 +125,7 @@ class Decoder(nnx.Module):
 
     @property
     def quantization(self) -> str | None:
-        """How the quantized weights are stored, if there are any: "fp8" or "mxfp4"."""
+        """How the quantized weights are stored, if there are any, such as "fp8"."""
         return quantization_of(self)
 
     @property
@@ -188,7 +191,7 @@ class Decoder(nnx.Module):
         targets = jnp.where(counts, jnp.roll(tokens, -1, axis=1), 0).reshape(-1)
         with jax.named_scope("head"):
             head = self._head(hidden) if type(self).logits is Decoder.logits else None
-            logprobs = fused.logprobs(head, self.logits, hidden, targets, self.config.logit_scale)
+            logprobs = fused.logprobs(head, self.logits, hidden, targets, self._finish)
         if batch.routed_experts is not None:  # an unknown expert gives NaN, as a token does
             is_unknown = (batch.routed_experts >= self.num_experts).any((2, 3))
             logprobs = jnp.where(is_unknown.reshape(-1), jnp.nan, logprobs)
@@ -262,13 +265,9 @@ class Decoder(nnx.Module):
         entries = list(cache)
 
         def call(index: int, layer: Layer, *arguments: Any) -> tuple[fused.Stream, Routed | None]:
-            group, entry = plan.place(index)
-            own = None if entry is None else entries[entry]
-            stream, own, routed = _jitted_layer(
-                self.layout, layer, *arguments, contexts[group], own
-            )
-            if entry is not None:
-                entries[entry] = own
+            context, own = plan.take(index, contexts, entries)
+            stream, own, routed = _jitted_layer(self.layout, layer, *arguments, context, own)
+            plan.put(index, own, entries)
             return stream, routed
 
         hidden, routed = self._through_layers(tokens, call, prefetch=True)
@@ -279,8 +278,9 @@ class Decoder(nnx.Module):
     ) -> tuple[jax.Array, list[Routed]]:
         """`call(index, layer, stream, next_norm)` gives the next stream, and the routing."""
         x = gather_weights(self.embedding, self.layout)(tokens).astype(self.dtype)
-        if self.config.embedding_scale != 1:
-            x = (x.astype(jnp.float32) * self.config.embedding_scale).astype(x.dtype)
+        if (scale := self.config.embedding_scale) != 1:
+            scale = float(x.dtype.type(scale)) if self.config.round_embedding_scale else scale
+            x = (x.astype(jnp.float32) * scale).astype(x.dtype)
         norms = [fused.first_norm(part) for part in (*self.layers, self.norm)]
         # With its norm applied, the first layer is traced as the others are, and so only once.
         stream = fused.Stream(x, None if norms[0] is None else norms[0](x))
@@ -300,8 +300,11 @@ class Decoder(nnx.Module):
     def logits(self, hidden: jax.Array) -> jax.Array:
         """Map hidden states [T, H] to float32 logits [T, V]."""
         with jax.named_scope("head"):
-            logits = self._head(hidden)(hidden).astype(jnp.float32)
-            return logits if self.config.logit_scale == 1 else logits * self.config.logit_scale
+            return self._finish(self._head(hidden)(hidden).astype(jnp.float32))
+
+    @property
+    def _finish(self) -> Any:
+        return Finish(self.config.logit_scale, self.config.logit_cap)
 
     def _head(self, hidden: jax.Array) -> Any:
         """The output layer. A tied one reads the embedding's table."""

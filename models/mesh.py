@@ -1,5 +1,7 @@
 """The mesh of `data` and `tensor` axes, and the layouts on it that divide a model."""
 
+from dataclasses import replace
+
 import jax
 import numpy as np
 from jax.sharding import AbstractMesh, AxisType, Mesh
@@ -40,14 +42,18 @@ def obstacle(
     if expert_parallel and not config.num_experts:
         return "the model has no experts"
     # A count, into how many parts it goes, its name, and the columns that each of them has.
-    sizes = [(config.num_heads, tensor, "query heads", config.head_dim)]
-    kv_parts = tensor if tensor % config.num_kv_heads else config.num_kv_heads
-    sizes.append((config.num_kv_heads, kv_parts, "KV heads", config.head_dim))
+    sizes, fewest = [], _fewest_kv_heads(config)
+    for kv_heads, head_dim, *_ in dict.fromkeys(map(config.heads, range(config.num_layers))):
+        sizes.append((config.num_heads, tensor, "query heads", head_dim))
+        is_copied = kv_heads == fewest and tensor % fewest == 0
+        sizes.append((kv_heads, fewest if is_copied else tensor, "KV heads", head_dim))
+    if config.kv_rank:
+        sizes.append((config.num_heads, tensor, "heads of values", config.value_dim))
     if config.delta_layers:
         sizes.append((config.delta_key_heads, tensor, "DeltaNet key heads", config.delta_key_dim))
         values = config.delta_value_heads, tensor, "DeltaNet value heads", config.delta_value_dim
         sizes.append(values)
-    if config.dense_layers or not config.num_experts:
+    if config.num_mlps:
         sizes.append((config.mlp_size, tensor, "columns of an MLP", 1))
     if config.num_experts:
         sizes.append((config.shared_expert_size, tensor, "columns of the shared expert", 1))
@@ -103,17 +109,19 @@ def decoder_layout(
         raise ValueError(f"the mesh's axes must be {DATA!r} and {TENSOR!r}, not {list(sizes)}")
     data, tensor = sizes.get(DATA, 1), sizes.get(TENSOR, 1)
     check_layout(config, data, tensor, expert_parallel)
-    if fully_sharded and config.hidden_size % data:
-        raise ValueError(
-            f"fully_sharded needs a data axis that divides the hidden size of "
-            f"{config.hidden_size}, not one of {data}"
-        )
+    ranks = {"kv_rank": config.kv_rank, "q_rank": config.kv_rank and config.q_rank}
+    for name, size in {"hidden size": config.hidden_size, **ranks}.items():
+        if fully_sharded and size and size % data:
+            raise ValueError(
+                f"fully_sharded needs a data axis that divides the {name} of {size}, "
+                f"not one of {data}"
+            )
     if mesh is None:
         return Layout()
 
     shape = {DATA: data, TENSOR: tensor}
-    if tensor > config.num_kv_heads:
-        shape |= {TENSOR: config.num_kv_heads, COPIES: tensor // config.num_kv_heads}
+    if tensor > (kv_heads := _fewest_kv_heads(config)):
+        shape |= {TENSOR: kv_heads, COPIES: tensor // kv_heads}
 
     def axes(*names: str) -> Axes:
         return tuple(name for name in names if shape.get(name, 1) > 1)
@@ -126,6 +134,16 @@ def decoder_layout(
         experts=axes(DATA, TENSOR, COPIES) if expert_parallel else (),
         fully_sharded=bool(fully_sharded),
     )
+
+
+def layer_layout(config: Config, layout: Layout, layer: int) -> Layout:
+    """A layer that has a KV head for each device has no copies, even if other layers do."""
+    has_enough = config.heads(layer).num_kv_heads >= layout.size(layout.tensor)
+    return replace(layout, kv=layout.tensor) if has_enough else layout
+
+
+def _fewest_kv_heads(config: Config) -> int:
+    return min(config.heads(layer).num_kv_heads for layer in range(config.num_layers))
 
 
 def padded_expert_size(config: Config, layout: Layout) -> int:

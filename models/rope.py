@@ -33,6 +33,9 @@ def frequencies(rope: Rope, head_dim: int) -> np.ndarray:
             return _llama3(rope, 1 / periods)
         case "yarn":
             return _yarn(rope, periods)
+        case "proportional":
+            is_turned = np.arange(len(periods)) < int(rope.fraction * len(periods))
+            return is_turned / periods / rope.factor
 
 
 def _llama3(rope: Rope, plain: np.ndarray) -> np.ndarray:

@@ -2,6 +2,8 @@
 
 import functools
 from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +22,18 @@ from .sharding import Roles, Sharded, all_gather, index, psum
 
 MAX_CHUNK = 2048  # tokens whose logits `logprobs` holds at a time
 _NEVER = -1e30  # a padding row's logit; -inf would give NaN on a device that has no other rows
+
+
+@dataclass(frozen=True)
+class Finish:
+    """What turns a head's products into logits: a `scale`, then a soft `cap`."""
+
+    scale: float = 1.0
+    cap: float | None = None
+
+    def __call__(self, products: Array) -> Array:
+        logits = products if self.scale == 1 else products * self.scale
+        return self.cap * jnp.tanh(logits / self.cap) if self.cap else logits
 
 
 class Vocabulary(Sharded):
@@ -60,14 +74,14 @@ class Vocabulary(Sharded):
             own = xla_linear(hidden, weight, jnp.dtype("float32"))
         return all_gather(own, self.layout.tensor, 1)[:, : self.size]
 
-    def logprobs(self, hidden: Array, tokens: Array, scale: float) -> Array:
-        """The log-softmax of `scale * logits(hidden)` at `tokens` [T], by chunks of rows."""
+    def logprobs(self, hidden: Array, tokens: Array, finish: Any) -> Array:
+        """The log-softmax of `finish(logits(hidden))` at `tokens` [T], by chunks of rows."""
         first = self._first_id()
         # cuBLAS needs a multiple of 8, and XLA would pad the logits of every chunk to get one.
         rows = self.weight.shape[0]
         weight = jnp.pad(self.weight[...], ((0, -rows % 8), (0, 0)))
         is_token = jnp.arange(len(weight)) < jnp.minimum(rows, self.size - first)
-        own = _chosen_and_total(hidden, weight, tokens - first, is_token, scale)
+        own = _chosen_and_total(hidden, weight, tokens - first, is_token, finish)
         chosen, totals = all_gather(jnp.stack(own)[:, None], self.layout.tensor, 1)
         return jnp.where(self._knows(tokens), chosen.sum(0) - jax.nn.logsumexp(totals, 0), jnp.nan)
 
@@ -112,23 +126,22 @@ def _rows_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tu
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(4,))
 def _chosen_and_total(
-    hidden: Array, weight: Array, tokens: Array, is_token: Array, scale: float
+    hidden: Array, weight: Array, tokens: Array, is_token: Array, finish: Finish
 ) -> tuple[Array, Array]:
     """Each row's logit at its token (0 if that is another device's), and its log-sum-exp."""
 
     def chunk(arrays: list[Array]) -> tuple[Array, Array]:
-        logits, is_chosen = _logits(arrays[0], arrays[1], weight, is_token, scale)
+        logits = finish(einsum("th,vh->tv", arrays[0], weight))
+        logits, is_chosen = _masked(logits, arrays[1], is_token)
         return jnp.where(is_chosen, logits, 0).sum(1), jax.nn.logsumexp(logits, 1)
 
     chosen, total = lax.map(chunk, _in_chunks(hidden, tokens))
     return chosen.ravel()[: len(tokens)], total.ravel()[: len(tokens)]
 
 
-def _logits(
-    hidden: Array, tokens: Array, weight: Array, is_token: Array, scale: float
-) -> tuple[Array, Array]:
-    logits = jnp.where(is_token, scale * einsum("th,vh->tv", hidden, weight), _NEVER)
-    return logits, is_token & (tokens[:, None] == jnp.arange(len(weight)))
+def _masked(logits: Array, tokens: Array, is_token: Array) -> tuple[Array, Array]:
+    is_chosen = is_token & (tokens[:, None] == jnp.arange(len(is_token)))
+    return jnp.where(is_token, logits, _NEVER), is_chosen
 
 
 def _in_chunks(*arrays: Array) -> list[Array]:
@@ -142,24 +155,25 @@ def _in_chunks(*arrays: Array) -> list[Array]:
 
 
 def _forward(
-    hidden: Array, weight: Array, tokens: Array, is_token: Array, scale: float
+    hidden: Array, weight: Array, tokens: Array, is_token: Array, finish: Finish
 ) -> tuple[tuple[Array, Array], tuple[Array, ...]]:
-    chosen, total = _chosen_and_total(hidden, weight, tokens, is_token, scale)
+    chosen, total = _chosen_and_total(hidden, weight, tokens, is_token, finish)
     return (chosen, total), (hidden, weight, tokens, is_token, total)
 
 
 def _backward(
-    scale: float, saved: tuple[Array, ...], cotangents: tuple[Array, Array]
+    finish: Finish, saved: tuple[Array, ...], cotangents: tuple[Array, Array]
 ) -> tuple[Array, Array, None, None]:
     """The logits are computed again. The weight's gradient is summed in float32."""
     hidden, weight, tokens, is_token, total = saved
 
     def chunk(d_weight: Array, arrays: list[Array]) -> tuple[Array, Array]:
         rows, tokens, total, d_chosen, d_total = arrays
-        logits, is_chosen = _logits(rows, tokens, weight, is_token, scale)
+        logits, pull_back = jax.vjp(finish, einsum("th,vh->tv", rows, weight))
+        logits, is_chosen = _masked(logits, tokens, is_token)
         d_logits = jnp.exp(logits - total[:, None]) * d_total[:, None]
         d_logits = jnp.where(is_token, d_logits + is_chosen * d_chosen[:, None], 0)
-        d_logits = (scale * d_logits).astype(weight.dtype)
+        d_logits = pull_back(d_logits)[0].astype(weight.dtype)
         d_rows = einsum("tv,vh->th", d_logits, weight).astype(rows.dtype)
         return d_weight + einsum("tv,th->vh", d_logits, rows), d_rows
 

@@ -39,7 +39,7 @@ def _fixed(path: str, shape: tuple[int, ...]) -> float | np.ndarray | None:
         return np.log(np.geomspace(1e-3, 1 / 16, shape[0]))
     if path.endswith(("bias", "sinks")):
         return 0.0
-    return 1.0 if "norm" in path else None
+    return 1.0 if "norm" in path or path.endswith("_scale") else None
 
 
 def _std(path: str) -> float:

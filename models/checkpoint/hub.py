@@ -29,7 +29,8 @@ _NEEDED_FILES = [
     "chat_template.json",
     "additional_chat_templates/*.jinja",
 ]
-SMALL_FILES = [*_NEEDED_FILES, "added_tokens.json"]  # a cache that mojax 0.1.0 filled lacks it
+# A cache that mojax 0.1.0 filled lacks these two.
+SMALL_FILES = [*_NEEDED_FILES, "added_tokens.json", "hf_quant_config.json"]
 
 
 def resolve(

@@ -19,6 +19,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from pallas_kernels.quantized import dequantize
 
 from .. import hosts
+from ..changes import Frozen
 from ..compat import attributes
 from ..decoder import Decoder
 from ..families import FAMILIES, settings_for
@@ -137,7 +138,8 @@ def _check_arguments(model: Decoder, folder: str | os.PathLike[str]) -> tuple[Pa
 
 def _check_structure(own: Any, wanted: Any, path: str) -> None:
     """Refuse what surgery has made different from a new model of the same config."""
-    if isinstance(wanted, nnx.Param) and isinstance(own, nnx.Param | QuantizedWeight):
+    weight = nnx.Param | Frozen
+    if isinstance(wanted, weight) and isinstance(own, weight | QuantizedWeight):
         if any(x.is_deleted() for x in jax.tree.leaves(own) if isinstance(x, jax.Array)):
             raise ValueError(f"{path} was donated to a step; save the model that the step returned")
         return

@@ -6,9 +6,14 @@ from typing import Any
 
 from ..config import Config
 from . import (
+    deepseek_v3,
+    gemma4,
+    glm4_moe,
+    glm4_moe_lite,
     gpt_oss,
     granitemoe,
     llama,
+    ministral,
     mistral,
     mixtral,
     olmoe,
@@ -45,10 +50,15 @@ _OUTER_KEYS = (
 )
 
 FAMILIES = {
+    "deepseek_v3": deepseek_v3.FAMILY,
+    "gemma4_text": gemma4.FAMILY,
+    "glm4_moe": glm4_moe.FAMILY,
+    "glm4_moe_lite": glm4_moe_lite.FAMILY,
     "gpt_oss": gpt_oss.FAMILY,
     "granitemoe": granitemoe.FAMILY,
     "llama": llama.FAMILY,
     "mistral": mistral.FAMILY,
+    "ministral": ministral.FAMILY,
     "mixtral": mixtral.FAMILY,
     "olmoe": olmoe.FAMILY,
     "qwen2": qwen2.FAMILY,
@@ -62,13 +72,22 @@ FAMILIES = {
 
 
 def text_model(settings: Settings) -> Settings:
-    """Of a multimodal model's config.json, that of the text model alone. Any other stays whole."""
+    """Of a multimodal model's config.json, that of the text model alone. Any other stays whole.
+
+    Its `model_type` is the one that transformers would load it as.
+    """
+    kind = settings.values.get("model_type")
+    if kind == "mistral" and settings.has("layer_types"):
+        return Settings(settings.values | {"model_type": "ministral"})
     for name, family in FAMILIES.items():
-        if family.wrapper and family.wrapper == settings.values.get("model_type"):
+        if kind in family.aliases:
+            return Settings(settings.values | {"model_type": name})
+        if family.wrapper and family.wrapper == kind:
             inner = settings.section("text_config")
             if not inner.values:
                 raise ValueError(f"text_config is missing; without one, model_type is {name!r}")
-            if (stated := inner.text("model_type", name)) not in (name, family.wrapper):
+            stated = inner.text("model_type", name)
+            if stated not in (name, family.wrapper, *family.aliases):
                 raise ValueError(
                     f"text_config.model_type {stated!r} is not supported in {family.wrapper}"
                 )
@@ -81,7 +100,8 @@ def family_of(settings: Settings) -> Family:
     """The family that a config.json names."""
     name = settings.text("model_type")
     if name not in FAMILIES:
-        known = ", ".join(family.wrapper or name for name, family in FAMILIES.items())
+        names = {x for own, f in FAMILIES.items() for x in (own, f.wrapper or own, *f.aliases)}
+        known = ", ".join(sorted(x for x in names if not x.endswith("_text")))
         raise ValueError(f"model_type {name!r} is not supported; the families are {known}")
     return FAMILIES[name]
 

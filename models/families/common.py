@@ -13,15 +13,21 @@ from .settings import Settings
 # transformers reads any of these, and may save the count under another than it read.
 EXPERT_COUNT_KEYS = ("num_local_experts", "num_experts", "n_routed_experts")
 # Keys that repeat what others say, and so are not carried over to a saved model.
-REPEATING_KEYS = (*ROPE_KEYS, *EXPERT_COUNT_KEYS, "experts_per_token", "layer_types")
+REPEATING_KEYS = (
+    *ROPE_KEYS,
+    *EXPERT_COUNT_KEYS,
+    "experts_per_token",
+    "layer_types",
+    "per_layer_config",
+)
 FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"
 
 
-def decoder_fields(settings: Settings) -> dict[str, Any]:
+def decoder_fields(settings: Settings, *, activation: str = "silu") -> dict[str, Any]:
     """The `Config` fields that all families share."""
     for key in ("hidden_act", "hidden_activation"):
-        if (activation := settings.text(key, "silu")) not in ("silu", "swish"):
-            raise ValueError(f"{key} {activation!r} is not supported; only 'silu' is")
+        if (stated := settings.text(key, activation)).replace("swish", "silu") != activation:
+            raise ValueError(f"{key} {stated!r} is not supported; only {activation!r} is")
     hidden_size = settings.integer("hidden_size")
     num_heads = settings.integer("num_attention_heads")
     rope = read_rope(settings)
@@ -34,6 +40,7 @@ def decoder_fields(settings: Settings) -> dict[str, Any]:
         "head_dim": settings.integer("head_dim", hidden_size // num_heads),
         "max_length": longest(rope, settings.integer("max_position_embeddings")),
         "rope": rope,
+        "activation": activation,
         "norm_eps": settings.number("rms_norm_eps", 1e-6),
         "tie_embeddings": settings.flag("tie_word_embeddings"),
     }
@@ -159,9 +166,8 @@ def check_unread_keys(settings: Settings, config: Config) -> None:
         "logits_scaling": 1 / config.logit_scale,
         "clip_qkv": config.clip_qkv,
         "attn_logit_softcapping": None,
-        "final_logit_softcapping": None,
+        "final_logit_softcapping": config.logit_cap,
         "is_causal": True,
-        "use_bidirectional_attention": False,
         "rotary_pct": config.rope.fraction,
         "rotary_dim": config.rope.width(config.head_dim),
         **({"use_sliding_window": True} if window else {}),
@@ -170,9 +176,11 @@ def check_unread_keys(settings: Settings, config: Config) -> None:
         computed |= {
             "norm_topk_prob": config.normalize_routing,
             "swiglu_limit": config.swiglu_limit,
-            "scoring_func": "softmax",
-            "routed_scaling_factor": 1,
+            "scoring_func": config.router_score,
+            "routed_scaling_factor": config.routing_scale,
         }
+    if settings.values.get("use_bidirectional_attention") != "vision":  # which leaves text causal
+        computed["use_bidirectional_attention"] = False
     # Qwen2-MoE's switch also empties the window, and then two keys outweigh the list.
     is_off = not (sliding_window(settings) or settings.flag("use_sliding_window", True))
     # Whoever cuts layers from a model without a window often leaves the list as long as it was.

@@ -19,6 +19,7 @@ class Family:
     `spellings` are those of the experts. The first is the published one, which `save` writes.
     `fit_naming` adds what depends on a model's sizes to the `naming`. `wrapper` is the
     `model_type` of the multimodal models that have one of this family as their `text_config`.
+    `aliases` are other values of `model_type` for the same model.
     """
 
     architecture: str
@@ -28,6 +29,7 @@ class Family:
     naming: Naming = field(default_factory=Naming)
     fit_naming: Callable[[Naming, Config], Naming] | None = None
     wrapper: str | None = None
+    aliases: tuple[str, ...] = ()
 
     def fitted(self, config: Config) -> "Family":
         """The family with the names of this model's tensors."""

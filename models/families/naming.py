@@ -102,7 +102,12 @@ class Naming:
 
     @property
     def with_each_prefix(self) -> list["Naming"]:
-        return [replace(self, prefix=prefix) for prefix in (self.prefix, *self.other_prefixes)]
+        """A wrapper that holds the text model whole, as `NAME.model.`, holds its head too."""
+        namings = [self]
+        for prefix in self.other_prefixes:
+            outer = prefix.removesuffix("model.") if prefix.endswith(".model.") else ""
+            namings.append(replace(self, prefix=prefix, head=outer + self.head))
+        return namings
 
     def in_layer(self, layer: int | str, name: str) -> str:
         """The whole name of a layer's tensor."""

@@ -15,6 +15,7 @@ ROPE_KEYS = ("rope_parameters", "rope_scaling", *_BESIDE)
 _FIELDS = {  # of each kind of `Rope`, by their keys
     "default": {},
     "linear": {"factor": "factor"},
+    "proportional": {"factor": "factor"},
     "llama3": {
         "factor": "factor",
         ORIGINAL: "original_length",
@@ -35,12 +36,13 @@ _FIELDS = {  # of each kind of `Rope`, by their keys
 def read_rope(settings: Settings) -> Rope:
     """The RoPE that all its spellings describe together.
 
-    Only a family that has a default for `partial_rotary_factor` turns a part of each head.
+    Only a family that has a default for `partial_rotary_factor`, or the type `proportional`,
+    turns a part of each head.
     """
-    defaults = settings.defaults
-    usual = {"rope_theta": defaults.number("rope_theta", 10_000)}
-    usual |= {_FRACTION: defaults.number(_FRACTION)} if defaults.has(_FRACTION) else {}
+    usual = _usual(settings)
     inner = _merged(settings, usual)
+    if inner.values.get("rope_type") == "proportional":
+        usual.setdefault(_FRACTION, 1)
     if nested := [key for key, value in inner.values.items() if isinstance(value, dict)]:
         raise ValueError(f"RoPE that differs by type of layer is not supported, got {nested}")
     for key in ("partial_rotary_factor", "extrapolation_factor"):
@@ -48,6 +50,12 @@ def read_rope(settings: Settings) -> Rope:
             raise ValueError(f"{key} {value} is not supported; only 1 is")
     rope = _of_whole_heads(settings, inner, usual["rope_theta"])
     return replace(rope, fraction=inner.number(_FRACTION, usual.get(_FRACTION, 1)))
+
+
+def _usual(settings: Settings) -> dict[str, float]:
+    defaults = settings.defaults
+    usual = {"rope_theta": defaults.number("rope_theta", 10_000)}
+    return usual | ({_FRACTION: defaults.number(_FRACTION)} if defaults.has(_FRACTION) else {})
 
 
 def _of_whole_heads(settings: Settings, inner: Settings, usual_theta: float) -> Rope:
@@ -59,6 +67,8 @@ def _of_whole_heads(settings: Settings, inner: Settings, usual_theta: float) -> 
             raise ValueError(f"a RoPE factor of {inner.values['factor']} needs a rope_type")
         case "linear":
             return Rope(kind=kind, theta=theta, factor=inner.number("factor"))
+        case "proportional":
+            return Rope(kind=kind, theta=theta, factor=inner.number("factor", 1))
         case "llama3":
             return Rope(
                 kind=kind,
@@ -88,8 +98,26 @@ def rope_keys(rope: Rope) -> dict[str, Any]:
     own = {key: getattr(rope, field) for key, field in _FIELDS[rope.kind].items()}
     if own.get("attention_factor") == _yarn_amplitude(Settings({}), rope.factor):
         del own["attention_factor"]  # which then follows a factor that someone changes
+    if rope.kind == "proportional" and rope.factor == 1:
+        del own["factor"]
     own |= {} if rope.fraction == 1 else {_FRACTION: rope.fraction}
     return {"rope_type": rope.kind, "rope_theta": rope.theta, **own}
+
+
+def score_gain(settings: Settings, rope: Rope) -> float:
+    """What `mscale_all_dim` multiplies the scores of latent attention by."""
+    inner = _merged(settings, _usual(settings))
+    if not inner.values.get("mscale_all_dim"):
+        return 1.0
+    return (1 + _growth(rope.factor) * inner.number("mscale_all_dim")) ** 2
+
+
+def gain_keys(rope: Rope, gain: float) -> dict[str, float]:
+    """The keys that give this `score_gain`, and leave the amplitude as it is."""
+    if not (growth := _growth(rope.factor)) or math.isclose(gain, 1):
+        return {}
+    of_all = {"mscale": rope.amplitude * gain**0.5, "mscale_all_dim": gain**0.5}
+    return {key: round((value - 1) / growth, 12) for key, value in of_all.items()}
 
 
 def in_older_spelling(keys: dict[str, Any]) -> dict[str, Any]:
@@ -142,8 +170,12 @@ def _agreed(places: dict[str, Any]) -> Any:
     return first
 
 
+def _growth(factor: float) -> float:
+    return 0.1 * math.log(max(factor, 1))
+
+
 def _yarn_amplitude(inner: Settings, factor: float) -> float:
-    growth = 0.1 * math.log(max(factor, 1))
+    growth = _growth(factor)
     if inner.values.get("mscale") and inner.values.get("mscale_all_dim"):
         return (1 + growth * inner.number("mscale")) / (1 + growth * inner.number("mscale_all_dim"))
     return (1 + growth) * inner.number("attn_factor", 1)

@@ -55,7 +55,8 @@ def _changes(saved: dict[str, Any], settings: Settings, spec: ModelSpec) -> list
     fields = saved["model"]["config"]
     if newer := fields.keys() - vars(spec.config).keys():
         return [*changes, f"a model from a later mojax, which has {min(newer)}"]
-    then, now = vars(Config(**fields | {"rope": Rope(**fields["rope"])})), vars(spec.config)
+    ropes = {key: Rope(**value) for key, value in fields.items() if isinstance(value, dict)}
+    then, now = vars(Config(**fields | ropes)), vars(spec.config)
     return changes + [
         f"a model whose {key} is {then[key]} (now {now[key]})"
         for key in now

@@ -194,7 +194,7 @@ def test_windows(read, family, changes, wanted):
 @pytest.mark.parametrize(
     ("family", "changes", "message"),
     [
-        ("llama", {"model_type": "gpt2"}, "'gpt2' is not supported; the families are gpt_oss"),
+        ("llama", {"model_type": "gpt2"}, "'gpt2' is not supported; the families are deepseek_v3"),
         ("llama", {"model_type": ABSENT}, "model_type is missing"),
         ("llama", {"hidden_act": "gelu"}, "hidden_act 'gelu' is not supported"),
         ("llama", {"rope_scaling": {"type": "dynamic"}}, "RoPE type 'dynamic' is not supported"),

@@ -58,7 +58,7 @@ def test_loss_and_gradients_equal_pytorchs(family, tmp_path):
     )
     first = record["steps"][0]
     np.testing.assert_allclose([loss, balance], [first["loss"], first["balance_loss"]], 1e-5)
-    assert_close(grads, nnx.state(load(tmp_path)))
+    assert_close(grads, nnx.state(load(tmp_path), nnx.Param))
 
 
 def test_padding_changes_no_loss_and_no_gradient():

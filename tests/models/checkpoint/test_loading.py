@@ -25,7 +25,11 @@ from tests.models.helpers import (
 
 
 @pytest.mark.parametrize(
-    "family", ["mixtral", "qwen3_moe", "granitemoe", "qwen2_moe", "olmoe", "qwen3_next"]
+    "family",
+    [
+        *("mixtral", "qwen3_moe", "granitemoe", "qwen2_moe", "olmoe", "qwen3_next"),
+        *fixtures.SIGMOID_ROUTED,
+    ],
 )
 def test_both_layouts_of_the_experts_load_alike(tmp_path, family):
     original = tensors_of(family)

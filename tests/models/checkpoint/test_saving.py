@@ -171,12 +171,15 @@ def test_transformers_reads_the_saved_config_as_it_was_settled(tmp_path, family,
     config = read_config(write_config(tmp_path, family, **changes))
     for source in (read_settings(tmp_path), None):
         theirs = AutoConfig.for_model(**settings_for(config, source))
-        assert theirs.model_type == family
-        assert theirs.rope_parameters == rope_keys(config.rope)
-        assert getattr(theirs, "num_local_experts", getattr(theirs, "num_experts", 0)) == (
-            config.num_experts
-        )
-        assert FAMILIES[family].read(Settings(theirs.to_dict())) == config
+        assert theirs.model_type == read_settings(tmp_path)["model_type"]
+        if family in (*fixtures.SANDWICHES, "deepseek_v3"):  # whose RoPE has more to it
+            stated = read_settings(tmp_path)["rope_parameters"]
+            assert {key: theirs.rope_parameters[key] for key in stated} == stated
+        else:
+            assert theirs.rope_parameters == rope_keys(config.rope)
+        count = getattr(theirs, "num_local_experts", getattr(theirs, "num_experts", 0))
+        assert (count or 0) == config.num_experts
+        assert FAMILIES[theirs.model_type].read(Settings(theirs.to_dict())) == config
 
 
 def test_a_source_that_transformers_4_reads_is_saved_so_that_it_still_does(tmp_path):
