@@ -16,6 +16,7 @@ from pallas_kernels.linear import lacks, linear
 from pallas_kernels.linear.hopper_tiles import FEW_TOKENS
 from pallas_kernels.linear.xla import einsum
 from pallas_kernels.linear.xla import linear as xla_linear
+from pallas_kernels.quantized import dequantize
 
 from .basic import normal
 from .sharding import Roles, Sharded, all_gather, index, psum
@@ -79,7 +80,7 @@ class Vocabulary(Sharded):
         first = self._first_id()
         # cuBLAS needs a multiple of 8, and XLA would pad the logits of every chunk to get one.
         rows = self.weight.shape[0]
-        weight = jnp.pad(self.weight[...], ((0, -rows % 8), (0, 0)))
+        weight = jnp.pad(dequantize(self.weight[...], self.weight.dtype), ((0, -rows % 8), (0, 0)))
         is_token = jnp.arange(len(weight)) < jnp.minimum(rows, self.size - first)
         own = _chosen_and_total(hidden, weight, tokens - first, is_token, finish)
         chosen, totals = all_gather(jnp.stack(own)[:, None], self.layout.tensor, 1)

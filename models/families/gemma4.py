@@ -104,7 +104,7 @@ def _window_fields(settings: Settings) -> dict[str, Any]:
     return fields
 
 
-def _full_heads(settings: Settings, layers: tuple[int, ...]) -> dict[str, int]:
+def _full_heads(settings: Settings, layers: tuple[int, ...]) -> dict[str, Any]:
     """From the published keys, or from `per_layer_config`, as which transformers saves them."""
     keys = {"full_kv_heads": "num_key_value_heads", "full_head_dim": "head_dim"}
     usual = {key: settings.integer(key) for key in keys.values()}
