@@ -97,13 +97,12 @@ def _add(stream: jax.Array, branch: jax.Array, norm: Any, scale: float) -> Strea
 def _mix(mixer: Any, x: jax.Array, context: Context, cache: Any) -> tuple[jax.Array, Any]:
     """The q, k and v projections, with their norms, their rotation and the cache's write."""
     is_stock = _is_stock(mixer, Attention) and _is_stock(mixer.qkv, QKV)
-    # A gate is projected in one launch with q, k and v, which the fused kernel cannot do.
-    is_stock = is_stock and mixer.qkv.gate is None
     if not (is_stock and isinstance(context, Paged) and mixer.only_rotates):
         return mixer(x, context, cache)
     arrays, options = mixer.writing(context)
-    cache, q = project_and_write_kv(cache, x, mixer.qkv.weights, *arrays, **options)
-    return mixer.read(q, context, cache), cache
+    options["biases"] = mixer.qkv.biases
+    cache, q, *gate = project_and_write_kv(cache, x, mixer.qkv.weights, *arrays, **options)
+    return mixer.read(q, context, cache, *gate), cache
 
 
 def _route(

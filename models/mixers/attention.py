@@ -1,6 +1,7 @@
 """Grouped-query attention, over packed sequences or over a paged cache."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import jax
@@ -9,10 +10,10 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from pallas_kernels import Implementation, flash_attention, paged_attention
-from pallas_kernels.kv_cache import rotate_and_write_kv
-from pallas_kernels.kv_cache.reference import rotate_qk
+from pallas_kernels.attention.reference import gated
+from pallas_kernels.kv_cache import project_qkv, rotate_and_write_kv
+from pallas_kernels.kv_cache.reference import add_biases, norm_values, rotate_qk
 from pallas_kernels.linear import linear
-from pallas_kernels.norm.reference import rms_norm
 
 from ..basic import Linear, normal, ones, zeros
 from ..cache import Full, Window
@@ -61,15 +62,20 @@ class QKV(Sharded):
 
     @property
     def weights(self) -> tuple[Any, ...]:
-        return tuple(w[...] for w in (self.q, self.k, self.v, self.gate) if w is not None)
+        """Of q, k, v and the gate if there is one. v's is None if it shares k's."""
+        gate = () if self.gate is None else (self.gate[...],)
+        return self.q[...], self.k[...], None if self.v is None else self.v[...], *gate
 
-    def __call__(self, x: jax.Array) -> list[jax.Array]:
-        ys = list(linear(x, self.weights, implementation=self.implementation))
-        if self.v is None:
-            ys.insert(2, ys[1])
+    @property
+    def biases(self) -> tuple[jax.Array, ...] | None:
+        """One for each of `weights`, if there are any."""
         v_bias = self.k_bias if self.v is None else self.v_bias
         biases = self.q_bias, self.k_bias, v_bias, self.gate_bias
-        return [y if b is None else y + b[...] for y, b in zip(ys, biases)]
+        return tuple(bias[...] for bias in biases if bias is not None) or None
+
+    def __call__(self, x: jax.Array) -> list[jax.Array]:
+        project = partial(linear, implementation=self.implementation)
+        return add_biases(project_qkv(project, x, self.weights), self.biases)
 
 
 class Attention(Sharded):
@@ -147,10 +153,8 @@ class Attention(Sharded):
 
     @property
     def only_rotates(self) -> bool:
-        """Whether nothing comes between the matmuls and each head's own norm and rotation."""
-        if self.value_norm or self.qkv.v is None:
-            return False
-        return self.qkv.q_bias is None and not self.qk_norm_across_heads and self.clip_qkv is None
+        """Whether only biases come between the matmuls and each head's own norm and rotation."""
+        return not self.qk_norm_across_heads and self.clip_qkv is None
 
     def __call__(
         self,
@@ -179,7 +183,8 @@ class Attention(Sharded):
 
     def writing(self, context: Paged) -> tuple[tuple[Any, Any, Any], dict[str, Any]]:
         """The arrays and options that follow q, k and v in the kernels that write the cache."""
-        options = {"eps": self.norm_eps, "implementation": self.implementation}
+        options: dict[str, Any] = {"eps": self.norm_eps, "value_norm": self.value_norm}
+        options["implementation"] = self.implementation
         return (context.slots, *self._turning(context)), options | self._scales()
 
     def read(
@@ -188,23 +193,19 @@ class Attention(Sharded):
         """The output for rotated queries [T, heads, head_dim], whose keys are in the cache."""
         y = paged_attention(
             q, cache, context.page_table, context.kv_lengths,
-            query_offsets=context.query_offsets, **self._scales(), **self._options(),
+            query_offsets=context.query_offsets, gate=gate, **self._scales(), **self._options(),
         )  # fmt: skip
-        return self._output(y.reshape(len(q), -1), gate)
+        return self.out(y.reshape(len(q), -1))
 
     def _within_rows(self, x: jax.Array, context: Packed) -> jax.Array:
         (q, k, v), gate = self._heads(x)
         q, k = rotate_qk(q, k, *self._turning(context), self.norm_eps)
+        v = norm_values(v, self.norm_eps) if self.value_norm else v
         y = flash_attention(
             *(part.reshape(context.batch_size, -1, *part.shape[1:]) for part in (q, k, v)),
             causal=True, segment_ids=context.segment_ids, **self._options(),
         )  # fmt: skip
-        return self._output(y.reshape(len(x), -1), gate)
-
-    def _output(self, y: jax.Array, gate: jax.Array | None) -> jax.Array:
-        if gate is not None:
-            y = (y * jax.nn.sigmoid(gate.astype(jnp.float32))).astype(y.dtype)
-        return self.out(y)
+        return self.out(gated(y.reshape(q.shape), gate).reshape(len(x), -1))
 
     def _turning(self, context: Context) -> tuple[Any, Any]:
         """The rotation, and the norms of each head that come before it."""
@@ -223,16 +224,14 @@ class Attention(Sharded):
         }
 
     def _heads(self, x: jax.Array) -> tuple[tuple[Any, Any, Any], jax.Array | None]:
-        """q, k and v as [T, heads, head_dim], and the gate's logits if there is one."""
+        """q, k and v, and the gate's logits if there is one, each as [T, heads, head_dim]."""
         q, k, v, *gate = self.qkv(x)
         if self.qk_norm_across_heads and (norms := self._norms()):
             q = self._norm_across(q, norms[0], self.layout.tensor)
             k = self._norm_across(k, norms[1], self.layout.kv)
         if self.clip_qkv is not None:
             q, k, v = (jnp.clip(y, -self.clip_qkv, self.clip_qkv) for y in (q, k, v))
-        q, k, v = (y.reshape(len(x), -1, self.head_dim) for y in (q, k, v))
-        if self.value_norm:
-            v = rms_norm(v, jnp.ones(self.head_dim), self.norm_eps)
+        q, k, v, *gate = (y.reshape(len(x), -1, self.head_dim) for y in (q, k, v, *gate))
         return (q, k, v), gate[0] if gate else None
 
     def _norms(self) -> tuple[jax.Array, jax.Array] | None:

@@ -13,7 +13,7 @@ from ..dispatch import (
     select,
 )
 from ..kv_cache import CACHE_AXES, check_cache_dtype, scales_for
-from . import hopper, hopper_flash, xla
+from . import hopper, hopper_flash, reference, xla
 
 
 def flash_attention(
@@ -71,6 +71,7 @@ def paged_attention(
     window: int | None = None,
     sinks: jax.Array | None = None,
     kv_scales: jax.Array | None = None,
+    gate: jax.Array | None = None,
     implementation: Implementation = "auto",
 ) -> jax.Array:
     """Causal attention of `q` [T, heads, D] over `cache` [pages, kv_heads, 2, page_size, D].
@@ -79,11 +80,14 @@ def paged_attention(
     rows `query_offsets[s]:query_offsets[s + 1]` of `q`, or row `s` without offsets, and must be in
     the cache already. Other rows give zeros. Unused slots of the cache may hold anything.
     The cache has the dtype of `q`, or is FP8 with the `kv_scales` that `write_kv` had.
+    The sigmoid of `gate`, which has the shape of `q`, multiplies the result.
     The other options are as `flash_attention`'s.
     """
+    rows = f"{'sequences' if query_offsets is None else 'tokens'} heads head_dim"
     check_shapes(
         "paged_attention",
-        q=(q, f"{'sequences' if query_offsets is None else 'tokens'} heads head_dim"),
+        q=(q, rows),
+        gate=(gate, rows),
         cache=(cache, CACHE_AXES),
         page_table=(page_table, "sequences max_pages"),
         kv_lengths=(kv_lengths, "sequences"),
@@ -103,7 +107,7 @@ def paged_attention(
         lacks=needs_half_precision(q)
         or hopper.lacks(q.shape[2], _scale(q, scale), cache.shape[3], group)
         or hopper.lacks_grid(len(q), len(page_table)),
-    )(q, cache, *indices, _widen(sinks), scales_for("paged_attention", cache, kv_scales))
+    )(q, cache, *indices, _widen(sinks), scales_for("paged_attention", cache, kv_scales), gate)
 
 
 def _widen(sinks: jax.Array | None) -> jax.Array | None:
@@ -133,11 +137,13 @@ def _portable_paged(
     query_offsets: jax.Array | None,
     sinks: jax.Array | None,
     kv_scales: jax.Array | None,
+    gate: jax.Array | None,
     *,
     scale: float,
     window: int | None,
 ) -> jax.Array:
     offsets = jnp.arange(len(q) + 1) if query_offsets is None else query_offsets
-    return xla.paged_attention(
+    out = xla.paged_attention(
         q, cache, page_table, kv_lengths, offsets, sinks, kv_scales, scale=scale, window=window
     )
+    return reference.gated(out, gate)

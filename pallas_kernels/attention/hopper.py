@@ -1,6 +1,7 @@
 """Attention on Hopper: which kernel takes which tokens."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,13 +14,13 @@ from .hopper_prefill import TOKENS, prefill
 # Up to this many tokens, each reads its keys for itself, and the second launch is saved.
 MAX_SEPARATE_TOKENS = 32
 # The most query heads of a KV head, by head size. With their neighbours, they fill a row of the
-# decode kernel's partial results; at 256, its registers.
-MAX_GROUP = {64: 56, 128: 56, 256: 24}
+# decode kernel's partial results; from 256 up, its registers.
+MAX_GROUP = {64: 56, 128: 56, 256: 24, 512: 16}
 
 
 def lacks(head_dim: int, scale: float, page_size: int = KEYS, group: int = 1) -> str | None:
     if head_dim not in MAX_GROUP:
-        return f"head_dim is {head_dim}, not 64, 128 or 256"
+        return f"head_dim is {head_dim}, not 64, 128, 256 or 512"
     if page_size < 8 or page_size & (page_size - 1):
         return f"page_size is {page_size}, not a power of two from 8 up"
     if group > MAX_GROUP[head_dim]:
@@ -42,15 +43,16 @@ def paged_attention(
     offsets: jax.Array | None,
     sinks: jax.Array | None,
     kv_scales: jax.Array | None,
+    gate: jax.Array | None,
     *,
     scale: float,
     window: int | None,
     interpret: bool,
 ) -> jax.Array:
+    options: dict[str, Any] = {"sinks": sinks, "kv_scales": kv_scales, "gate": gate}
+    options |= {"scale": scale, "window": window, "interpret": interpret}
+    attend_singly = functools.partial(decode, **options)
     # The index arithmetic here is the same in every layer of a model, so XLA does it once.
-    attend_singly = functools.partial(
-        decode, sinks=sinks, kv_scales=kv_scales, scale=scale, window=window, interpret=interpret
-    )
     kv_lengths = jnp.minimum(kv_lengths, page_table.shape[1] * cache.shape[3])
     if offsets is None:
         return attend_singly(q, cache, page_table, kv_lengths)
@@ -61,10 +63,7 @@ def paged_attention(
         return attend_singly(q, cache, page_table[owns.argmax(axis=1)], lengths)
 
     single = jnp.diff(offsets) == 1
-    [out] = prefill(
-        q, cache, page_table, jnp.where(single, 0, kv_lengths), offsets,
-        sinks=sinks, kv_scales=kv_scales, scale=scale, window=window, interpret=interpret,
-    )  # fmt: skip
+    [out] = prefill(q, cache, page_table, jnp.where(single, 0, kv_lengths), offsets, **options)
     lengths, tokens = jnp.where(single, kv_lengths, 0), jnp.minimum(offsets[:-1], len(q) - 1)
     order = jnp.argsort(-lengths)  # a long sequence that started last would finish alone
     return attend_singly(q, cache, page_table[order], lengths[order], (out, tokens[order]))

@@ -1,7 +1,7 @@
 """The prefill kernel's third warpgroup, which keeps the other two supplied with keys and values."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,12 +16,23 @@ from .hopper_pages import WIDENED_COLUMNS, Sequence, column_parts, copies_per_bl
 
 KEYS = 128  # a step, at most
 STAGES = 2
+MAX_COLUMNS = 256  # of the values that a block sums; more do not fit the registers
 WIDENED_AT_ONCE = 4096  # entries; more do not fit this warpgroup's few registers
 
 
-def keys_per_step(head_dim: int) -> int:
-    """A block of keys takes at most 32 KiB of shared memory."""
-    return min(KEYS, KEYS * 128 // head_dim)
+def keys_per_step(head_dim: int, fp8: bool = False) -> int:
+    """A block of keys takes at most 32 KiB of shared memory.
+
+    At head size 512, the queries leave FP8 room to land only beside blocks of half that.
+    """
+    return 16 if fp8 and head_dim > MAX_COLUMNS else min(KEYS, KEYS * 128 // head_dim)
+
+
+def _value_blocks(keys: int, columns: int, dtype: DTypeLike) -> Any:
+    """The tensor cores sum over at least as many keys as the swizzle is entries wide."""
+    span = min(keys, 64)
+    transforms = plgpu.TilingTransform((8, span)), plgpu.SwizzleTransform(2 * span)  # type: ignore[abstract]
+    return plgpu.SMEM((STAGES, keys, columns), dtype, transforms=transforms)
 
 
 class Span(NamedTuple):
@@ -53,20 +64,22 @@ class Feed(NamedTuple):
     @classmethod
     def types(cls, cache: jax.Array, dtype: DTypeLike) -> "Feed":
         """The scratch memory, for queries of `dtype`."""
-        page_size, dim = cache.shape[3:]
-        keys = keys_per_step(dim)
+        (page_size, dim), fp8 = cache.shape[3:], cache.dtype == FP8_CACHE
+        keys, columns = keys_per_step(dim, fp8), min(dim, MAX_COLUMNS)
         copies = copies_per_block(keys, page_size)
 
-        def stages(dtype: DTypeLike, arrivals: int, *landing: Ref) -> Stages:
+        def stages(blocks: Any) -> Stages:
             ready, free = (
-                plgpu.Barrier(num_arrivals=n, num_barriers=STAGES) for n in (arrivals, 2)
+                plgpu.Barrier(num_arrivals=n, num_barriers=STAGES)
+                for n in (1 if fp8 else copies, 2)
             )
-            return Stages(operand((STAGES, keys, dim), dtype), ready, free, *landing)
+            if not fp8:
+                return Stages(blocks, ready, free)
+            narrow = operand(blocks.shape[1:], cache.dtype)
+            return Stages(blocks, ready, free, narrow, plgpu.Barrier(num_arrivals=copies))
 
-        if cache.dtype != FP8_CACHE:
-            return cls(stages(dtype, copies), stages(dtype, copies))
-        landing = operand((keys, dim), cache.dtype), plgpu.Barrier(num_arrivals=copies)
-        return cls(stages(dtype, 1, *landing), stages(jnp.float16, 1, *landing))
+        values = _value_blocks(keys, columns, jnp.float16 if fp8 else dtype)
+        return cls(stages(operand((STAGES, keys, dim), dtype)), stages(values))
 
     def fetch(self, span: Span, done: jax.Array) -> None:
         """Supply the steps of `span`, which follow `done` others."""
@@ -100,7 +113,7 @@ class Feed(NamedTuple):
 
 def _widen_in_pieces(source: Ref, target: Ref) -> None:
     keys, dim = source.shape
-    size = WIDENED_AT_ONCE // min(dim, WIDENED_COLUMNS)
+    size = min(keys, WIDENED_AT_ONCE // min(dim, WIDENED_COLUMNS))
 
     @pl.loop(0, keys // size)
     def _(piece: jax.Array) -> None:

@@ -27,7 +27,12 @@ class Saved(NamedTuple):
 
 
 def gradient(q: jax.Array, k: jax.Array, **options: Any) -> Gradient | None:
-    """The backward kernels, if their grids fit. They pad each sequence to whole tiles."""
+    """The backward kernels, if their sums fit the registers and their grids CUDA's limits.
+
+    They pad each sequence to whole tiles.
+    """
+    if q.shape[3] > 256:
+        return None
     tiles, key_tiles = (-(-x.shape[1] // TOKENS) for x in (q, k))
     if max(len(q) * tiles, max(tiles, key_tiles) * blocks_per_tile(q.shape[3])) > MAX_GRID:
         return None

@@ -14,7 +14,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from ..kv_cache.reference import from_cache
-from ..mosaic import LOG2_E, Ref, iota
+from ..mosaic import LOG2_E, Ref, iota, load, store, tile_layout
 from ..streaming import copy_in
 
 NO_SCORE = -1e30  # the top score before any key; finite, so that subtracting it gives no NaN
@@ -31,7 +31,11 @@ def column_parts(*blocks: Ref) -> list[list[Ref]]:
 
 
 def widen(source: Ref, target: Ref) -> None:
-    """Convert a multiple of 32 rows of FP8, from one `operand` to another."""
+    """Convert a multiple of 8 rows of FP8, from one `operand` to another."""
+    rows, columns = source.shape
+    if rows % 32:
+        store(target, from_cache(load(source, tile_layout(columns)), target.dtype))
+        return
     # A thread takes 8 entries of a row, and its neighbours the next rows: no bank is hit twice.
     layout = plgpu.Layout.TILED(plgpu.Tiling(((32, 32), (8, 32), (8,))), (-5,), (-2, -3), -1)
     target[...] = from_cache(plgpu.load(source, layout=layout), target.dtype)
@@ -45,6 +49,12 @@ def sink_score(sinks: Ref, head: jax.Array) -> jax.Array:
 def score_gain(scale: float, kv_scales: Ref | None) -> jax.Array | float:
     """What turns the product of a query and a stored key into a score in base 2."""
     return scale * LOG2_E if kv_scales is None else kv_scales[0] * (scale * LOG2_E)
+
+
+def sigmoid(logits: jax.Array) -> jax.Array:
+    """In float32. Squaring a reciprocal root takes two instructions, and dividing a subroutine."""
+    root = lax.rsqrt(1 + jnp.exp2(logits.astype(jnp.float32) * -LOG2_E))
+    return root * root
 
 
 def unhoisted(index: Any, step: Any) -> jax.Array:
@@ -67,6 +77,7 @@ class Sequence(NamedTuple):
     kv_head: jax.Array
     first: jax.Array
     length: jax.Array
+    value_columns: Any = slice(None)
 
     def fetch(
         self, start: jax.Array, parts: dict[int, Ref], barrier: Ref, once: bool = False
@@ -83,7 +94,8 @@ class Sequence(NamedTuple):
         for i, page in enumerate(pages):
             offset = 0 if size == page_size else pl.multiple_of(lax.rem(starts[i], page_size), 8)
             for part, block in parts.items():
-                source = self.cache.at[page, self.kv_head, part, pl.ds(offset, size)]
+                columns = self.value_columns if part else slice(None)
+                source = self.cache.at[page, self.kv_head, part, pl.ds(offset, size), columns]
                 copy_in(source, block.at[pl.ds(i * size, size)], barrier, once=once)
 
     def clear(self, values: Ref, start: jax.Array) -> None:
@@ -91,8 +103,16 @@ class Sequence(NamedTuple):
 
         Their weight is 0, but the last page's unused slots may hold NaN, and 0 * NaN is NaN.
         """
+
+        def inside(shape: tuple[int, ...], layout: Any = plgpu.Layout.WGMMA) -> jax.Array:
+            key = start + iota(shape, 0, layout)
+            return (self.first <= key) & (key < self.length)
+
+        if values.shape[0] % 64:  # too few rows for the tensor cores' layout
+            layout = tile_layout(values.shape[1])
+            rows = load(values, layout)
+            store(values, jnp.where(inside(rows.shape, layout), rows, jnp.zeros((), rows.dtype)))
+            return
         for column in range(0, values.shape[1], 64):
             piece = values.at[:, pl.ds(column, 64)]
-            key = start + iota(piece.shape, 0)
-            inside = (self.first <= key) & (key < self.length)
-            piece[...] = jnp.where(inside, piece[...], jnp.zeros((), values.dtype))
+            piece[...] = jnp.where(inside(piece.shape), piece[...], jnp.zeros((), values.dtype))

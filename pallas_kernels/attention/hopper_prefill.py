@@ -4,7 +4,8 @@ A block takes one head of a run of flat tokens, and goes through the sequences t
 belong to. One warpgroup fetches keys and values. Two others take 64 tokens each and take turns on
 the tensor cores; each also computes one block's softmax while the last block's values are summed.
 
-At head size 256, shared memory has no room for the results, so each replaces its query.
+From head size 256, shared memory has no room for the results, so each replaces its query. At 512
+they exceed the registers too: two blocks compute the same weights, and each sums half the columns.
 """
 
 import functools
@@ -31,9 +32,10 @@ from ..mosaic import (
     pad_rows,
     spread,
     store,
+    tile_layout,
 )
-from .hopper_feed import STAGES, Feed, Span, keys_per_step
-from .hopper_pages import NO_SCORE, Sequence, score_gain, sink_score, unhoisted
+from .hopper_feed import MAX_COLUMNS, STAGES, Feed, Span, keys_per_step
+from .hopper_pages import NO_SCORE, Sequence, score_gain, sigmoid, sink_score, unhoisted
 
 TOKENS = 128  # a block
 
@@ -54,6 +56,11 @@ def _soften(scores: jax.Array, before: tuple[jax.Array, ...], gain: jax.Array | 
     return Softmax(weights, fade, top, total * fade + weights.sum(axis=1))
 
 
+def _apply_gate(results: Ref, logits: Ref) -> None:
+    layout = tile_layout(results.shape[1])
+    store(results, (sigmoid(load(logits, layout)) * load(results, layout)).astype(results.dtype))
+
+
 def prefill(
     q: jax.Array,
     cache: jax.Array,
@@ -64,6 +71,7 @@ def prefill(
     *,
     sinks: jax.Array | None = None,
     kv_scales: jax.Array | None = None,
+    gate: jax.Array | None = None,
     blocks: jax.Array | None = None,
     causal: bool = True,
     scale: float,
@@ -77,10 +85,14 @@ def prefill(
     gets a second result: log2 of each softmax's denominator, [heads, tokens].
     """
     (tokens, heads, dim), kv_heads = q.shape, cache.shape[1]
-    flat_q = pad_rows(q, TOKENS).reshape(-1, heads * dim)
-    tiles, step_keys, in_place = len(flat_q) // TOKENS, keys_per_step(dim), dim > 128
+    flat_q, flat_gate = jax.tree.map(
+        lambda rows: pad_rows(rows, TOKENS).reshape(-1, heads * dim), (q, gate)
+    )
+    fp8, width = cache.dtype != q.dtype, min(dim, MAX_COLUMNS)
+    tiles, step_keys, in_place = len(flat_q) // TOKENS, keys_per_step(dim, fp8), dim > 128
+    parts = dim // width
     # A thread of each warpgroup has 504 registers between them. Widening FP8 takes more than 24.
-    producer_registers = 24 if in_place and cache.dtype == q.dtype else 40
+    producer_registers = 24 if in_place and not fp8 else 40
     scores_type = plgpu.ACC((64, step_keys), jnp.float32)
 
     # For each tile, the range of sequences with work in it.
@@ -89,7 +101,7 @@ def prefill(
     works = (offsets[:-1] < tile_starts + TOKENS) & (offsets[1:] > tile_starts) & (kv_lengths > 0)
     first_sequence = jnp.where(works, index, len(index)).min(axis=1)
     ranges = jnp.stack([first_sequence, jnp.where(works, index + 1, 0).max(axis=1)], axis=1)
-    given = {"sinks": sinks, "kv_scales": kv_scales, "blocks": blocks}
+    given = {"sinks": sinks, "kv_scales": kv_scales, "gate": flat_gate, "blocks": blocks}
     given |= zip(("token_ids", "key_ids"), segments or ())
     optional = {name: array for name, array in given.items() if array is not None}
 
@@ -102,7 +114,15 @@ def prefill(
         (k_smem, k_ready, k_free, *_), (v_smem, v_ready, v_free, *_) = feed
         head, warpgroup = lax.axis_index("head"), lax.axis_index("warpgroup")
         tile = tiles - 1 - lax.axis_index("tile")  # later tokens have more keys: start them first
-        columns = pl.ds(head * dim, dim)
+        columns = pl.ds(head * width, width)  # of the results
+        query_columns: list[Any] = [columns]
+        value_columns: Any = slice(None)
+        if parts > 1:
+            head, value_columns = lax.div(head, parts), pl.ds(lax.rem(head, parts) * width, width)
+            query_columns = [pl.ds(head * dim + start, width) for start in range(0, dim, width)]
+
+        def query_parts(own: jax.Array) -> list[Ref]:
+            return [q_smem.at[own + 2 * part if part else own] for part in range(parts)]
 
         def for_each_span(action: Callable[[Span, jax.Array], None]) -> jax.Array:
             """Call `action(span, steps so far)`; return the total of steps."""
@@ -123,7 +143,8 @@ def prefill(
                 if blocks is not None:
                     first_key = extra["blocks"][tile, 0] * step_keys
                     steps = extra["blocks"][tile, 3] - extra["blocks"][tile, 0]
-                keys = Sequence(cache, table.at[s], lax.div(head, heads // kv_heads), first, length)
+                kv_head = lax.div(head, heads // kv_heads)
+                keys = Sequence(cache, table.at[s], kv_head, first, length, value_columns)
                 span = Span(s, keys, first_token, end_token, shift, first_key, steps)
                 pl.when(steps > 0)(lambda: action(span, done))
                 return done + steps
@@ -147,7 +168,9 @@ def prefill(
 
             def start_scores(acc: Ref, step: Any) -> None:
                 own = unhoisted(warpgroup, done + step) if in_place else warpgroup
-                plgpu.wgmma(acc, q_smem.at[own], k_smem.at[stage_of(step)].transpose((1, 0)))
+                for part, queries in enumerate(query_parts(own)):
+                    keys = k_smem.at[stage_of(step), :, pl.ds(part * width, width)]
+                    plgpu.wgmma(acc, queries, keys.transpose((1, 0)))
 
             def mask(scores: jax.Array, step: Any) -> jax.Array:
                 start = span.first_key + step * step_keys
@@ -189,7 +212,7 @@ def prefill(
                     return acc[...] + result if interpret else acc[...], after
 
                 result, after = pl.run_scoped(
-                    overlap, plgpu.ACC((64, dim), jnp.float32), scores_type
+                    overlap, plgpu.ACC((64, width), jnp.float32), scores_type
                 )
                 plgpu.barrier_arrive(v_free.at[stage_of(i - 1)])
                 result *= spread(after.fade, result, 0)
@@ -199,7 +222,11 @@ def prefill(
             plgpu.barrier_arrive(k_free.at[stage_of(0)])
             no_keys = full((64,), NO_SCORE, PER_ROW), full((64,), 0, PER_ROW)
             first = _soften(mask(scores, 0), no_keys, gain)
-            carry = full((64, dim), 0), first.weights.astype(v_smem.dtype), (first.top, first.total)
+            carry = (
+                full((64, width), 0),
+                first.weights.astype(v_smem.dtype),
+                (first.top, first.total),
+            )
             plain_steps: Any = 1
             if blocks is not None or (window is None and not segments):
                 plain_steps = jnp.clip(unmasked_until(span, first_token), 1, span.steps)
@@ -213,7 +240,7 @@ def prefill(
 
             @pl.when(start + step_keys > span.keys.length)
             def _() -> None:
-                if step_keys == 64:
+                if step_keys <= 64:
                     pl.when(warpgroup == 0)(lambda: span.keys.clear(v_smem.at[last], start))
                 else:
                     row = warpgroup * 64
@@ -264,20 +291,23 @@ def prefill(
         def _consume() -> None:
             plgpu.set_max_registers((504 - producer_registers) // 2, action="increase")
             rows = pl.ds(tile * TOKENS + warpgroup * 64, 64)
-            plgpu.copy_gmem_to_smem(q.at[rows, columns], q_smem.at[warpgroup], has_q.at[warpgroup])
+            for source, target in zip(query_columns, query_parts(warpgroup), strict=True):
+                plgpu.copy_gmem_to_smem(q.at[rows, source], target, has_q.at[warpgroup])
             if not in_place:
-                out_smem[warpgroup] = full((64, dim), 0).astype(out.dtype)
+                out_smem[warpgroup] = full((64, width), 0).astype(out.dtype)
             pl.when(warpgroup == 1)(lambda: plgpu.barrier_arrive(turn.at[0]))
             plgpu.barrier_wait(has_q.at[warpgroup])
             for_each_span(attend)
             if in_place:
                 zero_spare_rows()
+            if gate is not None:
+                _apply_gate(out_smem.at[warpgroup], extra["gate"].at[rows, columns])
             plgpu.commit_smem()
             plgpu.copy_smem_to_gmem(out_smem.at[warpgroup], out.at[rows, columns])
             pl.when(warpgroup == 0)(lambda: plgpu.barrier_wait(turn.at[0]))
             plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
-    each = plgpu.Barrier(num_barriers=2)
+    has_q, turn = (plgpu.Barrier(num_arrivals=n, num_barriers=2) for n in (parts, 1))
     log_totals = [] if blocks is None else [jax.ShapeDtypeStruct((heads, tokens), jnp.float32)]
     out, *rest = launch(
         body,
@@ -285,11 +315,11 @@ def prefill(
         interpret=interpret,
         out_type=[jax.ShapeDtypeStruct(flat_q.shape, q.dtype), *log_totals],
         scratch_types=[
-            [operand((2, 64, dim), q.dtype)] * (1 if in_place else 2),
-            (each, plgpu.Barrier(num_arrivals=2), each),
+            [operand((2 * parts, 64, width), q.dtype)] * (1 if in_place else 2),
+            (has_q, plgpu.Barrier(num_arrivals=2), turn),
             Feed.types(cache, q.dtype),
         ],
-        grid=(tiles, heads),
+        grid=(tiles, heads * parts),
         grid_names=("tile", "head"),
         num_threads=3,
         thread_name="warpgroup",

@@ -18,6 +18,10 @@ def _attend(
     return jnp.einsum("hts,shd->thd", weights, v, precision="highest")
 
 
+def gated(y: jax.Array, gate: jax.Array | None) -> jax.Array:
+    return y if gate is None else (y * jax.nn.sigmoid(gate.astype(jnp.float32))).astype(y.dtype)
+
+
 def _causal(positions: jax.Array, keys: int, window: int | None) -> jax.Array:
     distance = positions[:, None] - jnp.arange(keys)
     return (distance >= 0) & (distance < (window or keys))

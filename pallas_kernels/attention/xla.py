@@ -121,7 +121,8 @@ def _attend_pages(
         top, total, acc = state
         columns = first_page + index * block_pages + jnp.arange(block_pages)
         pages = page_table[seq, jnp.minimum(columns, max_pages - 1)]
-        k, v = (from_cache(cache[pages, :, part], q.dtype) for part in (0, 1))
+        # In a cache of one part, the keys are the values too.
+        k, v = (from_cache(cache[pages, :, part], q.dtype) for part in (0, -1))
         k, v = (x.swapaxes(1, 2).reshape(-1, kv_heads, block, dim) for x in (k, v))
         keys = columns[:, :1] * page_size + jnp.arange(block)
         # A weight of 0 does not silence the NaN that an unused slot may hold.

@@ -1,6 +1,7 @@
 """Writing keys and values to the paged cache."""
 
 import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -54,65 +55,89 @@ def rotate_and_write_kv(
     norms: tuple[jax.Array, jax.Array] | None,
     *,
     eps: float,
+    biases: Sequence[jax.Array] | None = None,
+    value_norm: bool = False,
     kv_scales: jax.Array | None = None,
     implementation: Implementation = "auto",
 ) -> tuple[jax.Array, jax.Array]:
     """Norm each head of q and k if `norms` are given, rotate them, and `write_kv`.
 
     `rotation` is cos and sin, float32 [T, R / 2]: the first R entries of a head turn, as two
-    halves. The `norms` [D] may be float32. Returns the cache and q.
+    halves. The `norms` [D] may be float32. `biases`, each [heads * D], are added to q, k and v
+    first. With `value_norm`, each head of v takes an RMS norm that has no weight.
+    Returns the cache and q.
     """
     _check("rotate_and_write_kv", cache, *qkv[1:], slots)
     _check_rotation("rotate_and_write_kv", len(slots), cache.shape[4], rotation, norms)
+    _check_biases("rotate_and_write_kv", [y.shape[1] * cache.shape[4] for y in qkv], biases)
     kv_scales = scales_for("rotate_and_write_kv", cache, kv_scales)
     return select(
         "rotate_and_write_kv",
         implementation,
-        kernel=functools.partial(hopper.rotate_and_write_kv, eps=eps),
-        portable=functools.partial(_portable_rotate, eps=eps),
+        kernel=functools.partial(hopper.rotate_and_write_kv, eps=eps, value_norm=value_norm),
+        portable=functools.partial(_portable_rotate, eps=eps, value_norm=value_norm),
         lacks=hopper.lacks(cache, *qkv) or hopper.lacks_rotation(cache, rotation[0]),
-    )(cache, qkv, slots.astype(jnp.int32), rotation, norms, kv_scales)
+    )(cache, qkv, slots.astype(jnp.int32), rotation, norms, biases, kv_scales)
 
 
 def project_and_write_kv(
     cache: jax.Array,
     x: jax.Array,
-    weights: tuple[Weight, Weight, Weight],
+    weights: Sequence[Any],
     slots: jax.Array,
     rotation: tuple[jax.Array, jax.Array],
     norms: tuple[jax.Array, jax.Array] | None,
     *,
     eps: float,
+    biases: Sequence[jax.Array] | None = None,
+    value_norm: bool = False,
     kv_scales: jax.Array | None = None,
     implementation: Implementation = "auto",
-) -> tuple[jax.Array, jax.Array]:
-    """`linear` of `x` by the q, k and v `weights`, then `rotate_and_write_kv`.
+) -> tuple[jax.Array, ...]:
+    """`project_qkv` of `x` by `weights`, then `rotate_and_write_kv`.
 
-    For few tokens it is one kernel.
+    Returns the cache and q, and with a fourth weight, the gate [T, heads, D]. `biases` has one for
+    each projection. For few tokens it is one kernel.
     """
+    stored = [w for w in weights if w is not None]
     check_cache_dtype("project_and_write_kv", cache, x=x)
-    check_weights("project_and_write_kv", x, weights)
+    check_weights("project_and_write_kv", x, stored)
     dim, kv_scales = cache.shape[4], scales_for("project_and_write_kv", cache, kv_scales)
     _check_rotation("project_and_write_kv", len(x), dim, rotation, norms)
+    widths = [len(weights[1] if w is None else w) for w in weights]
+    _check_biases("project_and_write_kv", widths, biases)
+    options: dict[str, Any] = {"eps": eps, "value_norm": value_norm}
 
     def in_two_steps(project: Any, write: Any, cache: Any, x: Any, weights: Any, *rest: Any) -> Any:
-        q, k, v = (y.reshape(len(x), y.shape[1] // dim, dim) for y in project(x, weights))
-        return write(cache, (q, k, v), *rest[:-1], kv_scales=rest[-1], eps=eps)
+        *rest, biases, kv_scales = rest  # type: ignore[assignment]
+        ys = project_qkv(project, x, weights)
+        q, k, v, *gate = (y.reshape(len(x), y.shape[1] // dim, dim) for y in ys)
+        own = {"biases": biases and biases[:3], "kv_scales": kv_scales}
+        written = write(cache, (q, k, v), *rest, **own, **options)
+        return *written, *reference.add_biases(gate, biases and biases[3:])
 
-    arrays = cache, x, weights, slots.astype(jnp.int32), rotation, norms, kv_scales
-    if len(x) > hopper.MAX_PROJECTED_TOKENS or dim > 128:
+    arrays = cache, x, tuple(weights), slots.astype(jnp.int32), rotation, norms, biases, kv_scales
+    if not hopper.projects(len(x), dim, weights):
         project = functools.partial(linear, implementation=implementation)
         write = functools.partial(rotate_and_write_kv, implementation=implementation)
         return in_two_steps(project, write, *arrays)
     return select(
         "project_and_write_kv",
         implementation,
-        kernel=functools.partial(hopper.project_and_write_kv, eps=eps),
+        kernel=functools.partial(hopper.project_and_write_kv, **options),
         portable=functools.partial(in_two_steps, portable_linear, _portable_rotate),
         lacks=hopper.lacks(cache, x)
         or hopper.lacks_rotation(cache, rotation[0])
         or lacks(x, weights),
     )(*arrays)
+
+
+def project_qkv(
+    project: Callable[..., Sequence[jax.Array]], x: jax.Array, weights: Sequence[Weight | None]
+) -> list[jax.Array]:
+    """`project(x, weights)` for those of q, k, v and perhaps a gate. If v's is None, v is k."""
+    q, k, *rest = project(x, tuple(w for w in weights if w is not None))
+    return [q, k, k, *rest] if weights[2] is None else [q, k, *rest]
 
 
 def check_cache_dtype(operation: str, cache: jax.Array, **arrays: jax.Array) -> None:
@@ -156,19 +181,28 @@ def _check_rotation(
         raise ValueError(f"{operation}: {cos.shape[1]} pairs to rotate exceed a head of {dim}")
 
 
+def _check_biases(operation: str, widths: list[int], biases: Sequence[jax.Array] | None) -> None:
+    if biases is not None and (found := [b.shape for b in biases]) != [(n,) for n in widths]:
+        raise ValueError(f"{operation}: biases must be vectors of {widths} entries; got {found}")
+
+
 _portable_write = jax.jit(xla.write_kv)
 
 
-@functools.partial(jax.jit, static_argnames="eps")
+@functools.partial(jax.jit, static_argnames=("eps", "value_norm"))
 def _portable_rotate(
     cache: jax.Array,
     qkv: tuple[jax.Array, jax.Array, jax.Array],
     slots: jax.Array,
     rotation: tuple[jax.Array, jax.Array],
     norms: tuple[jax.Array, jax.Array] | None,
+    biases: Sequence[jax.Array] | None,
     kv_scales: jax.Array | None,
     *,
     eps: float,
+    value_norm: bool,
 ) -> tuple[jax.Array, jax.Array]:
-    q, k = reference.rotate_qk(*qkv[:2], rotation, norms, eps)
-    return xla.write_kv(cache, k, qkv[2], slots, kv_scales), q
+    q, k, v = reference.add_biases(qkv, biases)
+    q, k = reference.rotate_qk(q, k, rotation, norms, eps)
+    v = reference.norm_values(v, eps) if value_norm else v
+    return xla.write_kv(cache, k, v, slots, kv_scales), q

@@ -1,7 +1,7 @@
 """The cache write on Hopper, alone, after the rotation, or after the projection too."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -16,6 +16,7 @@ from ..linear.hopper_tiles import Tiles, head_tiles, widened_tiles
 from ..mosaic import Ref, launch, load, multiprocessors, pad_rows, rows_layout, spread, store, whole
 from ..quantized import Weight
 from ..quantized.activations import is_widened, takes_fp8
+from ..quantized.weight import format_of
 from .reference import for_cache
 
 # The epilogue takes tokens one by one; with more, a second launch is faster.
@@ -36,6 +37,29 @@ def lacks_rotation(cache: jax.Array, cos: jax.Array) -> str | None:
     if reason := needs_multiple(64, rotary_dim=turned):
         return reason
     return needs_multiple(turned // 2, head_dim=dim)
+
+
+def projects(tokens: int, dim: int, weights: Sequence[Weight | None]) -> bool:
+    """Whether to project and write in one kernel, where a head is a tile of the matmul.
+
+    Heads of 512 are too few to occupy the chip, and too large for two stages in half its memory.
+    """
+    if tokens > MAX_PROJECTED_TOKENS or weights[2] is None:
+        return False
+    return dim <= 128 or (dim == 256 and format_of(weights[2]) in (None, "fp8"))
+
+
+def _tiles(tokens: int, weights: Sequence[Weight], dim: int, interpret: bool) -> Tiles:
+    depth, fp8 = weights[0].shape[1], takes_fp8(weights[0])
+    if is_widened(weights[0]):
+        return widened_tiles(tokens, depth, sum(map(len, weights)), multiprocessors(interpret), dim)
+    t = head_tiles(tokens, depth, dim, fp8)
+    if dim <= 128:
+        return t
+    # One wave of blocks: two fit a multiprocessor's registers, and its memory at 32 KiB a stage.
+    heads, step = sum(map(len, weights)) // dim, min(t.depth, 128 if fp8 else 64)
+    splits = t.splits if fp8 or heads * t.splits <= 224 else min(t.splits, 4)
+    return t._replace(splits=splits, depth=step, stages=min(2, depth // splits // step))
 
 
 def _cuts(dim: int, size: int) -> list[Any]:
@@ -79,6 +103,28 @@ def _store_in_slot(
             _store_pieces(cache.at[page, heads, part, offset], pieces, dtype, scales[part])
 
 
+def _by_head(biases: Sequence[jax.Array] | None, dim: int) -> list[jax.Array] | None:
+    return None if biases is None else [bias.reshape(-1, dim) for bias in biases]
+
+
+def _add(pieces: Pieces, bias: Pieces) -> Pieces:
+    return [(x.astype(jnp.float32) + b).astype(x.dtype) for x, b in zip(pieces, bias, strict=True)]
+
+
+def _inverse_rms(wide: Pieces, eps: float) -> jax.Array:
+    """Of each head, in the shape of a piece."""
+    rows, size = wide[0].shape
+    squares = functools.reduce(jnp.add, [x * x for x in wide]).sum(axis=1)
+    scale = lax.rsqrt(squares * (1 / (len(wide) * size)) + eps)
+    return spread(scale, wide[0], 0, rows_layout(rows, size))
+
+
+def _norm_values(pieces: Pieces, eps: float) -> Pieces:
+    wide = [x.astype(jnp.float32) for x in pieces]
+    scale = _inverse_rms(wide, eps)
+    return [x * scale for x in wide]
+
+
 def _rotation(
     rows: int, cos: Ref, sin: Ref, gain: Ref | None, eps: float
 ) -> Callable[[Pieces], Pieces]:
@@ -92,8 +138,7 @@ def _rotation(
         wide = [x.astype(jnp.float32) for x in pieces]
         c, s, *gains = (spread(x.astype(jnp.float32), wide[0], 1, layout) for x in vectors)
         if gains:
-            squares = functools.reduce(jnp.add, [x * x for x in wide]).sum(axis=1)
-            scale = spread(lax.rsqrt(squares * (1 / (len(wide) * half)) + eps), wide[0], 0, layout)
+            scale = _inverse_rms(wide, eps)
             wide = [x * scale * gain for x, gain in zip(wide, gains, strict=True)]
         a, b, *rest = wide
         return [a * c - b * s, b * c + a * s, *rest]
@@ -123,31 +168,38 @@ def write_kv(
     return jax.freeze(cache_ref)
 
 
-@functools.partial(jax.jit, static_argnames=("eps", "interpret"))
+@functools.partial(jax.jit, static_argnames=("eps", "value_norm", "interpret"))
 def rotate_and_write_kv(
     cache: jax.Array,
     qkv: tuple[jax.Array, jax.Array, jax.Array],
     slots: jax.Array,
     rotation: tuple[jax.Array, jax.Array],
     norms: tuple[jax.Array, jax.Array] | None,
+    biases: Sequence[jax.Array] | None = None,
     kv_scales: jax.Array | None = None,
     *,
     eps: float,
+    value_norm: bool = False,
     interpret: bool,
 ) -> tuple[jax.Array, jax.Array]:
     def body(
         cache: Ref, q: Ref, k: Ref, v: Ref, slots: Ref, cos: Ref, sin: Ref, *rest: Ref
     ) -> None:
-        *gains, kv_scales, q_out = rest
+        *gains, biases, kv_scales, q_out = rest
         q_gain, k_gain = gains or (None, None)
         token = lax.axis_index("token")
-        slot, values = slots[token], _load_pieces(v.at[token])
+
+        def heads(part: int, size: int | None = None) -> Pieces:
+            pieces = _load_pieces((q, k, v)[part].at[token], size)
+            return pieces if biases is None else _add(pieces, _load_pieces(biases[part], size))
+
+        slot, values = slots[token], heads(2)
         queries, keys = (
-            _rotation(x.shape[1], cos.at[token], sin.at[token], gain, eps)(
-                _load_pieces(x.at[token], cos.shape[1])
-            )
-            for x, gain in ((q, q_gain), (k, k_gain))
+            _rotation(x.shape[1], cos.at[token], sin.at[token], gain, eps)(heads(i, cos.shape[1]))
+            for i, (x, gain) in enumerate([(q, q_gain), (k, k_gain)])
         )
+        if value_norm:
+            values = _norm_values(values, eps)
         _store_pieces(q_out.at[token], queries, q.dtype)
         _store_in_slot(
             cache, slot, slice(None), {0: keys, 1: values}, k.dtype, _load_scales(kv_scales)
@@ -161,38 +213,44 @@ def rotate_and_write_kv(
         out_type=jax.ShapeDtypeStruct(qkv[0].shape, qkv[0].dtype),
         grid=(len(slots),),
         grid_names=("token",),
-    )(cache_ref, *qkv, slots, *rotation, *(norms or ()), kv_scales)
+    )(
+        cache_ref,
+        *qkv,
+        slots,
+        *rotation,
+        *(norms or ()),
+        _by_head(biases, cache.shape[4]),
+        kv_scales,
+    )
     return jax.freeze(cache_ref), q
 
 
-@functools.partial(jax.jit, static_argnames=("eps", "interpret", "tiles"))
+@functools.partial(jax.jit, static_argnames=("eps", "value_norm", "interpret", "tiles"))
 def project_and_write_kv(
     cache: jax.Array,
     x: jax.Array,
-    weights: tuple[Weight, Weight, Weight],
+    weights: tuple[Weight, ...],
     slots: jax.Array,
     rotation: tuple[jax.Array, jax.Array],
     norms: tuple[jax.Array, jax.Array] | None,
+    biases: Sequence[jax.Array] | None = None,
     kv_scales: jax.Array | None = None,
     *,
     eps: float,
+    value_norm: bool = False,
     interpret: bool,
     tiles: Tiles | None = None,
-) -> tuple[jax.Array, jax.Array]:
+) -> tuple[jax.Array, ...]:
     """The few-token matmul with one head as its tile, so that its epilogue can do the rest."""
-    dim, padded = cache.shape[4], pad_rows(x, 8)
-    half, sizes = rotation[0].shape[1], (len(padded), x.shape[1])
-    if is_widened(weights[0]):
-        t = widened_tiles(*sizes, sum(map(len, weights)), multiprocessors(interpret), dim)
-    else:
-        t = head_tiles(*sizes, dim, takes_fp8(weights[0]))
+    dim, padded, half = cache.shape[4], pad_rows(x, 8), rotation[0].shape[1]
 
     def epilogue(
-        share: Share, cache: Ref, slots: Ref, cos: Ref, sin: Ref, *rest: Ref
+        share: Share, cache: Ref, slots: Ref, cos: Ref, sin: Ref, gains: Ref, *rest: Ref
     ) -> Callable[[Total], None]:
-        *gains, kv_scales, q_out = rest
-        (is_q, is_k, is_v), head = share.matrix, pl.ds(share.tile, 1)
+        biases, kv_scales, q_out, *gate_out = rest
+        (is_q, is_k, is_v, *is_gate), head = share.matrix, pl.ds(share.tile, 1)
         scales = _load_scales(kv_scales)
+        bias = None if biases is None else _own_bias(biases, share, half)
 
         def prepare(i: int) -> Callable[[Total], None]:
             token = share.first_token + i
@@ -207,13 +265,19 @@ def project_and_write_kv(
                     total((pl.ds(i, 1), columns), rows_layout(1, half)).astype(x.dtype)
                     for columns in _cuts(dim, half)
                 ]
-                to_q = functools.partial(_store_pieces, dtype=x.dtype)
+                if bias is not None:
+                    pieces = _add(pieces, bias)
+                to_rows = functools.partial(_store_pieces, dtype=x.dtype)
                 to_cache = functools.partial(
                     _store_in_slot, cache, slot, head, dtype=x.dtype, scales=scales
                 )
-                pl.when(is_q)(lambda: to_q(q_out.at[token, head], rotate_q(pieces)))
+                pl.when(is_q)(lambda: to_rows(q_out.at[token, head], rotate_q(pieces)))
                 pl.when(is_k)(lambda: to_cache({0: rotate_k(pieces)}))
-                pl.when(is_v)(lambda: to_cache({1: pieces}))
+                pl.when(is_v)(
+                    lambda: to_cache({1: _norm_values(pieces, eps) if value_norm else pieces})
+                )
+                if gate_out:
+                    pl.when(is_gate[0])(lambda: to_rows(gate_out[0].at[token, head], pieces))
 
             return finish
 
@@ -227,14 +291,27 @@ def project_and_write_kv(
 
     cache_ref = jax.new_ref(whole(cache))
     operands = [cache_ref, pad_rows(slots, 8, -1), *(pad_rows(part, 8) for part in rotation)]
-    [q] = project(
+    shapes = [(len(padded), len(w) // dim, dim) for w in (weights[0], *weights[3:])]
+    outs = project(
         "project_and_write_kv",
         padded,
         weights,
-        tiles or t,
+        tiles or _tiles(len(padded), weights, dim, interpret),
         epilogue,
-        [*operands, *(norms or ()), kv_scales],
-        [jax.ShapeDtypeStruct((len(padded), len(weights[0]) // dim, dim), x.dtype)],
+        [*operands, norms, _by_head(biases, dim), kv_scales],
+        [jax.ShapeDtypeStruct(shape, x.dtype) for shape in shapes],
         interpret,
     )
-    return jax.freeze(cache_ref), q[: len(x)]
+    return jax.freeze(cache_ref), *(out[: len(x)] for out in outs)
+
+
+def _own_bias(biases: Sequence[Ref], share: Share, size: int) -> Pieces:
+    """Of the head that this block finishes."""
+    found = [
+        _load_pieces(bias.at[pl.ds(jnp.where(own, share.tile, 0), 1)], size)
+        for bias, own in zip(biases, share.matrix, strict=True)
+    ]
+    chosen = found[0]
+    for pieces, own in zip(found[1:], share.matrix[1:], strict=True):
+        chosen = [jnp.where(own, new, old) for new, old in zip(pieces, chosen, strict=True)]
+    return chosen

@@ -1,5 +1,7 @@
 """The meaning of the cache write and of the rotation before it."""
 
+from collections.abc import Sequence
+
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
@@ -71,3 +73,15 @@ def rotate_qk(
 
     q_norm, k_norm = norms or (None, None)
     return rotate(q, q_norm), rotate(k, k_norm)
+
+
+def norm_values(v: jax.Array, eps: float) -> jax.Array:
+    """An RMS norm of each head, with no weight."""
+    return rms_norm(v, jnp.ones(v.shape[-1], jnp.float32), eps)
+
+
+def add_biases(ys: Sequence[jax.Array], biases: Sequence[jax.Array] | None) -> list[jax.Array]:
+    """Each of `ys` [T, ...] plus its flat bias."""
+    if biases is None:
+        return list(ys)
+    return [(y + b.reshape(y.shape[1:])).astype(y.dtype) for y, b in zip(ys, biases, strict=True)]

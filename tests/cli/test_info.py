@@ -36,7 +36,8 @@ def test_a_model_with_recurrent_layers(capsys):
 def test_choices_on_hopper_follow_the_models_shapes(tmp_path):
     with use_abstract_mesh(AbstractMesh((), (), abstract_device=H100)):
         found = find_choices(read_outline(write_model(tmp_path), dtype="bfloat16"))
-    assert 8192 in found[Choice("paged_attention", "xla", "head_dim is 16, not 64, 128 or 256")]
+    reason = "head_dim is 16, not 64, 128, 256 or 512"
+    assert 8192 in found[Choice("paged_attention", "xla", reason)]
 
 
 def test_describes_a_gpu(monkeypatch):

@@ -27,7 +27,7 @@ def random_sinks(heads):
 
 def check_paged(
     implementation, heads, page_size, window, tokens, batch, decode=False,
-    *, sinks=False, fp8=False, dtype=jnp.bfloat16,
+    *, sinks=False, fp8=False, gate=False, dtype=jnp.bfloat16,
 ):  # fmt: skip
     """`batch` has (new tokens, all tokens) for each sequence. Unused slots hold NaN.
 
@@ -54,12 +54,12 @@ def check_paged(
     offsets = np.cumsum([0, *counts], dtype=np.int32)
     options = {"scale": 2 * dim**-0.5, "window": window}
     run = functools.partial(paged_attention, implementation=implementation, **options)
-    got = jax.jit(run)(
-        q, dirty, trimmed, lengths, query_offsets=None if decode else offsets, sinks=sinks
-    )
+    gate = normal(*q.shape, std=4, dtype=dtype) if gate else None
+    given = {"query_offsets": None if decode else offsets, "sinks": sinks, "gate": gate}
+    got = jax.jit(run)(q, dirty, trimmed, lengths, **given)
     arrays = q, cache, table, lengths, offsets, sinks
     want = in_float32(reference.paged_attention, *arrays, **options)
-    assert_rows_close(got, want)
+    assert_rows_close(got, want if gate is None else want / (1 + np.exp(-np.float32(gate))))
 
 
 RAGGED = [1, 33, 0, 64, 65, 1000, 4099, 511]
