@@ -51,19 +51,18 @@ def paged_attention(
 ) -> jax.Array:
     options: dict[str, Any] = {"sinks": sinks, "kv_scales": kv_scales, "gate": gate}
     options |= {"scale": scale, "window": window, "interpret": interpret}
-    attend_singly = functools.partial(decode, **options)
     # The index arithmetic here is the same in every layer of a model, so XLA does it once.
     kv_lengths = jnp.minimum(kv_lengths, page_table.shape[1] * cache.shape[3])
     if offsets is None:
-        return attend_singly(q, cache, page_table, kv_lengths)
+        return decode(q, cache, page_table, kv_lengths, **options)
     if len(q) <= MAX_SEPARATE_TOKENS:
         token = jnp.arange(len(q), dtype=jnp.int32)[:, None]
         owns = (offsets[:-1] <= token) & (token < offsets[1:])
         lengths = jnp.where(owns, kv_lengths - offsets[1:] + token + 1, 0).sum(1, dtype=jnp.int32)
-        return attend_singly(q, cache, page_table[owns.argmax(axis=1)], lengths)
+        return decode(q, cache, page_table[owns.argmax(axis=1)], lengths, **options)
 
     single = jnp.diff(offsets) == 1
     [out] = prefill(q, cache, page_table, jnp.where(single, 0, kv_lengths), offsets, **options)
     lengths, tokens = jnp.where(single, kv_lengths, 0), jnp.minimum(offsets[:-1], len(q) - 1)
     order = jnp.argsort(-lengths)  # a long sequence that started last would finish alone
-    return attend_singly(q, cache, page_table[order], lengths[order], (out, tokens[order]))
+    return decode(q, cache, page_table[order], lengths[order], (out, tokens[order]), **options)

@@ -73,7 +73,8 @@ def _wide_tiles(queries: int, kv_heads: int, head_dim: int, fp8: bool, width: in
     is_small = head_dim == 256 and width == 8 and not fp8  # two fit a multiprocessor
     # Of up to 8 queries most are often padding, whose blocks leave at once.
     clusters = queries * kv_heads / (2 if is_small or queries <= 8 else 1)
-    splits = next((s for s, room in ((8, 112), (4, 120), (2, 132)) if clusters * s <= room), 1)
+    rooms = {8: 112, 4: 132 if is_small else 120, 2: 132}
+    splits = next((s for s, room in rooms.items() if clusters * s <= room), 1)
     if head_dim == 512:
         return Tiles(64, (2 if fp8 else 3) - (width > 8), splits, apart=not fp8)
     return Tiles(64, 2 if width > 16 and not fp8 else 3, splits, apart=is_small)

@@ -46,7 +46,7 @@ def projects(tokens: int, dim: int, weights: Sequence[Weight | None]) -> bool:
     """
     if tokens > MAX_PROJECTED_TOKENS or weights[2] is None:
         return False
-    return dim <= 128 or (dim == 256 and format_of(weights[2]) in (None, "fp8"))
+    return dim <= 128 or (dim == 256 and format_of(weights[2]) in (None, "fp8", "fp8_block"))
 
 
 def _tiles(tokens: int, weights: Sequence[Weight], dim: int, interpret: bool) -> Tiles:
@@ -59,7 +59,8 @@ def _tiles(tokens: int, weights: Sequence[Weight], dim: int, interpret: bool) ->
     # One wave of blocks: two fit a multiprocessor's registers, and its memory at 32 KiB a stage.
     heads, step = sum(map(len, weights)) // dim, min(t.depth, 128 if fp8 else 64)
     splits = t.splits if fp8 or heads * t.splits <= 224 else min(t.splits, 4)
-    return t._replace(splits=splits, depth=step, stages=min(2, depth // splits // step))
+    stages = 2 if heads * splits > 66 else 4  # about 8 MB in flight
+    return t._replace(splits=splits, depth=step, stages=min(stages, depth // splits // step))
 
 
 def _cuts(dim: int, size: int) -> list[Any]:

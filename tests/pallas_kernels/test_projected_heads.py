@@ -116,7 +116,7 @@ def test_published_layers(layer):
 @pytest.mark.lowering
 @pytest.mark.parametrize(
     "layer,launches",
-    [(QWEN3_5._replace(format="fp8"), 1), (GEMMA4, 1), (GEMMA4_FULL, 2), (GLM4_5, 1)],
+    [(QWEN3_5._replace(format="fp8_block"), 1), (GEMMA4, 1), (GEMMA4_FULL, 2), (GLM4_5, 1)],
 )
 def test_few_tokens_need_only_kernels(layer, launches):
     def zeros(*shape, std=1, dtype=jnp.bfloat16):
