@@ -40,11 +40,10 @@ def without_padding(ids: Array, count: Array | None) -> Array:
     return jnp.where(jnp.arange(len(ids)).reshape(-1, *[1] * (ids.ndim - 1)) < count, ids, -1)
 
 
-def stack_ids(layers: Sequence[Routed], tokens: int) -> Array:
-    """All choices as [T, L, k]. A user's router may choose fewer than the others: -1 fills up."""
-    if not layers:
+def stack_ids(ids: Sequence[Array], tokens: int) -> Array:
+    """Each layer's choices as [T, L, k]. A user's router may choose fewer: -1 fills up."""
+    if not ids:
         return jnp.zeros((tokens, 0, 0), jnp.int32)
-    ids = [layer.ids for layer in layers]
     k = max(i.shape[1] for i in ids)
     padded = [jnp.pad(i, ((0, 0), (0, k - i.shape[1])), constant_values=-1) for i in ids]
     return jnp.stack(padded, 1, dtype=jnp.int32)
@@ -57,7 +56,7 @@ def count_tokens(ids: Array, num_experts: int) -> Array:
 
 def summarize(layers: Sequence[Routed], is_live: Array, num_experts: int, data: Axes) -> Routing:
     """The routing of a batch whose rows are split over `data`. `is_live` is [B, T]."""
-    ids = stack_ids(layers, is_live.size)
+    ids = stack_ids([layer.ids for layer in layers], is_live.size)
     live = is_live.reshape(-1, 1)
     probability, z = jnp.zeros(num_experts), jnp.zeros(())
     for layer in layers:

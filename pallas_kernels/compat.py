@@ -7,7 +7,15 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith
 
-__all__ = ["arith", "inline_ptx", "ir", "tiled_layout"]
+__all__ = ["arith", "inline_ptx", "ir", "kernel_name", "tiled_layout"]
+
+
+def kernel_name(eqn: Any) -> str | None:
+    """The name of the `plgpu.kernel` that an equation launches, unless that is interpreted."""
+    inner = eqn.params["call"].eqns if eqn.primitive.name == "custom_vmap_call" else []
+    if [each.primitive.name for each in inner] != ["mpmd_map"] or inner[0].params["interpret"]:
+        return None
+    return str(inner[0].params["name"])
 
 
 def tiled_layout(tiles: tuple[tuple[int, ...], ...], warps: Any, lanes: Any) -> Any:

@@ -3,11 +3,12 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.ad_checkpoint import checkpoint_name
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
@@ -29,28 +30,46 @@ _CLUSTER_SYNC = (
 )
 
 
+class Hazards(NamedTuple):
+    """The kernels, by name, that `overlap.overlapped` found must not overlap in some way."""
+
+    read_by_xla: frozenset[str] = frozenset()
+    computed_weights: frozenset[str] = frozenset()
+
+
+hazards = jax.make_user_context(None)  # None: nothing is known, so no kernel overlaps
+READ_EARLY = "read early by "
+
+
 def launch(
-    body: Callable[..., None],
-    name: str,
-    *,
-    interpret: bool,
-    signals: bool = False,
-    waits: bool = True,
-    **options: Any,
+    body: Callable[..., None], name: str, *, interpret: bool, early: Any = None, **options: Any
 ) -> Any:
     """`plgpu.kernel`. The interpreter looks for races, and fills unwritten memory with NaN.
 
     The kernels state their layouts (lane semantics): inferring them is slower, which start-up pays.
-    `signals` is for `await_inputs`, which the body must call itself unless the kernel `waits`.
+
+    Given weights to read `early`, the body also gets a function `wait`. Before it has called that,
+    a thread may read only those, and what the kernels that made its operands have read.
     """
+    known = None if interpret else hazards.value
+    signals = known is not None and name not in known.read_by_xla
+    waits_late = known is not None and early is not None and name not in known.computed_weights
+    if waits_late:
+        checkpoint_name(early, READ_EARLY + name)
+
+    def wait() -> None:
+        # This makes the launch a dependent one, set up while the kernel before it ends.
+        plgpu.griddepcontrol_wait()
+        if signals:
+            plgpu.griddepcontrol_launch_dependents()
 
     def dependent_body(*refs: Ref) -> None:
-        if waits:
-            await_inputs(signals)
-        body(*refs)
+        if not (interpret or waits_late):
+            wait()
+        body(*refs, **({} if early is None else {"wait": wait if waits_late else lambda: None}))
 
     kernel = plgpu.kernel(
-        body if interpret else dependent_body,
+        dependent_body,
         kernel_name=name,
         interpret=plgpu.InterpretGPUParams(detect_races=True) if interpret else None,
         compiler_params=plgpu.CompilerParams(
@@ -59,17 +78,6 @@ def launch(
         **options,
     )
     return lambda *operands: kernel(*(x if isinstance(x, jax.Ref) else whole(x) for x in operands))
-
-
-def await_inputs(signals: bool) -> None:
-    """Wait for the kernel before. That makes a launch dependent: it is set up while that one ends.
-
-    A kernel that `signals` lets the next one start at once. Only kernels of ours may then read its
-    results: one of XLA's reads its inputs with loads that its own wait does not hold back.
-    """
-    plgpu.griddepcontrol_wait()
-    if signals:
-        plgpu.griddepcontrol_launch_dependents()
 
 
 def whole[T](arrays: T) -> T:
@@ -195,7 +203,7 @@ def load(ref: Ref, layout: Any) -> jax.Array:
 
 def pad_rows(x: jax.Array, multiple: int, value: int = 0) -> jax.Array:
     padding = [(0, -len(x) % multiple)] + [(0, 0)] * (x.ndim - 1)
-    return jnp.pad(x, padding, constant_values=value)
+    return jnp.pad(x, padding, constant_values=value) if len(x) % multiple else x
 
 
 def round_up(size: int, multiple: int) -> int:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -24,8 +25,10 @@ from mojax.models import Decoder, Paged
 from mojax.models.cache import CachePlan, cache_dtype
 from mojax.models.routing import count_tokens, stack_ids, without_padding
 from mojax.models.sharding import all_gather
+from pallas_kernels.overlap import overlapped
 
 _WHOLE = PartitionSpec()
+_OVERLAPPED_TOKENS = 128  # in larger steps, the gaps between kernels do not count
 
 
 class Programs:
@@ -89,7 +92,10 @@ class Programs:
             tokens, contexts = _locate(inputs, state, self._limits.page_size)
             lengths, ends = contexts[0].kv_lengths, contexts[0].query_offsets[1:]
         with jax.named_scope("model"):
-            hidden, pages, routed = model.advance(tokens, contexts, pages, self._plan)
+            # Several steps a launch means one GPU that holds all the weights.
+            overlaps = self._limits.max_steps > 1 and len(tokens) <= _OVERLAPPED_TOKENS
+            advance = partial(overlapped, self._advance) if overlaps else self._advance
+            hidden, pages, chosen = advance(model, tokens, contexts, pages)
         with jax.named_scope("logits"):
             logits = model.logits(hidden.at[jnp.maximum(ends - 1, 0)].get(mode="clip"))
         # The devices of a replica draw the same numbers, and so sample the same tokens.
@@ -99,7 +105,7 @@ class Programs:
                 state, logits, inputs.options, slots, lengths, mode=self._limits.logprobs_mode
             )
         with jax.named_scope("result"):
-            ids = without_padding(stack_ids(routed, len(tokens)), ends[-1])
+            ids = without_padding(stack_ids(chosen, len(tokens)), ends[-1])
             counts = count_tokens(ids, model.num_experts)
             words = _pack(scores, counts, *([ids] if self._limits.returns_experts else []))
         return pages, state, words, hidden
@@ -137,6 +143,10 @@ class Programs:
         packed = self._array((limits.replicas * masks_size(*sizes),), jnp.int32, rows)
         arguments = self.structure.shapes, self.state, hidden, packed
         return self._trace(redraw, *arguments, results=specs[1], donate=(1,))
+
+    def _advance(self, model: Decoder, tokens: jax.Array, contexts: list, pages: Any) -> tuple:
+        hidden, pages, routed = model.advance(tokens, contexts, pages, self._plan)
+        return hidden, pages, [layer.ids for layer in routed]
 
     def take_rows(self, bucket: int) -> jax.stages.Traced:
         """(a step's hidden states, row numbers) -> those rows. It lets buckets share `score`."""

@@ -21,7 +21,6 @@ from ..mosaic import (
     PER_ROW,
     WARPGROUP,
     Ref,
-    await_inputs,
     block_layout,
     ceil_div,
     drain,
@@ -128,8 +127,6 @@ def multiply_groups(
     activation: Callable[[jax.Array, jax.Array], jax.Array] = swiglu,
     dtype: DTypeLike | None = None,
     last: Weight | None = None,
-    signals: bool = False,
-    after: Any = None,
     starts_early: bool = False,
     interpret: bool,
 ) -> Any:
@@ -141,9 +138,8 @@ def multiply_groups(
     `gated`: the matrices' first half is a gate, and the result is `activation`, [M, N / 2].
     `shared_rows`: every group is all of `x`, and the result is [G * M, N].
     `last`: the matrix [1, N, K] of group G, in the format of `w`. It has no bias.
-    `signals`: see `await_inputs`. `after`: arrays that must be complete before this kernel starts.
-    `starts_early`: it plans and fetches weights before `x` is complete. The groups and the weights
-    must then be among the operands, or the `after`, of a kernel that `x` comes from.
+    `starts_early`: it plans and fetches weights before it waits for `x`, which must come from a
+    kernel that read the same groups.
 
     Quantized weights and a `bias` [G, N] need `spaced`. FP8 weights take `Rounded` rows, with the
     result's `dtype`; or, if the tiles have one consumer, 16-bit rows that it rounds. Those that are
@@ -166,11 +162,9 @@ def multiply_groups(
     def steps_of(work: Work) -> Any:
         return steps if spaced else jnp.where(work.group < groups_with_weights, steps, 0)
 
-    def await_rows() -> None:
-        if starts_early and not interpret:
-            await_inputs(signals)
-
-    def body(x: Ref, matrices: Matrices, bias: Ref | None, _: Any, *refs: Ref) -> None:
+    def body(
+        x: Ref, matrices: Matrices, bias: Ref | None, *refs: Ref, wait: Any = lambda: None
+    ) -> None:
         *arrays, smem, staging, row_scales, table, ends, planned, ready, free = refs
         w, x_values = matrices.own, x.values if rounded else x
         group_refs, out = arrays[: len(groups.arrays)], arrays[-1]
@@ -268,7 +262,7 @@ def multiply_groups(
                 plgpu.set_max_registers(40, action="decrease")
             if starts_early:
                 pl.when(block < count_items())(fetch_early)
-            await_rows()
+            wait()
             drain(for_own_work(fetch), t.stages, free)
 
         @pl.when(warpgroup < t.consumers)
@@ -276,7 +270,7 @@ def multiply_groups(
             if t.consumers > 1:
                 plgpu.set_max_registers(REGISTERS[t.consumers], action="increase")
             plgpu.barrier_wait(planned)
-            await_rows()
+            wait()
             branches = [functools.partial(make_tile, height) for height in t.heights]
             for_own_work(lambda work, used: lax.switch(work.height, branches, work, used))
             plgpu.wait_smem_to_gmem(0, wait_read_only=True)
@@ -288,8 +282,7 @@ def multiply_groups(
         body,
         name,
         interpret=interpret,
-        signals=signals,
-        waits=not starts_early,
+        early=matrices if starts_early else None,
         out_type=epilogue.out_types if epilogue else out,
         scratch_types=[
             product.scratch(x_dtype),
@@ -304,7 +297,7 @@ def multiply_groups(
         grid_names=("block",),
         num_threads=t.consumers + 1,
         thread_name="warpgroup",
-    )(x, matrices, bias, after, *groups.arrays, *(epilogue.arrays if epilogue else ()))
+    )(x, matrices, bias, *groups.arrays, *(epilogue.arrays if epilogue else ()))
 
 
 @functools.partial(jax.jit, static_argnames=("transpose_rhs", "interpret", "tiles"))

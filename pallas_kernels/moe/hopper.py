@@ -34,7 +34,7 @@ from ..norm.hopper import add_and_norm
 from ..prefetch import worth_prefetching
 from ..quantized import Weight
 from ..quantized.activations import is_widened, takes_fp8
-from ..quantized.hopper_fp8 import flat_scales, round_rows
+from ..quantized.hopper_fp8 import round_rows
 from ..quantized.weight import format_of
 from .activation import Activation, Geglu
 from .hopper_permute import rows_needed, scatter
@@ -122,7 +122,7 @@ def fused_moe(
 
     early = down_tiles.rows <= FEW_ROWS  # where a start from cold is much of its time
     multiply: Callable[..., Any] = functools.partial(
-        multiply_groups, spaced=True, dtype=x.dtype, signals=True, interpret=interpret
+        multiply_groups, spaced=True, dtype=x.dtype, interpret=interpret
     )
     # The gate's rows, then up's.
     last_up, last_down = (shared.gate_up[None], shared.down[None]) if shared else (None, None)
@@ -132,7 +132,7 @@ def fused_moe(
     rows = multiply(
         rows, gate_up, groups, up_tiles, name="experts_gate_up", gated=True, shared_rows=unsorted,
         bias=bias, activation=functools.partial(_activate, activation),
-        last=last_up, after=(flat_scales(down), flat_scales(last_down)) if early else None,
+        last=last_up,
     )  # fmt: skip
     if takes_fp8(down) and not early:  # the matmul rounds fewer itself
         rows = round_rows(rows, interpret)

@@ -6,6 +6,7 @@ sums of squares, then their parts of the logits.
 
 import functools
 import math
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -76,6 +77,7 @@ def norm_and_route(
         w: Ref,
         vectors: Ref,
         *refs: Ref,
+        wait: Callable[[], None],
     ) -> None:
         total_out, normed_out, *routed, buffer, barrier, w_smem, x_smem, ready = refs
         cluster, split = lax.axis_index("cluster"), lax.axis_index("split")
@@ -84,8 +86,9 @@ def norm_and_route(
 
         once = clusters == 1 and not interpret
         copy_in(w.at[:, own[1]], w_smem.at[pl.ds(0, experts)], ready, once=once)
-        loaded = [load(ref.at[own], layout) for ref in (stream, branch)]
-        loaded.append(load(gain.at[own[1]], layout.reduce(0)))
+        own_gain = load(gain.at[own[1]], layout.reduce(0))
+        wait()
+        loaded = [*(load(ref.at[own], layout) for ref in (stream, branch)), own_gain]
         per_expert = load_vectors(vectors)
         before, added, gains = (x.astype(jnp.float32) for x in loaded)
         total = (before + scale * added).astype(total_out.dtype)
@@ -125,6 +128,7 @@ def norm_and_route(
         body,
         "norm_and_route",
         interpret=interpret,
+        early=(w, gain),
         out_type=[*out_type, *extra],
         scratch_types=[
             *exchange,

@@ -46,6 +46,18 @@ class Compiled(NamedTuple):
         found = re.findall(pattern, self.text[self.text.index("\nENTRY") :])
         return "".join("(" if start else ")" if done else "x" for start, done in found)
 
+    def early_readers(self):
+        """What is no kernel of ours, and yet reads a result of one that signals early."""
+        early, readers = set(), []
+        for name, rest in re.findall(r"^ +(?:ROOT )?%(\S+) = (.*)", self.text, re.MULTILINE):
+            operands = set(re.findall(r"%([\w.-]+)", rest.partition(", metadata=")[0]))
+            is_view = re.search(r" (get-tuple-element|bitcast|opt-barrier)\(", rest)
+            if "mosaic_gpu" in rest:
+                early |= {name} if "launch_dependents" in rest else set()
+            elif operands & early:
+                early.add(name) if is_view else readers.append(name)
+        return readers
+
     def sizes(self, operation, dtype):
         """The elements in the result of each such collective."""
         found = re.findall(rf"{dtype}\[([\d,]+)\]\S* {operation}(?:-start)?\(", self.text)

@@ -41,7 +41,7 @@ def fitting_step(model, bucket, hosts=1):
     traced = Programs(model, limits).step(limits.buckets[bucket])
     options = compiler_options(compiler.devices()[0], layout)
     step = compiler.compile(traced, options, layout.mesh.size, hosts)
-    assert "mosaic_gpu" in step.text
+    assert "mosaic_gpu" in step.text and not step.early_readers()
     assert step.memory.temp_size_in_bytes <= working_bytes(model, limits)
     return step
 
@@ -53,7 +53,9 @@ def fitting_step(model, bucket, hosts=1):
 )
 def test_a_step_on_one_gpu_is_one_graph(name, format, bucket, capfd):
     model = abstract_model(two_layers(name), format=format, mesh=make_mesh())
-    assert fitting_step(model, bucket).launches == ONE_GRAPH
+    step = fitting_step(model, bucket)
+    assert step.launches == ONE_GRAPH
+    assert ("launch_dependents" in step.text) == (bucket == SMALLEST)
     assert capfd.readouterr().err == ""  # XLA has nothing to warn of
 
 

@@ -1,6 +1,5 @@
 """The kernels lower for Hopper at awkward shapes. The interpreter accepts more than Mosaic does."""
 
-import re
 from functools import partial
 
 import jax
@@ -140,14 +139,6 @@ SLOW_CASES = {
 }
 
 
-def readers(text, line):
-    """The lines of its function that use a line's results, through any barriers."""
-    name = re.match(r"\s*(%\w+)", line)[1]
-    for later in text.partition(line)[2].partition("\n  func.func")[0].splitlines():
-        if re.search(rf"{name}\b", later):
-            yield from readers(text.partition(line)[2], later) if "_barrier %" in later else [later]
-
-
 @pytest.mark.lowering
 @pytest.mark.parametrize(
     "name", [*CASES, *(pytest.param(name, marks=pytest.mark.slow) for name in SLOW_CASES)]
@@ -167,10 +158,8 @@ def test_lowers_and_no_select_loses_its_sign(name, monkeypatch):
     calls = [line for line in text.splitlines() if "@mosaic_gpu" in line]
     assert calls
     for call in calls:
-        assert "griddepcontrol.wait" in call
         # XLA's fusions may read their inputs as soon as the kernel before them signals.
-        if "launch_dependents" in call:
-            assert {*readers(text, call)} <= {*calls}
+        assert "griddepcontrol.wait" in call and "launch_dependents" not in call
         if "mapa" in call:  # it reads another block's shared memory
             assert "fence.release.sync_restrict::shared::cta.cluster" in call
             assert "barrier.cluster.wait.acquire" in call
