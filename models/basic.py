@@ -11,7 +11,8 @@ from jax.typing import DTypeLike
 
 from pallas_kernels import ClampedSwiglu, Geglu, Implementation
 from pallas_kernels.linear import linear
-from pallas_kernels.moe.activation import Activation, activate
+from pallas_kernels.moe import activate_rows
+from pallas_kernels.moe.activation import Activation
 from pallas_kernels.norm import add_rms_norm
 
 from .quantized import as_matrices
@@ -104,6 +105,7 @@ class MLP(nnx.Module):
         rngs: nnx.Rngs,
     ) -> None:
         self.activation = activation_of(activation)
+        self.implementation = implementation
         project = partial(Linear, bias=bias, dtype=dtype, implementation=implementation, rngs=rngs)
         self.gate_up = project(hidden_size, (2, width), split="out")
         self.down = project(width, (hidden_size,), split="in")
@@ -112,8 +114,7 @@ class MLP(nnx.Module):
         return self.down(self.activate(x))
 
     def activate(self, x: jax.Array) -> jax.Array:
-        both = self.gate_up(x).astype(jnp.float32)
-        return activate(both[:, 0], both[:, 1], self.activation).astype(x.dtype)
+        return activate_rows(self.gate_up(x), self.activation, self.implementation).astype(x.dtype)
 
 
 class RMSNorm(nnx.Module):

@@ -3,23 +3,24 @@
 A layer's last kernel also applies the next layer's first norm, so `Stream` carries both.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 
 from pallas_kernels.kv_cache import project_and_write_kv
 from pallas_kernels.moe import Shared, moe_add_rms_norm
-from pallas_kernels.norm import add_rms_norm
+from pallas_kernels.norm import Sandwich, add_rms_norm, sandwich_norm
 from pallas_kernels.route import norm_and_route
 
 from . import offload
 from .basic import Linear, RMSNorm, add
 from .context import Context, Paged
-from .layer import Layer
+from .layer import Layer, SandwichLayer
 from .mixers.attention import QKV, Attention
-from .moe import MoE, SharedExpert
+from .moe import MoE, SharedExpert, call_and_report
 from .router import Router, settle
 from .routing import Routed
 from .sharding import Axes, psum
@@ -27,7 +28,18 @@ from .vocabulary import Head
 
 _CALLS: dict[type, Any] = {
     kind: kind.__call__
-    for kind in (Layer, RMSNorm, Attention, QKV, MoE, Router, SharedExpert, Linear, Head)
+    for kind in (
+        Layer,
+        SandwichLayer,
+        RMSNorm,
+        Attention,
+        QKV,
+        MoE,
+        Router,
+        SharedExpert,
+        Linear,
+        Head,
+    )
 }
 
 
@@ -41,16 +53,18 @@ class Stream(NamedTuple):
         return norm(self.value).astype(self.value.dtype) if self.normed is None else self.normed
 
 
-def first_norm(part: nnx.Module) -> RMSNorm | None:
+def first_norm(part: Any) -> RMSNorm | None:
     """The norm that opens a layer, or the final one, if the kernel before may apply it."""
-    norm = part.attention_norm if _is_stock(part, Layer) else part  # type: ignore[attr-defined]
-    return norm if _is_stock(norm, RMSNorm) else None  # type: ignore[return-value]
+    norm = part.attention_norm if _is_stock(part, Layer) or _is_sandwich(part) else part
+    return norm if _is_stock(norm, RMSNorm) else None
 
 
 def call_layer(
     layer: Any, stream: Stream, next_norm: RMSNorm | None, context: Context, cache: Any
 ) -> tuple[Stream, Any, Routed | None]:
     """`layer(stream.value, context, cache)`, in fewer launches."""
+    if _is_sandwich(layer):
+        return _sandwich(layer, stream, next_norm, context, cache)
     if not _is_stock(layer, Layer):
         value, cache, routed = layer(stream.value, context, cache)
         return Stream(value.astype(stream.value.dtype)), cache, routed
@@ -72,17 +86,60 @@ def call_layer(
 
 
 def logprobs(
-    head: Any, logits: Any, hidden: jax.Array, tokens: jax.Array, scale: float
+    head: Any,
+    logits: Any,
+    hidden: jax.Array,
+    tokens: jax.Array,
+    finish: Callable[[jax.Array], jax.Array],
 ) -> jax.Array:
     """The log-softmax of `logits(hidden)` at `tokens`. A stock `head` never holds all logits."""
     if _is_stock(head, Head):
-        return head.logprobs(hidden, tokens, scale)
+        return head.logprobs(hidden, tokens, finish)
     chosen = jax.nn.log_softmax(logits(hidden)).at[jnp.arange(len(tokens)), tokens]
     return chosen.get(mode="fill", wrap_negative_indices=False)
 
 
 def _is_stock(module: object, kind: Any) -> bool:
     return type(module) is kind and kind.__call__ is _CALLS[kind]
+
+
+def _is_sandwich(layer: Any) -> bool:
+    """Whether it is Gemma's layer, with stock norms that one kernel can apply."""
+    if not _is_stock(layer, SandwichLayer) or not (layer.moe is None or _is_stock(layer.moe, MoE)):
+        return False
+    norms = [x for name, x in vars(layer).items() if name.endswith("_norm") and x is not None]
+    return all(_is_stock(x, RMSNorm) and x.eps == layer.mlp_norm.eps for x in norms)
+
+
+def _sandwich(
+    layer: Any, stream: Stream, next_norm: RMSNorm | None, context: Context, cache: Any
+) -> tuple[Stream, Any, Routed | None]:
+    """All the norms around each of the two additions are one kernel."""
+
+    def gains(*norms: Any) -> list[jax.Array]:
+        return [norm.weight[...] for norm in norms if norm is not None]
+
+    own, moe = layer.mlp_norm, layer.moe
+    step = partial(sandwich_norm, eps=own.eps, implementation=own.implementation)
+    with jax.named_scope("attention"):
+        branch, cache = _mix(layer.attention, stream.through(layer.attention_norm), context, cache)
+    with jax.named_scope("mlp" if moe is None else "moe"):
+        after = gains(own) if moe is None else gains(own, layer.moe_norm, layer.router_norm)
+        weights = Sandwich((), layer.post_attention_norm.weight[...], None, after)
+        factors = (1.0, 1.0, branch.shape[1] ** -0.5)[: len(after)]
+        value, x, *sparse = step(stream.value, [branch], weights, factors=factors)
+        branch, routed = call_and_report(layer.mlp, x, context)
+        branches, each = [branch], []
+        if moe is not None:
+            chosen, routed = settle(
+                moe.router, moe.router(sparse[1]), context.is_live, context.replay
+            )
+            branches.append(moe.experts(sparse[0], chosen, routed.ids, context.num_tokens))
+            each = gains(layer.post_mlp_norm, layer.post_moe_norm)
+        scale = jax.lax.stop_gradient(layer.output_scale[...])
+        after = gains(next_norm if next_norm and next_norm.eps == own.eps else None)
+        weights = Sandwich(each, layer.post_feed_forward_norm.weight[...], scale, after)
+        return Stream(*step(value, branches, weights)), cache, routed
 
 
 def _add(stream: jax.Array, branch: jax.Array, norm: Any, scale: float) -> Stream:

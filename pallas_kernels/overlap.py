@@ -23,7 +23,7 @@ _NO_KERNEL = {_WEIGHT, None}
 _CALLS = {"jit": "jaxpr", "custom_vjp_call": "call_jaxpr", "custom_jvp_call": "call_jaxpr"}
 _VIEWS = (
     *("reshape", "squeeze", "broadcast_in_dim", "slice"),
-    *("optimization_barrier", "name", "new_ref", "freeze"),
+    *("optimization_barrier", "name", "stop_gradient", "new_ref", "freeze"),
 )
 
 

@@ -20,8 +20,10 @@ from ..norm.reference import add_rms_norm
 from ..quantized import Quantized, Weight
 from ..quantized.weight import FP8_BLOCK, format_of
 from . import hopper, hopper_backward, xla
-from .activation import Activation, check_activation
+from .activation import Activation, activate, check_activation
 from .shared import Shared
+
+_FEW_TOKENS = 32
 
 type Biases = tuple[jax.Array | None, jax.Array | None]
 
@@ -102,6 +104,23 @@ def moe_add_rms_norm(
         lacks=lacks(x, gate_up, down),
         gradient=None if shared else _gradient(gate_up, down, biases, activation, **options),
     )(*arrays, shared, stream, norm_weight)
+
+
+def activate_rows(
+    both: jax.Array, activation: Activation, implementation: Implementation = "auto"
+) -> jax.Array:
+    """A dense layer's activation of `both` [T, 2, I], which is the gate's and up's projections."""
+
+    def portable(both: jax.Array) -> jax.Array:
+        return activate(*jnp.unstack(both.astype(jnp.float32), axis=1), activation).astype(
+            both.dtype
+        )
+
+    # It is no faster than XLA's fusion, but lets the next kernel fetch its weights meanwhile.
+    if len(both) > _FEW_TOKENS or needs_half_precision(both) or both.shape[2] % 64:
+        return portable(both)
+    kernel = functools.partial(hopper.activate_rows, activation=activation)
+    return select("linear", implementation, kernel=kernel, portable=portable, lacks=None)(both)
 
 
 def lacks(x: jax.Array, gate_up: Weight, down: Weight) -> str | None:

@@ -12,6 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental import pallas as pl
 
 from ..grouped_matmul.hopper import Groups, multiply_groups, swiglu
 from ..grouped_matmul.hopper_tiles import FEW_ROWS, Tiles, choose_tiles
@@ -207,3 +208,24 @@ def combine(
         grid=(tokens,),
         grid_names=("token",),
     )(rows, index, num_tokens, weights, gating, *stream_and_gain)
+
+
+@functools.partial(jax.jit, static_argnames=("activation", "interpret"))
+def activate_rows(both: jax.Array, *, activation: Activation, interpret: bool) -> jax.Array:
+    tokens, _, width = both.shape
+    size = max(n for n in range(64, 1025, 64) if width % n == 0)
+
+    def body(both: Ref, out: Ref) -> None:
+        token, part = lax.axis_index("token"), pl.ds(lax.axis_index("part") * size, size)
+        halves = [load(both.at[token, half, part], block_layout(size)) for half in range(2)]
+        active = _activate(activation, *(half.astype(jnp.float32) for half in halves))
+        store(out.at[token, part], active.astype(out.dtype))
+
+    return launch(
+        body,
+        "activate",
+        interpret=interpret,
+        out_type=jax.ShapeDtypeStruct((tokens, width), both.dtype),
+        grid=(width // size, tokens),
+        grid_names=("part", "token"),
+    )(both)

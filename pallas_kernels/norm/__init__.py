@@ -1,11 +1,14 @@
 """The residual addition and the RMS norm that follows it."""
 
 import functools
+from collections.abc import Sequence
+from typing import Any
 
 import jax
 
 from ..dispatch import Implementation, check_shapes, needs_multiple, select
 from . import hopper, reference
+from .reference import Sandwich
 
 
 def add_rms_norm(
@@ -24,9 +27,34 @@ def add_rms_norm(
         implementation,
         kernel=functools.partial(hopper.add_rms_norm, eps=eps, scale=scale),
         portable=functools.partial(reference.add_rms_norm, eps=eps, scale=scale),
-        lacks=needs_multiple(64, width=stream.shape[1])
-        or ("the kernel does not take float64" if stream.dtype == "float64" else None),
+        lacks=_lacks(stream),
     )(stream, branch, weight)
+
+
+def sandwich_norm(
+    stream: jax.Array,
+    branches: Sequence[jax.Array],
+    gains: Sandwich,
+    *,
+    eps: float,
+    factors: Sequence[float] | None = None,
+    implementation: Implementation = "auto",
+) -> list[jax.Array]:
+    """Add the normed `branches` to `stream`. Return it, then each norm of it times its factor."""
+    options: dict[str, Any] = {"eps": eps, "factors": tuple(factors or [1.0] * len(gains.after))}
+    return select(
+        "add_rms_norm",
+        implementation,
+        kernel=functools.partial(hopper.sandwich_norm, **options),
+        portable=functools.partial(reference.sandwich_norm, **options),
+        lacks=_lacks(stream),
+    )(stream, [x.astype(stream.dtype) for x in branches], gains)
+
+
+def _lacks(stream: jax.Array) -> str | None:
+    if stream.dtype == "float64":
+        return "the kernel does not take float64"
+    return needs_multiple(64, width=stream.shape[1])
 
 
 def check_norm(stream: jax.Array, branch: jax.Array, weight: jax.Array) -> None:

@@ -1,13 +1,19 @@
-"""`add_rms_norm` on Hopper: a block a token."""
+"""The norms on Hopper: a block a token."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from ..mosaic import Ref, block_layout, launch, load, store
+from .reference import Sandwich
+
+
+def _unit(row: jax.Array, eps: float) -> jax.Array:
+    wide = row.astype(jnp.float32)
+    return wide * lax.rsqrt((wide * wide).sum() * (1 / len(wide)) + eps)
 
 
 def add_and_norm(
@@ -27,8 +33,7 @@ def add_and_norm(
     loaded = load(weight, layout), load(stream.at[token], layout), branch()
     gain, before, added = (x.astype(jnp.float32) for x in loaded)
     total = (before + scale * added).astype(total_out.dtype)
-    wide = total.astype(jnp.float32)
-    normed = wide * lax.rsqrt((wide * wide).sum() * (1 / len(wide)) + eps) * gain
+    normed = _unit(total, eps) * gain
     store(total_out.at[token], total)
     store(normed_out.at[token], normed.astype(normed_out.dtype))
 
@@ -59,3 +64,44 @@ def add_rms_norm(
         grid=(tokens,),
         grid_names=("token",),
     )(branch, stream, weight)
+
+
+@functools.partial(jax.jit, static_argnames=("eps", "factors", "interpret"))
+def sandwich_norm(
+    stream: jax.Array,
+    branches: Sequence[jax.Array],
+    gains: Sandwich,
+    *,
+    eps: float,
+    factors: Sequence[float],
+    interpret: bool,
+) -> list[jax.Array]:
+    layout = block_layout(stream.shape[1])
+
+    def rounded(row: jax.Array) -> jax.Array:
+        return row.astype(stream.dtype).astype(jnp.float32)
+
+    def body(rows: list[Ref], refs: Sandwich, *outs: Ref, wait: Callable[[], None]) -> None:
+        token, scale = lax.axis_index("token"), None if refs.total is None else refs.total[0]
+        gains = jax.tree.map(lambda ref: load(ref, layout), refs._replace(total=None))
+        wait()
+        before, *added = (load(ref.at[token], layout).astype(jnp.float32) for ref in rows)
+        gains = jax.tree.map(lambda gain: gain.astype(jnp.float32), gains)
+        normed = [rounded(_unit(row, eps) * gain) for row, gain in zip(added, gains.each)]
+        branch = rounded(sum(normed[1:], normed[0])) if normed else added[0]
+        total = rounded(before + rounded(_unit(branch, eps) * gains.branch))
+        total = total if scale is None else rounded(total * scale.astype(jnp.float32))
+        unit = _unit(total, eps)
+        results = total, *(unit * (gain * by) for gain, by in zip(gains.after, factors))
+        for out, row in zip(outs, results, strict=True):
+            store(out.at[token], row.astype(out.dtype))
+
+    return launch(
+        body,
+        "sandwich_norm",
+        interpret=interpret,
+        early=gains,
+        out_type=[jax.ShapeDtypeStruct(stream.shape, stream.dtype)] * (1 + len(gains.after)),
+        grid=(len(stream),),
+        grid_names=("token",),
+    )([stream, *branches], gains)
