@@ -1,41 +1,38 @@
 """Mixture-of-Experts language models in JAX. Importing the package does not import JAX."""
 
+# ruff: noqa: F401
 import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from mojax.async_llm import AsyncLLM
+    from mojax.inputs import TextPrompt, TokensPrompt
     from mojax.llm import LLM
+    from mojax.llm_engine import LLMEngine
     from mojax.loading import load
     from mojax.models.checkpoint import save
+    from mojax.options import AsyncEngineArgs, EngineArgs, FlexibleArgumentParser
     from mojax.outputs import CompletionOutput, Logprob, RequestOutput
     from mojax.params import RequestOutputKind, SamplingParams
     from mojax.structured import StructuredOutputsParams
 
 __version__ = "0.1.0"
-__all__ = [
-    "LLM",
-    "CompletionOutput",
-    "Logprob",
-    "RequestOutput",
-    "RequestOutputKind",
-    "SamplingParams",
-    "StructuredOutputsParams",
-    "load",
-    "save",
-]
 
 _PACKAGES = ("models", "training")
-_MODULES = {
-    "LLM": "mojax.llm",
-    "CompletionOutput": "mojax.outputs",
-    "Logprob": "mojax.outputs",
-    "RequestOutput": "mojax.outputs",
-    "RequestOutputKind": "mojax.params",
-    "SamplingParams": "mojax.params",
-    "StructuredOutputsParams": "mojax.structured",
-    "load": "mojax.loading",
-    "save": "mojax.models.checkpoint",
+_NAMES = {
+    "async_llm": ("AsyncLLM",),
+    "inputs": ("TextPrompt", "TokensPrompt"),
+    "llm": ("LLM",),
+    "llm_engine": ("LLMEngine",),
+    "loading": ("load",),
+    "models.checkpoint": ("save",),
+    "options": ("AsyncEngineArgs", "EngineArgs", "FlexibleArgumentParser"),
+    "outputs": ("CompletionOutput", "Logprob", "RequestOutput"),
+    "params": ("RequestOutputKind", "SamplingParams"),
+    "structured": ("StructuredOutputsParams",),
 }
+_MODULES = {name: f"mojax.{module}" for module, names in _NAMES.items() for name in names}
+__all__ = sorted(_MODULES)
 
 
 def __getattr__(name: str) -> Any:

@@ -2,13 +2,14 @@
 
 import contextlib
 import inspect
+import itertools
 import os
 import random
 import weakref
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import jax
 
@@ -16,28 +17,24 @@ from mojax import advice, compat, loading
 from mojax.engine import interrupts, sizing
 from mojax.engine.compile import Progress
 from mojax.engine.engine import Engine
-from mojax.engine.request import Request
 from mojax.engine.runner import CLOSED
 from mojax.engine.weights import are_deleted
 from mojax.models import Decoder, checkpoint, hosts
-from mojax.options import EngineOptions
+from mojax.options import EngineArgs, EngineOptions
 from mojax.outputs import RequestOutput
 from mojax.params import SamplingParams
 from mojax.progress import answers_bar
+from mojax.questions import Question, Reader, ask, own_params
 from mojax.text.prompts import (
     Conversation,
     ParamsLike,
-    Prompt,
     PromptLike,
     is_conversation,
     need_tokenizer,
-    params_for_each,
-    read_conversation,
-    read_prompt,
     split_prompts,
 )
 
-type _Job = tuple[Prompt, SamplingParams]
+_PARTS = ("weights", "kv_cache")
 
 
 class LLM:
@@ -59,23 +56,22 @@ class LLM:
         self._is_shared = _spans_hosts(model, given.get("data_parallel_size"))
         # The small files come first, so that a fault in them does not wait for the weights.
         with hosts.agreeing("options", self._is_shared) as values:
-            options = EngineOptions(**given)
+            options = EngineOptions.of(given)
             if progress is not None and not callable(progress):
                 raise ValueError(f"progress must be a function or None, not {progress!r}")
             compat.prepare(options.gpu_memory_utilization)
             folder, config = loading.inspect_model(model, options)
             tokenizer = None
             if not options.skip_tokenizer_init:
-                tokenizer = loading.find_tokenizer(options.tokenizer, folder)
+                tokenizer = loading.find_tokenizer(options.tokenizer, folder, options.download_dir)
             eos_ids = loading.find_eos_ids(tokenizer, folder, config.vocab_size)
-            self.sampling_defaults = loading.find_sampling_defaults(
-                options.generation_config, folder
-            )
+            self.sampling_defaults = _sampling_defaults(options, folder)
             how = options.for_loading()
             if not isinstance(model, Decoder):
                 how |= loading.layout_options(options, config, str(folder))
             # Paths may differ from host to host, and other weights show by themselves.
             own = replace(options, tokenizer=None, generation_config="auto", load_format="auto")
+            own = replace(own, download_dir=None)
             values += own, config, sorted(eos_ids), self.sampling_defaults
 
         # Where `wake_up` finds the weights that `sleep` let go of.
@@ -89,7 +85,7 @@ class LLM:
                 progress=partial(progress, "load") if progress else None,
                 download_progress=partial(progress, "download") if progress else None,
             )
-            how["revision"] = None
+            how |= {"revision": None, "hf_overrides": None}
             self._reload = partial(checkpoint.load, str(folder), **how, admit=advice.Budget().admit)
         self._model: Decoder | None = model
         if (seed := options.seed) is None:
@@ -101,6 +97,12 @@ class LLM:
             eos_ids=eos_ids,
             seed=int(seed),
         )
+        self._request_ids = map(str, itertools.count())
+
+    @classmethod
+    def from_engine_args(cls, engine_args: EngineArgs) -> Self:
+        """Make one from its arguments in a dataclass."""
+        return cls(**vars(engine_args))
 
     @property
     def engine(self) -> Engine:
@@ -127,8 +129,7 @@ class LLM:
         use_tqdm: bool = True,
     ) -> list[RequestOutput]:
         """Answer one prompt or a list of them, each a text or token ids. Results keep the order."""
-        read = (read_prompt(prompt, self.engine.tokenizer) for prompt in split_prompts(prompts))
-        return self._run(read, sampling_params, use_tqdm)
+        return self._run(split_prompts(prompts), sampling_params, use_tqdm)
 
     def chat(
         self,
@@ -140,11 +141,8 @@ class LLM:
     ) -> list[RequestOutput]:
         """Answer one conversation or a list of them, through the model's chat template."""
         several = isinstance(messages, list | tuple) and any(map(is_conversation, messages))
-        read = (
-            read_conversation(conversation, self.engine.tokenizer, chat_template_kwargs)
-            for conversation in (messages if several else [messages])
-        )
-        return self._run(read, sampling_params, use_tqdm)
+        options = {"chat_template_kwargs": chat_template_kwargs}
+        return self._run(messages if several else [messages], sampling_params, use_tqdm, options)
 
     def stream(
         self,
@@ -159,16 +157,14 @@ class LLM:
         """
         with self._checking() as jobs:
             tokenizer = need_tokenizer(self.engine.tokenizer, "a stream")
-            [params] = self._params(sampling_params, 1)
+            [params] = own_params(sampling_params, 1, self.sampling_defaults)
             if params.n != 1 or not params.detokenize:
                 raise ValueError(
                     "a stream is the text of one answer: it needs n=1 and detokenize=True, "
                     f"not n={params.n} and detokenize={params.detokenize}"
                 )
-            if is_conversation(prompt):
-                jobs.append((read_conversation(prompt, tokenizer, chat_template_kwargs), params))
-            else:
-                jobs.append((read_prompt(prompt, tokenizer), params))
+            chat = {"chat_template_kwargs": chat_template_kwargs}
+            jobs.append(ask(prompt, params, tokenizer, chat if is_conversation(prompt) else None))
         return self._pieces(*jobs)
 
     def get_default_sampling_params(self) -> SamplingParams:
@@ -176,7 +172,7 @@ class LLM:
         return SamplingParams(**self.sampling_defaults)
 
     def warmup(self) -> None:
-        """Compile every bucket now instead of at its first use. Afterwards nothing compiles."""
+        """Compile every bucket now instead of at first use. Only a first mask compiles later."""
         self.engine.warmup()
 
     def update_weights(self, model: Decoder) -> None:
@@ -190,23 +186,39 @@ class LLM:
             engine.update_weights(model)
             self._model, self._reload = model, None
 
-    def sleep(self) -> None:
-        """Let go of the cache and the weights, to leave room for a training step.
+    def reset_prefix_cache(self, reset_running_requests: bool = False) -> bool:
+        """Forget every cached prefix. It always succeeds, as open requests are computed again."""
+        self.engine.reset_prefix_cache()
+        return True
+
+    def sleep(self, level: int = 1) -> None:
+        """Let go of the cache and the weights, at either level, to leave room for a training step.
 
         The calls of other threads wait for `wake_up`.
         """
+        if level not in (1, 2):
+            raise ValueError(f"level must be 1 or 2, not {level!r}")
         with interrupts.held():
             self.engine.sleep()
             if self._model is not None:
                 self._recall, self._model = weakref.ref(self._model), None
 
     @hosts.without_users_mesh()
-    def wake_up(self) -> None:
+    def wake_up(self, tags: Sequence[str] | None = None) -> None:
         """Bring the cache back, and the weights unless `update_weights` has brought new ones.
 
         Those are the model's present arrays if it still exists. A model that only this engine has
-        ever held is loaded again.
+        ever held is loaded again. `tags` may name only "weights" or only "kv_cache".
         """
+        tags = _PARTS if tags is None else tags
+        if not set(tags) <= set(_PARTS):
+            raise ValueError(f"tags must be a list of {' or '.join(_PARTS)}, not {tags!r}")
+        if "weights" in tags:
+            self._wake_weights()
+        if "kv_cache" in tags:
+            self.engine.wake_up()
+
+    def _wake_weights(self) -> None:
         model = self._recall() if self._model is None else None
         reload = self._reload if self._model is None and model is None else None
         is_usable = model is not None and not are_deleted(jax.tree.leaves(model))
@@ -217,7 +229,6 @@ class LLM:
             with interrupts.held():
                 engine.update_weights(model)
                 self._model = model
-        engine.wake_up()
 
     def stats(self) -> dict[str, Any]:
         """The engine's limits, its present load, and its totals since it started."""
@@ -233,36 +244,30 @@ class LLM:
         if engine:
             engine.close()
 
-    def _params(self, given: ParamsLike, count: int) -> list[SamplingParams]:
-        params = self.get_default_sampling_params() if given is None else given
-        each = params_for_each(params, count)
-        copies = {key: own.clone() for key, own in {id(own): own for own in each}.items()}
-        return [copies[id(own)] for own in each]
-
     @contextlib.contextmanager
-    def _checking(self) -> Iterator[list[_Job]]:
+    def _checking(self) -> Iterator[list[Question]]:
         """Collect a call's jobs and check them.
 
         Hosts that planned different steps would wait for each other for ever, or mix up answers.
         """
-        jobs: list[_Job] = []
+        jobs: list[Question] = []
         with hosts.agreeing("prompts and sampling parameters", self._is_shared) as values:
             self.engine.check_ready()
             yield jobs
             for job in jobs:
-                self.engine.check(*job)
-            values += jobs
+                self.engine.check(job.prompt, job.params)
+            values += [(job.prompt, job.params) for job in jobs]
 
     def _run(
-        self, prompts: Iterable[Prompt], params: ParamsLike, use_tqdm: bool
+        self, given: Sequence[Any], params: ParamsLike, use_tqdm: bool, chat: dict | None = None
     ) -> list[RequestOutput]:
         with self._checking() as jobs:
-            read = list(prompts)
-            jobs += zip(read, self._params(params, len(read)))
+            each = own_params(params, len(given), self.sampling_defaults)
+            jobs += (ask(*pair, self.engine.tokenizer, chat) for pair in zip(given, each))
         engine, requests = self.engine, []
         try:
             with interrupts.held():
-                groups = engine.submit_all(jobs)
+                groups = engine.submit_all([(job.prompt, job.params) for job in jobs])
                 requests = [request for group in groups for request in group]
             with answers_bar(requests, enabled=use_tqdm) as show:
                 for request in requests:
@@ -271,14 +276,15 @@ class LLM:
         finally:
             for request in requests:
                 engine.abort(request)
-        return [_output(prompt, group) for prompt, group in zip(read, groups)]
+        readers = (Reader(next(self._request_ids), *pair) for pair in zip(jobs, groups))
+        return [output for reader in readers if (output := reader.read())]
 
-    def _pieces(self, job: _Job) -> Generator[str, None, None]:
+    def _pieces(self, job: Question) -> Generator[str, None, None]:
         # Other calls step the engine too, so this reads the answer and not a step's deltas.
         requests, shown = [], 0
         try:
             with interrupts.held():
-                [request] = requests = self.engine.submit(*job)
+                [request] = requests = self.engine.submit(job.prompt, job.params)
             while True:
                 finished = request.has_left
                 pieces = request.answer.pieces[shown:]
@@ -312,13 +318,14 @@ def _spans_hosts(model: object, data_parallel_size: object) -> bool:
     return data_parallel_size not in (None, 1) and jax.distributed.is_initialized()
 
 
-def _output(prompt: Prompt, requests: list[Request]) -> RequestOutput:
-    first = requests[0]
-    scored = first.answer.params.prompt_logprobs is not None
-    return RequestOutput(
-        prompt=prompt.text,
-        prompt_token_ids=prompt.token_ids,
-        prompt_logprobs=first.answer.prompt_logprobs if scored else None,
-        num_cached_tokens=first.num_cached or 0,
-        outputs=[request.answer.output(index) for index, request in enumerate(requests)],
-    )
+def _sampling_defaults(options: EngineOptions, folder: Any) -> dict[str, Any]:
+    """The checkpoint's, and over them `override_generation_config`, which has that file's names."""
+    given = dict(options.override_generation_config or {})
+    if "max_new_tokens" in given:
+        given["max_tokens"] = given.pop("max_new_tokens")
+    defaults = loading.find_sampling_defaults(options.generation_config, folder) | given
+    try:
+        SamplingParams(**defaults)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"override_generation_config: {error}") from None
+    return defaults

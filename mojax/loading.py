@@ -15,6 +15,7 @@ from mojax.memory import offloaded_bytes, size_text
 from mojax.models import Config, Decoder, checkpoint, hosts
 from mojax.models.checkpoint.metadata import GENERATION_CONFIG, read_scheme, sampling_defaults
 from mojax.models.checkpoint.outline import expert_matrices, offloaded_layers
+from mojax.models.checkpoint.overrides import overridden
 from mojax.models.mesh import check_layout, make_mesh
 from mojax.models.offload import on_host
 from mojax.options import EngineOptions
@@ -36,6 +37,8 @@ def load(
     quantization: str | None = None,
     cpu_offload_gb: float = 0,
     revision: str | None = None,
+    download_dir: Folder | None = None,
+    hf_overrides: dict[str, Any] | None = None,
     implementation: Implementation = "auto",
     load_format: Literal["auto", "dummy"] = "auto",
     progress: Callable[[int, int], None] | None = None,
@@ -58,6 +61,8 @@ def load(
         quantization=quantization,
         cpu_offload_gb=cpu_offload_gb,
         revision=revision,
+        download_dir=download_dir,
+        hf_overrides=hf_overrides,
         implementation=implementation,
         load_format=load_format,
         progress=progress,
@@ -80,7 +85,10 @@ def inspect_model(model: object, options: EngineOptions) -> tuple[Folder | None,
         folder, config, dtype = model.source, model.config, model.dtype
     elif isinstance(model, str | os.PathLike):
         compat.check_can_run(options.implementation)
-        folder = checkpoint.resolve(model, revision=options.revision, weights=False)
+        folder = checkpoint.resolve(
+            model, revision=options.revision, weights=False, download_dir=options.download_dir
+        )
+        folder = overridden(folder, options.for_loading()["hf_overrides"])
         config = checkpoint.read_config(folder)
         dtype = checkpoint.choose_dtype(options.dtype, folder)
     else:
@@ -124,6 +132,8 @@ def _check_agrees(
     revision: str | None,
     implementation: str,
     load_format: str,
+    download_dir: Folder | None,
+    hf_overrides: dict[str, Any] | None,
 ) -> None:
     """Refuse loading options that a model already in memory does not meet."""
     own_dtype = jnp.dtype(model.dtype)
@@ -136,6 +146,7 @@ def _check_agrees(
         f"implementation={implementation!r}": implementation not in ("auto", model.implementation),
         f"revision={revision!r}": revision is not None,
         f"load_format={load_format!r}": load_format != "auto",
+        f"hf_overrides={hf_overrides!r}": bool(hf_overrides),
     }
     for option, conflict in conflicts.items():
         if conflict:
@@ -146,14 +157,18 @@ def _check_agrees(
             )
 
 
-def find_tokenizer(given: Any, folder: Folder | None) -> Tokenizer | None:
+def find_tokenizer(
+    given: Any, folder: Folder | None, download_dir: Folder | None = None
+) -> Tokenizer | None:
     """The tokenizer that was asked for, or else the one in the model's folder, if any."""
     if isinstance(given, Tokenizer):
         return given
     if hasattr(given, "backend_tokenizer"):  # transformers', which is slow to import
         return Tokenizer(given)
     if isinstance(given, str | os.PathLike):
-        return Tokenizer.from_folder(checkpoint.resolve(given, weights=False))
+        return Tokenizer.from_folder(
+            checkpoint.resolve(given, weights=False, download_dir=download_dir)
+        )
     if given is not None:
         raise ValueError(
             f"tokenizer must be a Hub name, a folder or one of transformers', not {type(given)}"

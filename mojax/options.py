@@ -1,9 +1,13 @@
 """The options of `LLM`, declared once. The command line's flags are made from these fields."""
 
+import argparse
+import json
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field, fields
 from numbers import Integral, Real
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self, get_args, get_origin
+
+from mojax.params import LogprobsMode
 
 DEFAULT_MEMORY_SHARE = 0.92
 _LEAST = {
@@ -15,6 +19,23 @@ _LEAST = {
     "block_size": 1,
     "tensor_parallel_size": 1,
     "data_parallel_size": 1,
+}
+_UNUSED = "Accepted as in vLLM. It changes nothing."
+# More of vLLM's options. Any value of these gives the same answers, so they are passed over.
+_PASSED_OVER = (
+    *("compilation_config", "disable_custom_all_reduce", "distributed_executor_backend"),
+    *("async_scheduling", "max_logprobs", "swap_space", "use_tqdm_on_load"),
+)
+# These are taken only with the values that ask for nothing.
+_LACKING: dict[str, tuple] = {
+    "config_format": ("auto", "hf"),
+    "convert": ("auto", "none"),
+    "enable_lora": (False,),
+    "logits_processors": ([],),
+    "pipeline_parallel_size": (1,),
+    "runner": ("auto", "generate"),
+    "speculative_config": (False,),
+    "tokenizer_mode": ("auto", "hf"),
 }
 
 
@@ -28,15 +49,23 @@ class EngineOptions:
         str | os.PathLike[str],
         "Where sampling defaults come from: auto (the model's), vllm (neutral ones) or a folder.",
     ] = "auto"
+    override_generation_config: Annotated[
+        str | Any, "JSON of sampling defaults that replace those."
+    ] = None
+    logprobs_mode: Annotated[LogprobsMode, "Before or after the sampling options."] = "raw_logprobs"
     seed: Annotated[int | None, "Seeds the requests that have no seed of their own."] = 0
 
     revision: Annotated[str | None, "A branch, tag or commit on the Hub."] = None
+    download_dir: Annotated[str | os.PathLike[str] | None, "In place of the Hub's cache."] = None
+    hf_overrides: Annotated[str | Any, "JSON of keys for config.json."] = None
     dtype: Annotated[str | Any, "Such as bfloat16 or float32, or auto."] = "auto"
     quantization: Annotated[
         str | None, "fp8: quantize while loading. A quantized model needs none."
     ] = None
     cpu_offload_gb: Annotated[float, "GB of each device's experts to keep in host memory."] = 0
-    load_format: Annotated[Literal["auto", "dummy"], "dummy: random weights."] = "auto"
+    load_format: Annotated[Literal["auto", "safetensors", "dummy"], "dummy: random weights."] = (
+        "auto"
+    )
     implementation: Annotated[
         Literal["auto", "mosaic", "xla", "interpret"], "Which kernels run."
     ] = "auto"
@@ -57,6 +86,23 @@ class EngineOptions:
     enable_prefix_caching: Annotated[bool, "Reuse the cached start of an earlier prompt."] = True
     enable_return_routed_experts: Annotated[bool, "Give each token's experts."] = False
 
+    trust_remote_code: Annotated[bool, "Accepted as in vLLM. No model's code is ever run."] = False
+    enforce_eager: Annotated[bool, _UNUSED] = False
+    enable_chunked_prefill: Annotated[bool | None, _UNUSED] = None
+    enable_sleep_mode: Annotated[bool, _UNUSED] = False
+    disable_log_stats: Annotated[bool, _UNUSED] = False
+
+    @classmethod
+    def of(cls, given: dict[str, Any]) -> Self:
+        """Take these keywords, and those of vLLM's others that change no answer."""
+        for name, neutral in _LACKING.items():
+            if given.get(name) not in (None, *neutral):
+                raise ValueError(f"{name}={given[name]!r:.80} is not supported")
+        known = {each.name for each in fields(cls)}
+        if unknown := given.keys() - {*known, *_PASSED_OVER, *_LACKING}:
+            raise TypeError(f"LLM has no option {', '.join(sorted(unknown))}")
+        return cls(**{name: given[name] for name in given.keys() & known})
+
     def __post_init__(self) -> None:
         for name, least in _LEAST.items():
             if (value := getattr(self, name)) is not None:
@@ -68,6 +114,14 @@ class EngineOptions:
             raise ValueError(f"gpu_memory_utilization must be above 0 and at most 1, not {share!r}")
         for name in "skip_tokenizer_init", "enable_prefix_caching", "enable_return_routed_experts":
             _check_flag(name, getattr(self, name))
+        for name in "hf_overrides", "override_generation_config":
+            object.__setattr__(self, name, _as_dict(name, getattr(self, name)))
+        if self.logprobs_mode not in (modes := get_args(LogprobsMode)):
+            raise ValueError(f"logprobs_mode must be one of {modes}, not {self.logprobs_mode!r}")
+        if self.load_format == "safetensors":  # the only format that is read
+            object.__setattr__(self, "load_format", "auto")
+        if not isinstance(self.download_dir, str | os.PathLike | None):
+            raise ValueError(f"download_dir must be a folder, not {self.download_dir!r}")
         if self.enable_expert_parallel is not None:
             _check_flag("enable_expert_parallel", self.enable_expert_parallel)
         if not isinstance(self.generation_config, str | os.PathLike):
@@ -79,7 +133,59 @@ class EngineOptions:
     def for_loading(self) -> dict[str, Any]:
         """Those that `mojax.load` takes as they are."""
         names = "revision", "dtype", "quantization", "cpu_offload_gb", "load_format"
-        return {name: getattr(self, name) for name in (*names, "implementation")}
+        return {
+            name: getattr(self, name)
+            for name in (*names, "implementation", "download_dir", "hf_overrides")
+        }
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineArgs(EngineOptions):
+    """`LLM`'s arguments, for a script that takes them from its command line."""
+
+    model: Annotated[str | Any, "A name on the Hugging Face Hub, or a folder."] = field(
+        kw_only=False
+    )
+
+    @classmethod
+    def add_cli_args(cls, parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
+        """Add a flag for each."""
+        for each in fields(cls):
+            kind, text = flag_of(each.type)
+            how: dict[str, Any] = {"type": kind}
+            if kind is bool:
+                how = {"action": argparse.BooleanOptionalAction}
+            elif get_origin(kind) is Literal:
+                how = {"choices": get_args(kind)}
+            names = dict.fromkeys([f"--{each.name.replace('_', '-')}", f"--{each.name}"])
+            parser.add_argument(*names, default=getattr(cls, each.name, None), help=text, **how)
+        return parser
+
+    @classmethod
+    def from_cli_args(cls, args: argparse.Namespace) -> Self:
+        """Pick them out of a script's parsed arguments."""
+        return cls(**{x.name: getattr(args, x.name) for x in fields(cls) if hasattr(args, x.name)})
+
+
+# vLLM's scripts import these.
+AsyncEngineArgs = EngineArgs
+FlexibleArgumentParser = argparse.ArgumentParser
+
+
+def flag_of(annotation: Any) -> tuple[Any, str]:
+    """The type and the help of a field's flag."""
+    kind, text = get_args(annotation)
+    return kind if get_origin(kind) is Literal else (get_args(kind) or [kind])[0], text
+
+
+def _as_dict(name: str, given: Any) -> dict[str, Any] | None:
+    try:
+        value = json.loads(given) if isinstance(given, str) else given
+    except ValueError as error:
+        raise ValueError(f"{name} is not valid JSON: {error}") from None
+    if not isinstance(value, dict | None):
+        raise ValueError(f"{name} must be a dict or its JSON, not {given!r:.80}")
+    return value
 
 
 def _check_flag(name: str, value: object) -> None:

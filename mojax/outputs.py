@@ -38,6 +38,10 @@ class CompletionOutput:
     stop_reason: str | int | None
     routed_experts: np.ndarray | None = field(default=None, compare=False)
 
+    def finished(self) -> bool:
+        """Whether the answer has ended."""
+        return self.finish_reason is not None
+
 
 @dataclass
 class RequestOutput:
@@ -48,3 +52,5 @@ class RequestOutput:
     prompt_logprobs: list[TokenLogprobs | None] | None
     num_cached_tokens: int
     outputs: list[CompletionOutput]
+    request_id: str = field(default="", compare=False)
+    finished: bool = True

@@ -39,6 +39,7 @@ def resolve(
     revision: str | None = None,
     weights: bool = True,
     progress: Progress | None = None,
+    download_dir: str | os.PathLike[str] | None = None,
 ) -> Path:
     """A local folder with the model's configuration, tokenizer and, if asked for, weights.
 
@@ -55,7 +56,8 @@ def resolve(
     if not isinstance(name_or_folder, str) or not _could_be_hub_name(name_or_folder):
         raise FileNotFoundError(f"there is no folder {path}{_suggestion(path)}")
 
-    folder = _small_files(name_or_folder, revision)
+    cache = Path(download_dir).expanduser().absolute() if download_dir else None
+    folder = _small_files(name_or_folder, revision, cache)
     reference = _reference(folder, revision)
     if not (reference.is_file() and _holds_weights(folder.parent / reference.read_text())):
         keep_for_offline(name_or_folder, revision, folder)
@@ -74,11 +76,12 @@ def download_weights(
     if Path(name_or_folder).expanduser().is_dir():
         return
     # A snapshot's folder is named after its commit: a branch may have moved meanwhile.
-    name, commit, listed = str(name_or_folder), folder.name, set()
+    name, commit, cache, listed = str(name_or_folder), folder.name, folder.parents[2], set()
     with contextlib.suppress(errors.CachedRepoTreeNotFoundError):
-        listed = {x.path for x in huggingface_hub.get_cached_repo_tree(name, revision=commit)}
+        tree = huggingface_hub.get_cached_repo_tree(name, revision=commit, cache_dir=cache)
+        listed = {x.path for x in tree}
     if absent := [n for n in weight_files(folder, listed) if not (folder / n).exists()]:
-        _download(name, commit, list(map(glob.escape, absent)), progress)
+        _download(name, commit, list(map(glob.escape, absent)), progress, cache)
 
 
 def keep_for_offline(
@@ -110,7 +113,7 @@ def _holds_weights(snapshot: Path) -> bool:
     return any(utils.filter_repo_objects(files, ignore_patterns=SMALL_FILES))
 
 
-def _small_files(name: str, revision: str | None) -> Path:
+def _small_files(name: str, revision: str | None, cache: Path | None) -> Path:
     """The revision's snapshot on the Hub, or else in the cache. Neither moves a cached branch."""
     try:
         revision = huggingface_hub.HfApi().repo_info(name, revision=revision).sha
@@ -119,10 +122,14 @@ def _small_files(name: str, revision: str | None) -> Path:
     except Exception:  # out of reach; with nothing cached, the download says why
         with contextlib.suppress(errors.LocalEntryNotFoundError):
             cached = huggingface_hub.snapshot_download(
-                name, revision=revision, allow_patterns=_NEEDED_FILES, local_files_only=True
+                name,
+                revision=revision,
+                allow_patterns=_NEEDED_FILES,
+                local_files_only=True,
+                cache_dir=cache,
             )
             return Path(cached)
-    return _download(name, revision, SMALL_FILES, lambda done, total: None)
+    return _download(name, revision, SMALL_FILES, lambda done, total: None, cache)
 
 
 def _could_be_hub_name(name: str) -> bool:
@@ -133,13 +140,15 @@ def _could_be_hub_name(name: str) -> bool:
     return True
 
 
-def _download(name: str, revision: str | None, files: list[str], progress: Progress | None) -> Path:
+def _download(
+    name: str, revision: str | None, files: list[str], progress: Progress | None, cache: Path | None
+) -> Path:
     no_folder = f"{name!r} is not a folder{_suggestion(Path(name))}"
     try:
         bars = _reporting_to(progress) if progress else None
         return Path(
             huggingface_hub.snapshot_download(
-                name, revision=revision, allow_patterns=files, tqdm_class=bars
+                name, revision=revision, allow_patterns=files, tqdm_class=bars, cache_dir=cache
             )
         )
     except errors.GatedRepoError as error:

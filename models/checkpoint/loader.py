@@ -37,6 +37,7 @@ from .outline import (
     stored_shapes,
     total_bytes,
 )
+from .overrides import overridden
 from .readers import dequantizing, from_files, quantizing
 from .shards import Reader, close_gap, place, read_shard
 from .tensors import find_tensors
@@ -55,6 +56,8 @@ def load(
     quantization: str | None = None,
     cpu_offload_gb: float = 0,
     revision: str | None = None,
+    download_dir: str | os.PathLike[str] | None = None,
+    hf_overrides: dict[str, Any] | None = None,
     implementation: Implementation = "auto",
     load_format: Literal["auto", "dummy"] = "auto",
     progress: Progress | None = None,
@@ -75,7 +78,10 @@ def load(
     with together() as alike:
         if load_format not in ("auto", "dummy"):
             raise ValueError(f"load_format must be 'auto' or 'dummy', got {load_format!r}")
-        folder = resolve(name_or_folder, revision=revision, weights=False)
+        snapshot = resolve(
+            name_or_folder, revision=revision, weights=False, download_dir=download_dir
+        )
+        folder = overridden(snapshot, hf_overrides)
         options: dict[str, Any] = {
             "mesh": mesh,
             "enable_expert_parallel": enable_expert_parallel,
@@ -91,7 +97,8 @@ def load(
     with together() as alike:
         found, formats = Matched({}, {}), {}
         if load_format == "auto":
-            download_weights(name_or_folder, folder, download_progress)
+            download_weights(name_or_folder, snapshot, download_progress)
+            overridden(snapshot, hf_overrides)  # which links the new files
             scheme, family, tensors = read_scheme(folder), read_family(folder), find_tensors(folder)
             shapes = stored_shapes(model)
             found = match_tensors(shapes, tensors, model.config, family, scheme, folder)
@@ -107,7 +114,7 @@ def load(
         for layer, scales in found.cache_scales.items():
             model.layers[layer].attention.cache_scales = _replicated(scales, model)
     if load_format == "auto":
-        keep_for_offline(name_or_folder, revision, folder)
+        keep_for_offline(name_or_folder, revision, snapshot)
     model.source = str(folder)
     return model
 

@@ -9,11 +9,11 @@ import functools
 import inspect
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args, get_origin
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from mojax.options import EngineOptions
+from mojax.options import EngineOptions, flag_of
 
 if TYPE_CHECKING:
     from mojax import SamplingParams
@@ -34,9 +34,7 @@ def engine_flags(title: str, names: Iterable[str]) -> Any:
     """A group of these fields of `EngineOptions`."""
     fields = []
     for name in names:
-        kind, text = get_args(EngineOptions.__annotations__[name])
-        if get_origin(kind) is not Literal:
-            kind = (get_args(kind) or [kind])[0]
+        kind, text = flag_of(EngineOptions.__annotations__[name])
         fields.append((name, Annotated[kind | None, Option(help=text)], None))
     return dataclasses.make_dataclass(title, fields, bases=(OptionGroup,), frozen=True)
 

@@ -10,6 +10,8 @@ from mojax.outputs import CompletionOutput, FinishReason, Logprob, TokenLogprobs
 from mojax.params import SamplingParams
 from mojax.text import TextStream, Tokenizer
 
+type Mark = tuple[int, FinishReason | None]  # an answer's length, and why it ends there
+
 
 class Answer:
     """`pieces` holds a token's text for each of `token_ids`, and `logprobs` its log-probs."""
@@ -59,27 +61,33 @@ class Answer:
         self._text = self._new_text()
         self.pieces = [self._decode(token, n) for n, token in enumerate(self.token_ids, 1)]
 
-    def output(self, index: int) -> CompletionOutput:
-        """The answer as users see it."""
-        logprobs, total = None, None
+    @property
+    def mark(self) -> Mark:
+        """How far it has got."""
+        return len(self.pieces), self.finish_reason
+
+    def output(self, index: int, start: int = 0, mark: Mark | None = None) -> CompletionOutput:
+        """The answer as users see it, from token `start` up to a mark or else up to now."""
+        stop, finish_reason = mark or self.mark
+        tokens, logprobs, total = self.token_ids[start:stop], None, None
         if self.params.logprobs is not None:
-            logprobs = self.logprobs
-            total = sum(entry[token].logprob for token, entry in zip(self.token_ids, logprobs))
+            logprobs = self.logprobs[start:stop]
+            total = sum(entry[token].logprob for token, entry in zip(tokens, logprobs))
         return CompletionOutput(
             index=index,
-            text="".join(self.pieces),
-            token_ids=self.token_ids,
+            text="".join(self.pieces[start:stop]),
+            token_ids=tokens,
             logprobs=logprobs,
             cumulative_logprob=total,
-            finish_reason=self.finish_reason,
-            stop_reason=self.stop_reason,
-            routed_experts=self._routed_experts(),
+            finish_reason=finish_reason,
+            stop_reason=self.stop_reason if finish_reason == "stop" else None,
+            routed_experts=self._routed_experts(stop) if finish_reason else None,
         )
 
-    def _routed_experts(self) -> np.ndarray | None:
+    def _routed_experts(self, count: int) -> np.ndarray | None:
         if not self.routes:
             return None
-        length = len(self.prompt_ids) + len(self.token_ids) - 1
+        length = len(self.prompt_ids) + count - 1
         experts = np.full((length, *self.routes[0][1].shape[1:]), -1, np.int32)
         # After a preemption a position comes twice. The first time is what the answer came from.
         for start, ids in reversed(self.routes):

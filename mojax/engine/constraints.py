@@ -58,6 +58,11 @@ class Rulebook:
     def _grammars(self) -> Grammars:
         return Grammars(need_tokenizer(self._tokenizer, "structured_outputs"), self.vocab_size)
 
+    def warmup(self) -> None:
+        """Make the compiler now, if there is a tokenizer."""
+        if self._tokenizer:
+            _ = self.grammars
+
     def rules(self, params: SamplingParams) -> Rules | None:
         """Compile the rules of these parameters, if they have any. Any thread may call it."""
         if not (params.structured_outputs or params.allowed_token_ids or params.bad_words):

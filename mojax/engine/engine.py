@@ -148,6 +148,11 @@ class Engine:
             self._rebuild()
             self._resume()
 
+    def reset_prefix_cache(self) -> None:
+        """Forget all cached pages. Open requests are computed again."""
+        with self._changing():
+            self._rebuild()
+
     def sleep(self) -> None:
         """Let go of the cache and the weights. Open requests keep their tokens."""
         with self._changing():

@@ -64,11 +64,11 @@ class Runner:
         )
         self._inputs = self._programs.structure.sharding(layout.batch)
         self._weights: list | None = self._programs.structure.weights_of(model)
-        self._is_shared = hosts.are_several(layout.mesh)
+        self.spans_hosts = hosts.are_several(layout.mesh)
         self._is_asleep = self._is_closed = False
         self._preparing = threading.Lock()
         self._working_bytes = working_bytes(model, limits)
-        with hosts.agreeing("cache sizes", self._is_shared):
+        with hosts.agreeing("cache sizes", self.spans_hosts):
             self._allocate()
 
     @property
@@ -119,7 +119,7 @@ class Runner:
         if not self._is_asleep:
             return
         try:
-            with hosts.agreeing("cache sizes", self._is_shared):
+            with hosts.agreeing("cache sizes", self.spans_hosts):
                 self._allocate()
         except (jax.errors.JaxRuntimeError, ValueError) as error:
             self.free()

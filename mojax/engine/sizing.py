@@ -75,6 +75,7 @@ def wanted_limits(options: EngineOptions, model: Decoder, *, on_cpu: bool) -> Li
         replicas=model.layout.size(model.layout.data),
         returns_experts=bool(options.enable_return_routed_experts),
         kv_cache_dtype=options.kv_cache_dtype,
+        logprobs_mode=options.logprobs_mode,
     )
 
 

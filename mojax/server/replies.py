@@ -9,9 +9,9 @@ import time
 import uuid
 from typing import Any, ClassVar
 
+from mojax.async_llm.jobs import Choice, Job, Span
 from mojax.outputs import TokenLogprobs
 from mojax.server.errors import ApiError
-from mojax.server.jobs import Choice, Job, Span
 from mojax.server.protocol import Body, ChatBody, CompletionBody
 from mojax.text import TextStream, Tokenizer
 

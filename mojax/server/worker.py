@@ -1,42 +1,30 @@
-"""The engine's thread, and the event loop's side of it.
-
-The engine holds a lock throughout a step, so the event loop only submits and aborts, which take
-no lock. Other orders wait in an inbox. It gets one callback a step with all of that step's tokens.
-"""
+"""The server's hold on its `AsyncLLM`: loading it, its health, and the bounds of its queue."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
 import gc
-import queue
 import threading
-import time
-from collections import Counter
 from collections.abc import Callable, Iterator
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from mojax.async_llm import AsyncLLM
+from mojax.async_llm.driver import Listener
+from mojax.async_llm.jobs import Job
 from mojax.engine.engine import Engine
-from mojax.engine.launch import Delta
-from mojax.engine.request import Request
 from mojax.params import SamplingParams
 from mojax.server.errors import ApiError
-from mojax.server.jobs import Choice, Job
 from mojax.server.metrics import Metrics
-from mojax.server.pacing import Pacer
 from mojax.server.server_options import ServerOptions
 from mojax.text.prompts import Prompt
 
 if TYPE_CHECKING:
     from mojax.llm import LLM
 
-_STATS_SECONDS = 1  # how long a reader of the stats waits for a step to end
-_SNAPSHOT_SECONDS = 0.1  # how much older than a step that hangs the stats may be
 
-
-class Worker:
-    """Loads a model and warms it up, then steps its engine for as long as there are requests."""
+class Worker(Listener):
+    """Loads a model and warms it up, then takes as many requests as there is room for."""
 
     engine: Engine
     _loop: asyncio.AbstractEventLoop
@@ -53,41 +41,35 @@ class Worker:
     ) -> None:
         self.ready = False
         self.failure: BaseException | None = None
-        self.stats: dict[str, Any] = {}
         self.longest_answer: int | None = None
         self._load = load
+        self._llm: AsyncLLM | None = None
         self._metrics = metrics
         self._max_queue = options.max_queue
         self._stall_seconds = options.stall_seconds
         self._caps_answers = caps_answers
-        self._step_began: float | None = None
-        self._stats_read = 0.0
         self._refusal: ApiError | None = ApiError(503, "the model is loading", code="loading")
         self._preparing = 0
-        self._pacer = Pacer()
-        self._open: dict[Request, tuple[Job, Choice]] = {}  # the event loop's
-        self._inbox: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
 
     # The event loop calls these.
 
     def start(self, on_ready: Callable[[], None], on_failure: Callable[[], None]) -> None:
-        """Start the thread. The two functions are called on the running loop."""
-        self._loop = asyncio.get_running_loop()
+        """Load on a thread. The two functions are called on the running loop."""
+        self._loop, self._on_failure = asyncio.get_running_loop(), on_failure
         self._thread = threading.Thread(
-            target=self._run, args=(on_ready, on_failure), name="mojax-engine", daemon=True
+            target=self._open, args=(on_ready,), name="mojax-load", daemon=True
         )
         self._thread.start()
 
     def stop(self, seconds: float) -> bool:
-        """End the thread after its present step, and return whether it ended in time."""
-        self._inbox.put(None)
+        """End the engine's threads after the present step, and return whether they did in time."""
         self._thread.join(seconds)
-        return not self._thread.is_alive()
+        return not self._thread.is_alive() and (not self._llm or self._llm.driver.stop(seconds))
 
     @property
     def is_stalled(self) -> bool:
         """Whether the present step seems to hang. It may only be slow, so its requests stay."""
-        return self._step_seconds() > self._stall_seconds
+        return self._llm is not None and self._llm.driver.step_seconds > self._stall_seconds
 
     def check_ready(self) -> None:
         """Refuse while the model is loading or a step hangs, and once the engine is closed."""
@@ -100,153 +82,87 @@ class Worker:
     @contextlib.contextmanager
     def preparing(self) -> Iterator[None]:
         """Hold a place in the queue while a request is parsed and tokenized."""
-        self._check_room(1)
+        self._room_for(1)
         self._preparing += 1
         try:
             yield
         finally:
             self._preparing -= 1
 
-    @contextlib.contextmanager
     def running(
         self, prompts: list[Prompt], params: SamplingParams, *, streamed: bool, arrival: float
-    ) -> Iterator[Job]:
+    ) -> contextlib.AbstractContextManager[Job]:
         """Submit checked prompts, and on leaving abort the answers that are unfinished."""
-        self._check_room(len(prompts) * params.n)
-        groups = self.engine.submit_all([(prompt, params) for prompt in prompts])
-        job = Job(prompts, groups, streamed=streamed, arrival=arrival)
-        self._open.update({choice.request: (job, choice) for choice in job.choices})
-        self._inbox.put(lambda: None)  # which wakes the thread
-        try:
-            yield job
-        finally:
-            self._withdraw(job)
+        llm = self._room_for(len(prompts) * params.n)
+        return llm.driver.running(prompts, params, streamed=streamed, arrival=arrival)
 
     def close(self, error: ApiError) -> None:
         """End every open job with this error, and take no more."""
         self._refusal = error
-        for job in {job for job, _ in self._open.values()}:
-            self._fail(job, error)
+        if self._llm:
+            self._llm.driver.fail_all(error)
 
     async def read_stats(self) -> dict[str, Any]:
-        """The engine's stats. In a long step they date from its start, but for the load."""
-        if not self.ready:
+        """The engine's stats, and how long its present step has taken."""
+        if not (self.ready and self._llm):
             return {}
-        if not self._refusal and self._step_seconds() < _STATS_SECONDS:
-            done = asyncio.Event()
-            self._inbox.put(partial(self._read_stats, done))
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(done.wait(), _STATS_SECONDS)
-                return self.stats | {"step_seconds": self._step_seconds()}
-        running = sum(request.slot >= 0 for request in self._open)
-        load = {"running": running, "waiting": len(self._open) - running}
-        return self.stats | load | {"step_seconds": self._step_seconds()}
+        return await self._llm.stats() | {"step_seconds": self._llm.driver.step_seconds}
 
-    def _step_seconds(self) -> float:
-        began = self._step_began
-        return 0.0 if began is None else time.monotonic() - began
+    def first_token(self, seconds: float) -> None:
+        self._metrics.first_token.observe(seconds)
 
-    def _check_room(self, count: int) -> None:
+    def next_token(self, seconds: float) -> None:
+        self._metrics.between_tokens.observe(seconds)
+
+    def last_token(self, seconds: float) -> None:
+        self._metrics.whole_answer.observe(seconds)
+
+    def bad_logits(self, message: str) -> ApiError:
+        return ApiError(500, message, code="invalid_logits")
+
+    def _room_for(self, count: int) -> AsyncLLM:
         self.check_ready()
-        seqs = self.stats["max_num_seqs"]
+        assert self._llm
+        seqs = self.engine.limits.max_num_seqs
         capacity = seqs + self._max_queue
         limit = f"it holds {capacity} (max_num_seqs {seqs} and max_queue {self._max_queue})"
         if count > capacity:
             raise ApiError(400, f"{count} answers are too many for this server: {limit}", param="n")
-        if len(self._open) + self._preparing + count > capacity:
+        if self._llm.driver.num_open + self._preparing + count > capacity:
             message = f"the server has no room for {count} more answer(s): {limit}"
             raise ApiError(429, message, code="queue_full")
-
-    def _deliver(self, deltas: list[Delta], now: float) -> None:
-        metrics, left = self._metrics, Counter(delta.request for delta in deltas)
-        for request, _, finish_reason in deltas:
-            if not (entry := self._open.get(request)):
-                continue
-            job, choice = entry
-            if finish_reason == "error":
-                message = (
-                    f"the model gave no usable logits after {choice.count} tokens: they were NaN, "
-                    "or every token was banned"
-                )
-                self._fail(job, ApiError(500, message, code="invalid_logits"))
-                continue
-            if choice.count:
-                # A launch may bring an answer several tokens. They share its time.
-                gap = (now - choice.latest) / left[request]
-                metrics.between_tokens.observe(gap)
-                choice.latest += gap
-            else:
-                metrics.first_token.observe(now - job.arrival)
-                choice.latest = now
-            left[request] -= 1
-            choice.count += 1
-            if finish_reason:
-                choice.finish_reason = finish_reason
-                job.unfinished -= 1
-                del self._open[request]
-                metrics.whole_answer.observe(now - job.arrival)
-            if not job.unfinished or (job.streamed and choice.count == 1):
-                job.changed.set()
-            elif job.streamed:
-                self._pacer.wake(job.changed)
-
-    def _fail(self, job: Job, error: ApiError) -> None:
-        job.error = error
-        job.changed.set()
-        self._withdraw(job)
-
-    def _withdraw(self, job: Job) -> None:
-        for choice in job.choices:
-            if self._open.pop(choice.request, None):
-                self.engine.abort(choice.request)
+        return self._llm
 
     def _opened(self) -> None:
         self.ready, self._refusal = True, None
 
-    # The rest runs on the engine's thread.
+    # The rest runs on other threads.
 
-    def _run(self, on_ready: Callable[[], None], on_failure: Callable[[], None]) -> None:
+    def engine_failed(self, error: BaseException) -> None:
+        self.failure = error
+        self._tell(self._on_failure)
+
+    def _open(self, on_ready: Callable[[], None]) -> None:
         try:
             llm = self._load()
-            llm.warmup()
             self.engine, self.vocab_size = llm.engine, llm.model.config.vocab_size
+            # At a first schema this would hold the GIL, and so every stream, for half a second.
+            grammars = threading.Thread(target=self.engine.rulebook.warmup, daemon=True)
+            grammars.start()
+            llm.warmup()
+            grammars.join()
             self.sampling_defaults = llm.sampling_defaults
             if self._caps_answers:
                 self.longest_answer = self.sampling_defaults.get("max_tokens")
-            self._read_stats()
+            self._llm = AsyncLLM(llm, listener=self)
             # A full collection stops every thread, and need not walk all that JAX has made.
             gc.collect()
             gc.freeze()
             self._tell(self._opened)
             self._tell(on_ready)
-            while self._obey():
-                self._step()
         except BaseException as error:
-            self.failure = error
-            self._tell(on_failure)
+            self.engine_failed(error)
 
-    def _obey(self) -> bool:
-        """Carry out the orders that have come, or wait for some if idle. False means stop."""
-        while not (self.engine.has_work and self._inbox.empty()):
-            if (order := self._inbox.get()) is None:
-                return False
-            order()
-        return True
-
-    def _step(self) -> None:
-        self._step_began = time.monotonic()
-        if self._step_began - self._stats_read > _SNAPSHOT_SECONDS:
-            self._read_stats()
-        deltas = self.engine.step()
-        self._step_began = None
-        if deltas:
-            self._tell(self._deliver, deltas, time.perf_counter())
-
-    def _read_stats(self, done: asyncio.Event | None = None) -> None:
-        self.stats, self._stats_read = self.engine.stats(), time.monotonic()
-        if done:
-            self._tell(done.set)
-
-    def _tell(self, callback: Callable[..., object], *arguments: object) -> None:
+    def _tell(self, callback: Callable[[], object]) -> None:
         with contextlib.suppress(RuntimeError):  # the loop has ended
-            self._loop.call_soon_threadsafe(callback, *arguments)
+            self._loop.call_soon_threadsafe(callback)

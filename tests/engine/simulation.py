@@ -59,6 +59,7 @@ class SimulatedRunner:
     """
 
     compilations = 0
+    spans_hosts = False
     experts = Placement()
     vocab_size = POISON + 1
 

@@ -5,6 +5,7 @@ from unittest.mock import Mock
 
 import pytest
 
+from mojax.async_llm.driver import Driver
 from mojax.engine.launch import Delta
 from mojax.params import SamplingParams
 from mojax.server.metrics import Metrics
@@ -39,14 +40,14 @@ def test_the_tokens_of_a_launch_share_its_time():
     gaps, metrics = [], Metrics()
     metrics.between_tokens.observe = gaps.append
     worker = Worker(None, metrics, ServerOptions(max_queue=0))
-    worker.stats = {"max_num_seqs": 2}
+    engine = Mock(submit_all=lambda jobs: [["a", "b"]], has_work=False)
+    driver = Driver(engine, worker)
 
     async def deliver():
-        worker.engine = Mock(submit_all=lambda jobs: [["a", "b"]])
-        worker._opened()
-        with worker.running([Prompt(None, [1])], SamplingParams(n=2), streamed=False, arrival=0):
+        with driver.running([Prompt(None, [1])], SamplingParams(n=2), streamed=False, arrival=0):
             for requests, now in ("ab", 1), ("ababaa", 1.4), ("a", 1.45):
-                worker._deliver([Delta(request, "", None) for request in requests], now)
+                driver._deliver([Delta(request, "", None) for request in requests], now)
 
     asyncio.run(deliver())
+    assert driver.stop()
     assert gaps == pytest.approx([0.1, 0.2, 0.1, 0.2, 0.1, 0.1, 0.05])

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
+from mojax.async_llm.jobs import Job
 from mojax.server.errors import ApiError
-from mojax.server.jobs import Job
 from mojax.server.protocol import ChatBody, CompletionBody
 from mojax.server.replies import CompletionReply
 from mojax.text.prompts import Prompt

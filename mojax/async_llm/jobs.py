@@ -2,11 +2,10 @@
 
 import asyncio
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from mojax.engine.request import Request
 from mojax.outputs import FinishReason
-from mojax.server.errors import ApiError
 from mojax.text.prompts import Prompt
 
 _POINTER_BYTES, _TOKEN_BYTES, _LOGPROB_BYTES = 8, 48, 256  # roughly, as Python's objects
@@ -45,7 +44,7 @@ class Job:
         self.streamed = streamed
         self.arrival = arrival
         self.unfinished = len(self.choices)
-        self.error: ApiError | None = None
+        self.error: Any = None  # an exception, of the kind that the `Listener` chose
         self.changed = asyncio.Event()
         self._n = len(groups[0])
 

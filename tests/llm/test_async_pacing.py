@@ -1,7 +1,7 @@
 import asyncio
 from types import SimpleNamespace
 
-from mojax.server import pacing
+from mojax.async_llm import pacing
 
 
 def test_a_round_is_followed_by_a_rest_and_no_wake_is_lost(monkeypatch):
