@@ -60,7 +60,8 @@ class EngineOptions:
     hf_overrides: Annotated[str | Any, "JSON of keys for config.json."] = None
     dtype: Annotated[str | Any, "Such as bfloat16 or float32, or auto."] = "auto"
     quantization: Annotated[
-        str | None, "fp8: quantize while loading. A quantized model needs none."
+        str | None,
+        "fp8, or int4 for the experts: quantize while loading. A quantized model needs none.",
     ] = None
     cpu_offload_gb: Annotated[float, "GB of each device's experts to keep in host memory."] = 0
     load_format: Annotated[Literal["auto", "safetensors", "dummy"], "dummy: random weights."] = (

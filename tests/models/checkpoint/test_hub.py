@@ -95,6 +95,14 @@ def test_only_what_is_needed_is_downloaded(hub, capsys):
     assert capsys.readouterr().err == ""
 
 
+def test_a_model_with_overrides_goes_to_download_dir_and_is_found_there(hub, tmp_path):
+    options = {"download_dir": tmp_path / "own", "hf_overrides": {"rms_norm_eps": 0.25}}
+    online = mojax.load(NAME, **options)
+    hub.failure = (503,)
+    assert_same_weights(mojax.load(NAME, **options), online)
+    assert online.config.norm_eps == 0.25 and not (tmp_path / "cache").exists()
+
+
 def test_a_shard_of_skipped_tensors_is_not_downloaded(hub):
     hub.files = {f.name: f.read_bytes() for f in fixtures.checkpoint("qwen3_next").iterdir()}
     places = dict.fromkeys(tensors_of("qwen3_next"), "model.safetensors")
