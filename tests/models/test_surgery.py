@@ -102,6 +102,20 @@ def test_a_wrapper_is_called_and_changes_nothing(paths):
     assert set(called) == set(paths)
 
 
+@pytest.mark.parametrize(
+    "path",
+    [
+        "layers.0",
+        *(pytest.param(f"layers.1.{p}", marks=pytest.mark.slow) for p in ("moe", "mlp_norm")),
+    ],
+)
+def test_gemmas_layer_is_the_same_fused_or_called(path):
+    config, called = replace(CONFIG, mlp_size=16, sandwich_layers=True), []
+    model = change(make(config), path, lambda inner: Wrapper(inner, lambda: called.append(path)))
+    assert_same(loss(model), loss(make(config)))
+    assert called
+
+
 class Doubled(MoE):
     def __call__(self, x):
         return 2 * super().__call__(x)
