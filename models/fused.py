@@ -108,7 +108,7 @@ def _is_sandwich(layer: Any) -> bool:
     if not _is_stock(layer, SandwichLayer) or not (layer.moe is None or _is_stock(layer.moe, MoE)):
         return False
     norms = [x for name, x in vars(layer).items() if name.endswith("_norm") and x is not None]
-    return all(_is_stock(x, RMSNorm) and x.eps == layer.mlp_norm.eps for x in norms)
+    return all(_is_stock(x, RMSNorm) for x in norms) and len({x.eps for x in norms}) == 1
 
 
 def _sandwich(
