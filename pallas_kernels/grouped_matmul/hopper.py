@@ -35,12 +35,12 @@ from ..mosaic import (
 from ..quantized import Weight
 from ..quantized.hopper_fp8 import SCALE_WINDOW, Rounded, flat_scales
 from ..quantized.weight import format_of
-from .hopper_products import Tile, product_type
+from .hopper_products import Tile, product_for
 from .hopper_tiles import Tiles, choose_tiles
 from .hopper_work import Groups, Matrices, Work, find_work, plan
 from .reference import group_bounds
 
-# A consumer's registers, by the number of consumers; the producer keeps 40.
+# A consumer's registers, by the number of consumers; the producer keeps 40. Four share evenly.
 REGISTERS = {2: 232, 3: 152}
 
 
@@ -148,15 +148,17 @@ def multiply_groups(
     t, steps = tiles, x.shape[1] // tiles.depth
     width = w.shape[1 if transposed else 2] // (2 if gated else 1)
     slab_rows = 64 * t.consumers
-    column_tiles = width // (slab_rows * (1 if gated else t.slabs))
+    column_tiles = -(-width // slab_rows) if gated else width // (slab_rows * t.slabs)
+    overlaps = gated and width % slab_rows > 0  # the last tile starts within the one before
     blocks, rounded = multiprocessors(interpret), isinstance(x, Rounded)
-    product = product_type(x, w)(t, transposed, interpret)
+    product = product_for(x, w, t, transposed, interpret)
     groups_with_weights, x_dtype = len(w) + (last is not None), jax.tree.leaves(x)[0].dtype
     early_steps = min(t.stages, steps) if starts_early else 0
 
     def first_column(work: Work, slab: int) -> jax.Array:
         if gated:
-            return work.column_tile * slab_rows + slab * width
+            first = work.column_tile * slab_rows
+            return (jnp.minimum(first, width - slab_rows) if overlaps else first) + slab * width
         return (work.column_tile * t.slabs + slab) * slab_rows
 
     def steps_of(work: Work) -> Any:
@@ -231,6 +233,10 @@ def multiply_groups(
             tile = Tile(read, column, warpgroup, height, lambda: steps_of(work), acquire, release)
             adjust = _scales_and_bias(x, w, bias, tile, work.row, t.slabs, row_scales)
             results = adjust(product.multiply(w, smem, tile))
+            is_new = column(0) >= work.column_tile * slab_rows if overlaps else True
+            pl.when(is_new)(lambda: store_tile(results, work, height, column))
+
+        def store_tile(results: list[jax.Array], work: Work, height: int, column: Any) -> None:
             owns = [staging.at[warpgroup, i, pl.ds(0, height)] for i in range(t.stored)]
             if epilogue:
                 firsts = [column(slab) for slab in range(t.slabs)]
@@ -258,7 +264,7 @@ def multiply_groups(
             starts, sizes = groups.read(*group_refs)
             plan(starts, sizes, table, ends, t.rows)
             plgpu.barrier_arrive(planned)
-            if t.consumers > 1:
+            if t.consumers in REGISTERS:
                 plgpu.set_max_registers(40, action="decrease")
             if starts_early:
                 pl.when(block < count_items())(fetch_early)
@@ -267,7 +273,7 @@ def multiply_groups(
 
         @pl.when(warpgroup < t.consumers)
         def _consume() -> None:
-            if t.consumers > 1:
+            if t.consumers in REGISTERS:
                 plgpu.set_max_registers(REGISTERS[t.consumers], action="increase")
             plgpu.barrier_wait(planned)
             wait()

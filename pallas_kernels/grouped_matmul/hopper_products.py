@@ -13,12 +13,15 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from ..mosaic import PER_COLUMN, Ref, full, load, operand, spread
-from ..quantized import Weight, hopper_mxfp4, mxfp4
+from ..quantized import Weight
 from ..quantized.activations import is_widened
+from ..quantized.hopper_four_bits import PIECE, Unpacker
 from ..quantized.hopper_fp8 import Rounded, left_operand, pieces_of, products, round_tile
-from ..quantized.weight import FP8, FP8_BLOCK, format_of
+from ..quantized.weight import FP8, FP8_BLOCK, format_of, is_four_bits
 from ..streaming import copy_in
-from .hopper_tiles import Tiles
+from .hopper_tiles import FEW_ROWS, Tiles
+
+MAX_OVERLAPPED = 2 * 160  # rows of all slabs
 
 
 class Tile(NamedTuple):
@@ -41,7 +44,10 @@ class Product:
     transposed: bool
     interpret: bool
 
-    copies = 1  # for each slab and step
+    @property
+    def copies(self) -> int:
+        """For each slab and step."""
+        return 1
 
     @property
     def reads_once(self) -> bool:
@@ -169,15 +175,14 @@ class InRegisters(Product):
         def _(step: jax.Array) -> None:
             for slab, weights, rows in self.operands(smem, tile.acquire(step), tile):
                 plgpu.wgmma(accumulators[slab], weights, rows.transpose((1, 0)))
-                plgpu.wgmma_wait(1)  # frees the registers of the operand before
-            plgpu.wgmma_wait(0)
+                # This frees the registers of the operand before. The tallest tiles have room for
+                # only one: there, a warpgroup decodes while the other multiplies.
+                plgpu.wgmma_wait(int(tile.height * self.t.slabs <= MAX_OVERLAPPED))
             plgpu.commit_smem()  # orders the loads before the next copy
+            plgpu.wgmma_wait(0)
             tile.release(step)
 
-        return [self.rescale(acc[...]) for acc in accumulators]
-
-    def rescale(self, sums: jax.Array) -> jax.Array:
-        return sums
+        return [acc[...] for acc in accumulators]
 
 
 class Widened(InRegisters):
@@ -194,46 +199,58 @@ class Widened(InRegisters):
                 yield slab, left_operand(w_smem.at[stage, slab, own, columns], rows), rows
 
 
+@dataclass(frozen=True)
 class Unpacked(InRegisters):
-    """MXFP4, turned into bfloat16."""
+    """Four bits, turned into the 16-bit type of the rows."""
 
-    copies = 2
+    unpacker: Unpacker
+
+    @property
+    def copies(self) -> int:
+        return self.unpacker.copies
 
     def scratch(self, dtype: Any) -> Any:
         t = self.t
-        tiles = t.stages, t.slabs, t.consumers, t.depth // mxfp4.BLOCK
-        words, exponents = plgpu.SMEM((*tiles, 256), jnp.uint32), plgpu.SMEM((*tiles, 64), "uint8")
-        return super().scratch(dtype)[0], words, exponents
+        return super().scratch(dtype)[0], *self.unpacker.scratch(t.stages, t.slabs, t.consumers)
 
     def fetch(
         self, w: Any, group: Any, column: Any, depth: Any, smem: Any, slot: Any, ready: Ref
     ) -> None:
-        rows = pl.ds(lax.div(column, 64), self.t.consumers)
-        blocks = pl.ds(lax.div(depth.start, mxfp4.BLOCK), depth.size // mxfp4.BLOCK)
-        for source, stages in zip((w.values, w.scales), smem[1:], strict=True):
-            copy_in(source.at[group, rows, blocks], stages.at[slot], ready, once=self.reads_once)
+        tiles = group, pl.ds(lax.div(column, 64), self.t.consumers)
+        targets = [stages.at[slot] for stages in smem[1:]]
+        self.unpacker.fetch(w, tiles, depth.start, targets, ready, self.reads_once)
 
     def operands(self, smem: Any, stage: jax.Array, tile: Tile) -> Iterator[tuple[int, Any, Ref]]:
-        x_smem, *packed = smem
-        for first in range(0, self.t.depth, 64):
-            rows = x_smem.at[stage, pl.ds(0, tile.height), pl.ds(first, 64)]
-            blocks = pl.ds(first // mxfp4.BLOCK, 64 // mxfp4.BLOCK)
-            for slab in range(self.t.slabs):
-                words, exponents = (r.at[stage, slab, tile.warpgroup, blocks] for r in packed)
-                yield slab, hopper_mxfp4.unpack(words, exponents, self.interpret), rows
+        t, (x_smem, *packed) = self.t, smem
+        own = [[[ref.at[stage, slab, tile.warpgroup] for ref in packed]] for slab in range(t.slabs)]
+        order = list(itertools.product(range(0, t.depth, PIECE), range(t.slabs)))
+        pieces = self.unpacker.unpack([(own[s], first) for first, s in order], t.rows <= FEW_ROWS)
+        for (first, slab), weights in zip(order, pieces):
+            yield slab, weights, x_smem.at[stage, pl.ds(0, tile.height), pl.ds(first, PIECE)]
 
-    def rescale(self, sums: jax.Array) -> jax.Array:
-        return sums * hopper_mxfp4.REMAINDER
+    def multiply(self, w: Any, smem: Any, tile: Tile) -> list[jax.Array]:
+        def global_scale(slab: int) -> Any:
+            if w.global_scales is None:
+                return 1.0
+            index = lax.div(tile.column(slab), 64)
+            return tile.read(lambda w, group: w.global_scales[group, index, 0])
+
+        scales = [global_scale(slab) for slab in range(self.t.slabs)]  # they arrive meanwhile
+        sums = super().multiply(w, smem, tile)
+        return [y * self.unpacker.remainder(scale) for y, scale in zip(sums, scales)]
 
 
-def product_type(x: jax.Array | Rounded, w: Weight) -> type[Product]:
+def product_for(
+    x: jax.Array | Rounded, w: Weight, t: Tiles, transposed: bool, interpret: bool
+) -> Product:
+    if is_four_bits(w) and not isinstance(x, Rounded):
+        return Unpacked(t, transposed, interpret, Unpacker(w, t.depth, x.dtype, interpret))
+    kind = Product
     match format_of(w):
-        case "mxfp4":
-            return Unpacked
         case "fp8_block":
-            return WidenedBlocks if is_widened(w) else Rescaled
+            kind = WidenedBlocks if is_widened(w) else Rescaled
         case "fp8" if is_widened(w):
-            return Widened
+            kind = Widened
         case "fp8" if not isinstance(x, Rounded):
-            return Rescaled
-    return Product
+            kind = Rescaled
+    return kind(t, transposed, interpret)

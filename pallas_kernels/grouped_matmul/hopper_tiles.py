@@ -4,8 +4,9 @@ import functools
 import math
 from typing import NamedTuple
 
+from ..quantized.four_bits import MOST_BYTES, stage_depths
+
 SHARED_MEMORY = 227 * 1024
-MXFP4_BYTES = 17 / 32  # a weight, with its share of a scale
 
 
 class Tiles(NamedTuple):
@@ -36,6 +37,7 @@ HEIGHTS = {
     math.inf: (128, 160, 176, 192),
 }
 
+UNPACKED_HEIGHTS = 128, 144, 160  # the tallest, for two slabs of four bits
 
 # Up to this height, reading the weights is the limit, and the kernel can round rows to FP8 itself.
 FEW_ROWS = 32
@@ -54,11 +56,14 @@ def choose_tiles(
     """Tiles for `groups` of about `rows_per_group` rows, and matrices of `width` by `depth`."""
     likely_most = rows_per_group + 3 * math.sqrt(rows_per_group)
     heights = next(heights for most, heights in HEIGHTS.items() if likely_most <= most)
-    if format == "mxfp4":
-        return _mxfp4_tiles(groups, heights, width, depth, gated)
+    if format in MOST_BYTES:
+        consumers, slabs = _unpacked_shape(heights[-1], width, gated, rows_per_group)
+        if slabs == 2 and heights[-1] > 64:  # the unpacked weights need registers too
+            heights = (64, 80) if consumers == 3 else min(heights, UNPACKED_HEIGHTS)
+        return _unpacked_tiles(groups, heights, consumers, slabs, depth, format)
     staged = functools.partial(_staged, groups)
     slabs = 2 if gated or width % 128 == 0 else 1
-    consumers = 2 if width % (128 if gated else 128 * slabs) == 0 else 1
+    consumers = 2 if _serves(2, 1 if gated else slabs, width, gated) else 1
     if format is None:
         if heights[-1] <= FEW_ROWS:
             return _streamed(staged(heights, 1, slabs, math.gcd(depth, 128), 2, 2), 2)
@@ -86,17 +91,30 @@ def _streamed(t: Tiles, weight_bytes: int) -> Tiles:
     return t._replace(stages=min(t.stages, 2**17 // (64 * t.slabs * t.depth * weight_bytes)))
 
 
-def _mxfp4_tiles(
-    groups: int, heights: tuple[int, ...], width: int, depth: int, gated: bool
+def _serves(consumers: int, slabs: int, width: int, gated: bool) -> bool:
+    """Whether such tiles cover `width`. Gated ones may overlap, by up to an eighth of it."""
+    return -width % (64 * consumers * slabs) <= (width // 8 if gated else 0)
+
+
+def _unpacked_shape(height: int, width: int, gated: bool, rows_per_group: float) -> tuple[int, int]:
+    """Consumers and slabs for four bits. Short tiles take many warpgroups to unpack in time."""
+    if gated:  # a handful of tokens needs many tiles, to reach many multiprocessors
+        shapes = [(3, 2), (2, 2)] if rows_per_group and height <= 64 else [(2, 2), (3, 2)]
+    else:
+        shapes = [(4, 1), (3, 1), (2, 1)] if height <= 64 else [(2, 2), (3, 1), (2, 1)]
+    serving = (s for s in shapes if _serves(s[0], 1 if gated else s[1], width, gated))
+    return next(serving, (1, 2 if gated else 1))
+
+
+def _unpacked_tiles(
+    groups: int, heights: tuple[int, ...], consumers: int, slabs: int, depth: int, format: str
 ) -> Tiles:
-    """Unpacking takes more than one warpgroup to keep up with memory."""
-    consumers = next(count for count in (3, 2, 1) if width % (64 * count) == 0)
-    slabs = 2 if gated else 1
-    if gated and heights[-1] > 80:  # the unpacked weights need registers too
-        heights = 64, 80
-    size = (consumers * slabs * 64 * MXFP4_BYTES + heights[-1] * 2) * 64
-    step = max(64 * n for n in range(1, 6) if depth % (64 * n) == 0 and n * size <= 54 * 1024)
-    return _staged(groups, heights, consumers, slabs, step, MXFP4_BYTES, 2)
+    """The longest stages of which 3 fit: the tensor cores wait at the end of each."""
+    options = [
+        _staged(groups, heights, consumers, slabs, step, MOST_BYTES[format], 2)
+        for step in stage_depths(format, depth)
+    ]
+    return next((t for t in options if t.stages >= 3), options[-1])
 
 
 def _widened_tiles(
@@ -115,19 +133,29 @@ def _widened_tiles(
 def dense_tiles(
     rows: int, width: int, depth: int, format: str, blocks: int, widened: bool = False
 ) -> Tiles:
-    """For one FP8 matrix: the tiles with which the busiest of the `blocks` fetches least."""
+    """For one quantized matrix: the tiles with which the busiest of the `blocks` ends first."""
+
+    def tiles(height: int, consumers: int, slabs: int) -> Tiles:
+        if format in MOST_BYTES:
+            return _unpacked_tiles(1, (height,), consumers, slabs, depth, format)
+        if widened:
+            return _widened_tiles(1, (height,), consumers, slabs, depth, format)
+        return _staged(1, (height,), consumers, slabs, math.gcd(depth, 128), 1, 1)
+
+    tallest = {"fp8": 192, "fp8_block": 128}.get(format, UNPACKED_HEIGHTS[-1])
     options = [
-        _widened_tiles(1, (height,), consumers, slabs, depth, format)
-        if widened
-        else _staged(1, (height,), consumers, slabs, math.gcd(depth, 128), 1, 1)
-        for height in ((192, 128) if format == "fp8" else (128,))
+        tiles(height, consumers, slabs)
+        for height in (tallest, 128)
         for consumers, slabs in ((2, 2), (2, 1), (1, 1))
         if width % (64 * consumers * slabs) == 0
     ]
 
     def cost(t: Tiles) -> int:
         columns = 64 * t.consumers * t.slabs
-        return math.ceil(math.ceil(rows / t.rows) * width // columns / blocks) * (t.rows + columns)
+        waves = math.ceil(math.ceil(rows / t.rows) * width // columns / blocks)
+        if format in MOST_BYTES:  # the tensor cores are the limit, and one consumer half uses them
+            return waves * (t.rows + 16) * (4 * t.slabs + 1)
+        return waves * (t.rows + columns)
 
     return min(options, key=cost)
 
@@ -141,7 +169,7 @@ def _staged(
     weight_bytes: float,
     row_bytes: int,
 ) -> Tiles:
-    """With as many stages as fit, up to 6."""
+    """With as many stages as fit, up to 6, or up to 12 small ones of four bits."""
     t = Tiles(heights, consumers, slabs, step, 0)
     rows = t.rows
     stage = int(consumers * slabs * 64 * weight_bytes + rows * row_bytes) * step
@@ -150,4 +178,5 @@ def _staged(
     scales = 0 if weight_bytes == 2 else consumers * 1024
     tables = 4096 if groups <= 256 else 16 * groups + 5120  # with the barriers, and padding
     room = SHARED_MEMORY - staging - rounded - scales - tables
-    return t._replace(stages=min(6, room // stage))
+    most = 12 if weight_bytes < 1 and stage < 2**14 else 6
+    return t._replace(stages=min(most, room // stage))

@@ -18,8 +18,9 @@ from ..dispatch import (
     select,
 )
 from ..quantized import Quantized, Weight
-from ..quantized.activations import is_fp8, is_widened, round_for
-from ..quantized.weight import FP8_BLOCK, format_of, is_four_bits
+from ..quantized.activations import is_fp8, round_for
+from ..quantized.hopper_four_bits import lacks_unpacking
+from ..quantized.weight import FP8_BLOCK, format_of, kind_of
 from . import hopper, xla
 from .hopper_tiles import MAX_SPLIT_FP8_TOKENS, beats_cublas
 
@@ -31,13 +32,26 @@ def linear(
     dtype: DTypeLike | None = None,
     implementation: Implementation = "auto",
 ) -> tuple[jax.Array, ...]:
-    """`x @ w.T` for each `w` [out, in] of `weights`, in one launch for few tokens.
+    """`x @ w.T` for each `w` [out, in] of `weights`, in one launch a format for few tokens.
 
     The results have `dtype`, or else that of `x`. `Quantized` says which weights round `x` to FP8.
     """
     check_weights("linear", x, weights)
+    kinds = [kind_of(w) for w in weights]
+    results = {
+        kind: iter(
+            _alike(x, [w for w, k in zip(weights, kinds) if k == kind], dtype, implementation)
+        )
+        for kind in dict.fromkeys(kinds)
+    }
+    return tuple(next(results[kind]) for kind in kinds)
+
+
+def _alike(
+    x: jax.Array, weights: Sequence[Weight], dtype: DTypeLike | None, implementation: Implementation
+) -> tuple[jax.Array, ...]:
     widths = [len(w) for w in weights]
-    is_faster = any(map(is_fp8, weights)) or beats_cublas(len(x), x.shape[-1], widths)
+    is_faster = format_of(weights[0]) or beats_cublas(len(x), x.shape[-1], widths)
     return select(
         "linear",
         implementation,
@@ -58,15 +72,14 @@ def check_weights(operation: str, x: jax.Array, weights: Sequence[Any]) -> None:
 def lacks(x: jax.Array, weights: Sequence[Weight]) -> str | None:
     """Why the kernel cannot take these arguments, if it cannot."""
     formats = {format_of(w) for w in weights}
-    if len(formats) > 1 or any(map(is_four_bits, weights)):
-        return "the kernel takes weights that are all of 16 bits or all of one FP8 format"
-    if len(set(map(is_widened, weights))) > 1:
-        return "the kernel takes weights that all round their rows, or of which none does"
+    if len(set(map(kind_of, weights))) > 1:
+        return "the kernel takes weights of one format, which all round their rows or none"
     sizes = {f"width {i}": w.shape[0] for i, w in enumerate(weights)}
     return (
         needs_half_precision(x, *(w for w in weights if not isinstance(w, Quantized)))
         or needs_multiple(FP8_BLOCK if "fp8_block" in formats else 64, depth=x.shape[1])
         or needs_multiple(64, **sizes)
+        or lacks_unpacking(x.dtype, *weights)
         or needs_at_most(64 * MAX_GRID, outputs=sum(sizes.values()))
     )
 

@@ -4,7 +4,7 @@ The weights take the tensor cores' 64-row side and the tokens their 8-wide side.
 tile of outputs, each of its blocks from a slice of the input width, so that every multiprocessor
 reads. The blocks then share out the tokens, and each finishes its own.
 
-FP8 has kernels for many tokens too: after cuBLAS, applying the scales would take another pass.
+Quantized weights have kernels for many tokens too: cuBLAS would need another pass for the scales.
 """
 
 import functools
@@ -38,17 +38,22 @@ from ..mosaic import (
 from ..prefetch import BY_ROUTER, prefetch
 from ..quantized import Weight
 from ..quantized.activations import is_fp8, is_widened, takes_fp8
+from ..quantized.hopper_four_bits import Unpacker
 from ..quantized.hopper_fp8 import Rounded, flat_scales, round_rows
+from ..quantized.weight import is_four_bits
 from ..streaming import copy_in
-from . import hopper_fp8
+from . import hopper_four_bits, hopper_fp8
 from .hopper_tiles import (
     FEW_TOKENS,
     MAX_ROUNDED_COLUMNS,
     MAX_ROUNDED_TOKENS,
     MAX_SPLIT_FP8_TOKENS,
+    MAX_SPLIT_UNPACKED_TOKENS,
     Tiles,
     even_tiles,
     few_token_tiles,
+    own_steps,
+    unpacked_tiles,
     widened_tiles,
 )
 
@@ -79,12 +84,7 @@ def _multiply(
 ) -> jax.Array:
     """This block's slice of the product, [rows, tokens]."""
     w_smem, x_smem, ready = scratch
-    steps: Any
-    steps, longer = divmod(x.shape[1] // t.depth, t.splits)
-    first_step, refills = lax.axis_index("split") * steps, steps + bool(longer) > t.stages
-    if longer:  # the first blocks take one more step
-        first_step += jnp.minimum(lax.axis_index("split"), longer)
-        steps += (lax.axis_index("split") < longer).astype(jnp.int32)
+    first_step, steps, refills = own_steps(x.shape[1], t)
 
     def fetch(step: jax.Array) -> None:
         stage, columns = lax.rem(step, t.stages), pl.ds((first_step + step) * t.depth, t.depth)
@@ -128,13 +128,16 @@ def project(
     """Multiply `x` by each of `weights` [out, in], and hand the products to an epilogue.
 
     `epilogue(share, *operands, *outputs)` runs first, so that what it loads arrives while the
-    weights do. The function that it returns is called with the products. FP8 weights, which
-    must share a format, take `Rounded` rows or 16-bit ones. The router passes what is
+    weights do. The function that it returns is called with the products. The weights must be
+    of one `kind_of`. FP8 takes `Rounded` rows or 16-bit ones. The router passes what is
     `upcoming`, to be prefetched once its own weights have arrived.
     """
     bounds = [0, *itertools.accumulate(-(-len(w) // t.rows) for w in weights)]
     token_tiles, own_tokens = x.shape[0] // t.tokens, t.tokens // t.splits
     fp8, once = is_fp8(weights[0]), token_tiles == 1 and not interpret
+    unpacker = None
+    if is_four_bits(weights[0]) and not isinstance(x, Rounded):
+        unpacker = Unpacker(weights[0], t.depth, x.dtype, interpret)
 
     def body(upcoming: Ref | None, x: Ref, *refs: Ref) -> None:
         ws, (*others, buffer, barrier, w_smem, x_smem, ready) = (
@@ -151,12 +154,14 @@ def project(
 
         finish = epilogue(share, *others)
         tokens, scratch = pl.ds(token_tile * t.tokens, t.tokens), (w_smem, x_smem, ready)
-        store_transposed(
-            partials.mine,
-            hopper_fp8.multiply(ws, x, tokens, matrix, within, t, *scratch, once=once)
-            if fp8
-            else _multiply(ws, x.at[tokens], share, t, *scratch, once=once),
-        )
+        if unpacker:
+            own = unpacker, ws, x.at[tokens], matrix, within
+            product = hopper_four_bits.multiply(*own, t, *scratch, once=once)
+        elif fp8:
+            product = hopper_fp8.multiply(ws, x, tokens, matrix, within, t, *scratch, once=once)
+        else:
+            product = _multiply(ws, x.at[tokens], share, t, *scratch, once=once)
+        store_transposed(partials.mine, product)
         block = cluster * t.splits + lax.axis_index("split")
         prefetch(upcoming, BY_ROUTER, block, clusters * t.splits)
         partials.sync()
@@ -165,7 +170,10 @@ def project(
 
     clusters = bounds[-1] * token_tiles
     extra, exchange = Exchange.types((t.tokens, t.rows), clusters, t.splits, interpret)
-    scratch = hopper_fp8.scratch(x, weights[0], t) if fp8 else _scratch(x, t)
+    if unpacker:
+        scratch = hopper_four_bits.scratch(unpacker, t)
+    else:
+        scratch = hopper_fp8.scratch(x, weights[0], t) if fp8 else _scratch(x, t)
     return launch(
         body,
         name,
@@ -182,7 +190,7 @@ def project(
 def _as_one_group(
     x: jax.Array | Rounded, w: Any, dtype: Any, tiles: Any, interpret: bool
 ) -> jax.Array:
-    """Many rows by an FP8 weight, in the grouped matmul. TMA drops its last tile's spare rows."""
+    """Many rows by a quantized weight, in the grouped matmul. TMA drops the last spare rows."""
     tokens, depth = x.shape
 
     def read() -> list[jax.Array]:
@@ -191,9 +199,10 @@ def _as_one_group(
 
     blocks = multiprocessors(interpret)
     tiles = tiles or dense_tiles(tokens, len(w), depth, w.format, blocks, is_widened(w))
+    name = f"linear_{w.format.removesuffix('_block')}"
     return multiply_groups(
         x, w[None], Groups(WARPGROUP, (), read), tiles,
-        name="linear_fp8", spaced=True, dtype=dtype, interpret=interpret,
+        name=name, spaced=True, dtype=dtype, interpret=interpret,
     )  # fmt: skip
 
 
@@ -211,7 +220,12 @@ def linear(
     rows: Any = pad_rows(x, 64 if len(x) > FEW_TOKENS else 8)
     tokens = len(rows)
     sizes = tokens, depth, widths, multiprocessors(interpret)
-    if is_widened(weights[0]):
+    is_many = is_fp8(weights[0]) and tokens > MAX_SPLIT_FP8_TOKENS
+    if is_four_bits(weights[0]):
+        t = tiles or unpacked_tiles(*sizes, weights[0].format)
+        # The grouped matmul stores only 16 bits.
+        is_many = tokens > MAX_SPLIT_UNPACKED_TOKENS and jnp.dtype(dtype).itemsize == 2
+    elif is_widened(weights[0]):
         t = tiles or widened_tiles(tokens, depth, sum(widths), multiprocessors(interpret))
     elif fp8 or tokens > FEW_TOKENS:
         t = tiles or even_tiles(*sizes, itemsize=1 if fp8 else 2)
@@ -219,7 +233,7 @@ def linear(
         t = tiles or few_token_tiles(*sizes)
     if fp8 and (tokens > MAX_ROUNDED_TOKENS or depth // t.splits > MAX_ROUNDED_COLUMNS):
         rows = round_rows(rows, interpret)
-    if is_fp8(weights[0]) and tokens > MAX_SPLIT_FP8_TOKENS:
+    if is_many:
         outs = [_as_one_group(rows, w, dtype, tiles, interpret) for w in weights]
         return tuple(out[: len(x)] for out in outs)
 

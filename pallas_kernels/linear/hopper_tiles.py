@@ -1,11 +1,17 @@
 """Tile shapes of the dense projections."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+
+from ..quantized.four_bits import MOST_BYTES, stage_depths
 
 FEW_TOKENS = 32  # more are padded to tiles of 64
 MAX_ROUNDED_TOKENS, MAX_ROUNDED_COLUMNS = 8, 2048  # that a block rounds to FP8 itself
 MAX_SPLIT_FP8_TOKENS = 512  # beyond this, FP8 goes to the grouped matmul, with its larger tiles
+MAX_SPLIT_UNPACKED_TOKENS = 256  # the same for four bits, which each 64 tokens here unpack anew
 
 
 class Tiles(NamedTuple):
@@ -14,6 +20,17 @@ class Tiles(NamedTuple):
     splits: int  # blocks that share the input width
     depth: int  # input columns a stage
     stages: int
+
+
+def own_steps(depth: int, t: Tiles) -> tuple[Any, Any, bool]:
+    """In a kernel: this block's first step, how many it takes, and whether any refills a stage."""
+    (steps, longer), split = divmod(depth // t.depth, t.splits), lax.axis_index("split")
+    refills = steps + bool(longer) > t.stages
+    if not longer:
+        return split * steps, steps, refills
+    # The first blocks take one more step.
+    first = split * steps + jnp.minimum(split, longer)
+    return first, steps + (split < longer).astype(jnp.int32), refills
 
 
 def beats_cublas(tokens: int, depth: int, widths: list[int]) -> bool:
@@ -67,6 +84,25 @@ def widened_tiles(
     splits = math.gcd(depth // step, wanted)
     fitting = (110 * 1024 - 4 * rows * height) // ((rows + 2 * height) * step)
     return Tiles(rows, height, splits, step, min(depth // splits // step, fitting, 4))
+
+
+def unpacked_tiles(
+    tokens: int, depth: int, widths: list[int], multiprocessors: int, format: str, rows: int = 0
+) -> Tiles:
+    """For four bits: about three blocks a multiprocessor, to unpack as fast as memory is read."""
+    height, blocks = math.gcd(tokens, 64), 3 * multiprocessors
+    outputs = sum(widths) * (tokens // height)
+    # Each block reads `x` anew, which for 16 tokens is as much as its 64 rows of weights.
+    rows = rows or (math.gcd(128, *widths) if height > 8 and outputs // 64 > blocks else 64)
+    size = rows * MOST_BYTES[format] + 2 * height  # of a column
+    room = (72 if rows * height < 128 * 64 else 110) * 1024 - 4 * rows * height
+    steps = stage_depths(format, depth)
+    step = next((step for step in steps if 3 * step * size <= room), steps[-1])
+    most = min(blocks // (outputs // rows), depth // step)
+    splits = next((s for s in (8, 4, 2) if s <= most), 1)
+    return Tiles(
+        rows, height, splits, step, min(depth // step // splits, int(room / size / step), 4)
+    )
 
 
 def even_tiles(

@@ -18,6 +18,7 @@ from ..dispatch import (
 )
 from ..norm.reference import add_rms_norm
 from ..quantized import Quantized, Weight
+from ..quantized.hopper_four_bits import lacks_unpacking
 from ..quantized.weight import FP8_BLOCK, format_of
 from . import hopper, hopper_backward, xla
 from .activation import Activation, activate, check_activation
@@ -127,10 +128,12 @@ def lacks(x: jax.Array, gate_up: Weight, down: Weight) -> str | None:
     """Why the kernels cannot take these experts, if they cannot."""
     _, hidden, width = down.shape
     formats = format_of(gate_up), format_of(down)
-    if "mxfp4" in formats and x.dtype != jnp.bfloat16:
-        return f"the kernel unpacks mxfp4 to bfloat16, not {x.dtype}"
     unit = FP8_BLOCK if "fp8_block" in formats else 64
-    return needs_half_precision(x) or needs_multiple(unit, hidden=hidden, width=width)
+    return (
+        needs_half_precision(x)
+        or needs_multiple(unit, hidden=hidden, width=width)
+        or lacks_unpacking(x.dtype, gate_up, down)
+    )
 
 
 def _gradient(

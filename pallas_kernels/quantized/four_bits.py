@@ -4,7 +4,7 @@ A block is 32 weights of a row. It is stored as 4 words, one for each of the thr
 row of the tensor cores' operand. Word `q` holds 4 pairs: pair `j` is columns `8j + 2q` (in the low
 half) and `8j + 2q + 1`. Words and scales lie in tiles of 64 rows, block after block.
 
-The functions take NumPy or JAX arrays, and return the same kind.
+Arrays may be NumPy's or JAX's, and stay of their kind.
 """
 
 import math
@@ -15,6 +15,15 @@ import numpy as np
 
 BLOCK = 32
 TILE = 64
+# What a weight may take, with its share of a scale and a zero point.
+MOST_BYTES = {"mxfp4": 17 / 32, "nvfp4": 9 / 16, "int4": 5 / 8}
+
+
+def stage_depths(format: str, depth: int) -> list[int]:
+    """How many of `depth` columns a kernel may fetch at once, the most first."""
+    # A stage holds whole groups of int4, or lies within one.
+    steps = (256, 128, 64) if format == "int4" else (320, 256, 192, 128, 64)
+    return [step for step in steps if depth % step == 0]
 
 
 def to_words(codes: Any, place: Callable[[np.ndarray, int], np.ndarray]) -> Any:

@@ -22,13 +22,13 @@ def place(pair: np.ndarray, j: int) -> np.ndarray:
 
 
 def to_pairs(words: jax.Array) -> list[jax.Array]:
-    """The 4 pairs of each word, with a code at the bottom of each half."""
-    return [(words >> (4 * j) if j else words) & np.uint32(0xF000F) for j in range(4)]
+    """The 4 pairs of each word, with a code at the bottom of each half, under other bits."""
+    return [words, *(words >> shift for shift in (4, 8, 12))]
 
 
 def decode_pairs(pairs: jax.Array) -> jax.Array:
     """From [..., n] pairs to [..., 2n] codes in float32."""
-    codes = jnp.stack([pairs & 15, pairs >> 16], axis=-1).astype(jnp.float32)
+    codes = jnp.stack([pairs & 15, pairs >> 16 & 15], axis=-1).astype(jnp.float32)
     return codes.reshape(*pairs.shape[:-1], 2 * pairs.shape[-1])
 
 

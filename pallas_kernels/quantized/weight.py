@@ -2,8 +2,8 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
-from typing import Any, Literal, get_args
+from collections.abc import Hashable, Mapping
+from typing import Any, Literal, TypeGuard, get_args
 
 import jax
 import jax.numpy as jnp
@@ -130,7 +130,7 @@ class Quantized:
             is_half = self.scales.dtype == jnp.float16
             types["scales"] = jnp.float16 if is_half else jnp.bfloat16, groups
             if self.zeros is not None:
-                types["zeros"] = jnp.uint8, groups
+                types["zeros"] = jnp.uint16, groups
         return dict(types)
 
 
@@ -141,8 +141,15 @@ def format_of(w: Weight) -> Format | None:
     return w.format if isinstance(w, Quantized) else None
 
 
-def is_four_bits(w: Weight) -> bool:
+def is_four_bits(w: Weight) -> TypeGuard[Quantized]:
     return format_of(w) in FOUR_BITS
+
+
+def kind_of(w: Weight) -> Hashable:
+    """What the weights of one launch must have in common."""
+    if is_four_bits(w):
+        return w.format, w.group_size, w.scales.dtype, w.zeros is None
+    return (w.format, w.rounds_rows) if isinstance(w, Quantized) else None
 
 
 def _unknown(format: str) -> str:
@@ -274,6 +281,8 @@ def pack_int4(codes: Any, scales: Any, zeros: Any = None) -> Quantized:
     if zeros is not None and (zeros.dtype, zeros.shape) != (np.uint8, scales.shape):
         wanted, got = _described(np.uint8, scales.shape), _described(zeros.dtype, zeros.shape)
         raise ValueError(f"these int4 scales need zeros of {wanted}; got {got}")
+    if zeros is not None:  # A copy moves a multiple of 128 bytes, and may hold only 64 of them.
+        zeros = zeros.astype(np.uint16)
     repeats = depth // groups // math.gcd(depth // groups, int4.GROUPS[-1])
     scales, zeros = jax.tree.map(lambda x: by_tile(x.repeat(repeats, axis=-1)), (scales, zeros))
     values = by_tile(to_words(in_groups(codes, BLOCK // 2), int4.place), 4)

@@ -13,11 +13,12 @@ from pallas_kernels import ClampedSwiglu, Quantized, dequantize, fused_moe, quan
 from pallas_kernels.grouped_matmul.hopper_tiles import choose_tiles
 from pallas_kernels.kv_cache import project_and_write_kv
 from pallas_kernels.linear import hopper as linear_hopper
-from pallas_kernels.linear import linear
+from pallas_kernels.linear import lacks, linear
 from pallas_kernels.linear import reference as linear_reference
 from pallas_kernels.moe import hopper_permute, moe_add_rms_norm
 from pallas_kernels.moe import reference as moe_reference
 from pallas_kernels.quantized.activations import round_for
+from pallas_kernels.quantized.weight import FOUR_BITS
 from pallas_kernels.route import norm_and_route
 
 from .hopper import assert_rows_close, cases, in_float32, normal
@@ -182,7 +183,7 @@ def test_mxfp4_is_read_before_its_stage_is_filled_again(implementation, experts)
     check_moe(implementation, "mxfp4", (experts, 4, 256, 64), 5, routed=[ids])
 
 
-@pytest.mark.parametrize("format", [None, *FP8_FORMATS, "mxfp4"])
+@pytest.mark.parametrize("format", [None, *FP8_FORMATS, *FOUR_BITS])
 def test_the_experts_always_have_room_to_fetch_while_they_multiply(format):
     widths, loads = (64, 192, 768, 2048, 2880, 7168), (0, 1, 4, 12, 30, 80, 500)
     for *sizes, gated in itertools.product((8, 256, 512), loads, widths, widths, (False, True)):
@@ -342,7 +343,6 @@ def test_what_the_kernels_lack_is_named():
     matrices = stored("fp8_block", 4, 2, 192, 128), stored("fp8_block", 4, 128, 192)
     with pytest.raises(ValueError, match="width is 192, not a multiple of 128"):
         lowered(fused_moe, x, *matrices, *routing)
-    with pytest.raises(ValueError, match="all of 16 bits or all of one FP8 format"):
-        lowered(linear, x, [stored("fp8", 64, 128), half(64, 128)])
+    assert "weights of one format" in lacks(x, [stored("fp8", 64, 128), half(64, 128)])
     with pytest.raises(ValueError, match="513 rows of float32 results exceed 512"):
         lowered(linear, half(513, 128), [stored("fp8", 64, 128)], dtype=jnp.float32)
