@@ -50,9 +50,12 @@ class QuantizedWeight(Sharded):
 
 
 def quantization_of(module: nnx.Module) -> str | None:
-    """The name under which users ask for the format of a module's quantized weights."""
+    """The name under which users ask for the format of a module's quantized weights.
+
+    Where 4 bits are mixed with FP8, it is theirs, which sorts last.
+    """
     parts = (part for _, part in nnx.iter_modules(module) if isinstance(part, QuantizedWeight))
-    return next((part.format.removesuffix("_block") for part in parts), None)
+    return max((part.format.removesuffix("_block") for part in parts), default=None)
 
 
 def as_matrices(weight: Weight) -> list[Weight]:

@@ -21,8 +21,6 @@ from ..quantized.weight import FP8, FP8_BLOCK, format_of, is_four_bits
 from ..streaming import copy_in
 from .hopper_tiles import FEW_ROWS, Tiles
 
-MAX_OVERLAPPED = 2 * 160  # rows of all slabs
-
 
 class Tile(NamedTuple):
     """What one warpgroup multiplies: `height` rows by its 64 rows of each slab of the weights."""
@@ -175,9 +173,7 @@ class InRegisters(Product):
         def _(step: jax.Array) -> None:
             for slab, weights, rows in self.operands(smem, tile.acquire(step), tile):
                 plgpu.wgmma(accumulators[slab], weights, rows.transpose((1, 0)))
-                # This frees the registers of the operand before. The tallest tiles have room for
-                # only one: there, a warpgroup decodes while the other multiplies.
-                plgpu.wgmma_wait(int(tile.height * self.t.slabs <= MAX_OVERLAPPED))
+                plgpu.wgmma_wait(1)  # frees the registers of the operand before
             plgpu.commit_smem()  # orders the loads before the next copy
             plgpu.wgmma_wait(0)
             tile.release(step)

@@ -43,6 +43,8 @@ def lacks_unpacking(dtype: Any, *weights: Weight) -> str | None:
             return f"the kernel unpacks {format_of(w)} to bfloat16, not {dtype}"
         if is_four_bits(w) and w.scales.shape[-1] != TILE:
             return f"the kernel takes {w.format} matrices of a multiple of {TILE} rows"
+        if is_four_bits(w) and w.scales.dtype == jnp.float32:
+            return "the kernel takes int4 scales of 16 bits, not float32"
     return None
 
 

@@ -12,6 +12,7 @@ from jax.typing import DTypeLike
 from .four_bits import in_groups, to_bytes
 
 GROUPS = 32, 64, 128
+SCALE_TYPES = jnp.bfloat16, jnp.float16, jnp.float32
 MIDDLE = 8  # the zero point of symmetric weights
 # What the scale that just holds a group may be multiplied by.
 _STRETCHES = (1 / (1 + 0.03 * np.array([0, *range(-5, 0), *range(1, 7)]))).astype(np.float32)

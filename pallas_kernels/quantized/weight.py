@@ -127,8 +127,8 @@ class Quantized:
         if self.format == "nvfp4":
             types["global_scales"] = jnp.float32, (*tiles, 1)
         if self.format == "int4":
-            is_half = self.scales.dtype == jnp.float16
-            types["scales"] = jnp.float16 if is_half else jnp.bfloat16, groups
+            own = self.scales.dtype
+            types["scales"] = own if own in int4.SCALE_TYPES else jnp.bfloat16, groups
             if self.zeros is not None:
                 types["zeros"] = jnp.uint16, groups
         return dict(types)
@@ -266,16 +266,16 @@ def pack_nvfp4(codes: Any, scales: Any, global_scales: Any) -> Quantized:
 def pack_int4(codes: Any, scales: Any, zeros: Any = None) -> Quantized:
     """Reorder weights of `(code - zero) * scale` for the kernel. NumPy arrays stay on the host.
 
-    `codes` is uint8 [..., out, in / 2], low nibble first. `scales` [..., out, groups] are float16
-    or bfloat16, and stay so. `zeros` is uint8 in their shape, from 0 to 16; without it, all are 8.
-    A group is a multiple of 32 weights. It is stored as groups of 128, 64 or 32.
+    `codes` is uint8 [..., out, in / 2], low nibble first. `scales` [..., out, groups] keep their
+    type, which for the kernels has 16 bits. `zeros` is uint8 in their shape, from 0 to 16; without
+    it, all are 8. A group is a multiple of 32 weights. It is stored as groups of 128, 64 or 32.
     """
     _check_codes("int4", codes)
     depth, groups = 2 * codes.shape[-1], max(scales.shape[-1], 1)
     fits = scales.shape[:-1] == codes.shape[:-1] and depth % (groups * BLOCK) == 0
-    if not fits or scales.dtype not in (jnp.float16, jnp.bfloat16):
+    if not fits or scales.dtype not in int4.SCALE_TYPES:
         raise ValueError(
-            f"int4 codes of shape {list(codes.shape)} need a float16 or bfloat16 scale for each "
+            f"int4 codes of shape {list(codes.shape)} need a float scale of 16 or 32 bits for each "
             f"group of a multiple of 32 weights; got {_described(scales.dtype, scales.shape)}"
         )
     if zeros is not None and (zeros.dtype, zeros.shape) != (np.uint8, scales.shape):

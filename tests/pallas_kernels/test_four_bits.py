@@ -42,7 +42,7 @@ def test_nvfp4_means_what_the_checkpoint_does(rows, pack):
     [
         (64, 32, 32, jnp.bfloat16, True),
         (256, 128, 128, jnp.float16, False),
-        (192, 192, 64, jnp.float16, False),
+        (192, 192, 64, jnp.float32, False),
     ],
 )
 def test_int4_means_what_the_checkpoint_does(depth, group, stored, dtype, symmetric):
@@ -73,7 +73,7 @@ def test_bad_four_bit_weights_are_named():
     scales = np.ones((64, 2), np.float16)
     w = pack_int4(codes, scales)
     for match, refused in {
-        r"float16 or bfloat16 scale.*got float32": lambda: pack_int4(codes, np.float32(scales)),
+        r"scale of 16 or 32 bits.*got float64": lambda: pack_int4(codes, np.float64(scales)),
         r"multiple of 32 weights; got float16\[64, 16\]": lambda: pack_int4(
             codes, scales.repeat(8, 1)
         ),
