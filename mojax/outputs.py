@@ -1,7 +1,7 @@
 """What `LLM.generate` returns."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -18,6 +18,15 @@ class Logprob:
 
 
 TokenLogprobs = dict[int, Logprob]
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    """A model's call of a tool. Its result goes into the chat with `tool_call_id=id`."""
+
+    id: str
+    name: str
+    arguments: dict[str, Any]
 
 
 @dataclass

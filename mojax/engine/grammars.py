@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from mojax.text import Tokenizer
+from mojax.text.markup import markup_ids
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
@@ -30,7 +31,7 @@ class _Vocabulary:
     def __init__(self, tokenizer: Tokenizer, size: int) -> None:
         self.tokens = [*map(tokenizer.token_bytes, range(size)), b"<end of grammar>"]
         self.eos_token_id = size
-        special = {token for token in tokenizer.special_ids if token < size}
+        special = {token for token in markup_ids(tokenizer) if token < size}
         self.special_token_ids = [*special, size]
         self._single = {
             data[0]: token

@@ -52,6 +52,11 @@ def read_prompt(
     prompt: Any, tokenizer: Tokenizer | None, max_model_len: int | None = None
 ) -> Prompt:
     """Tokenize a text, or take token ids as they are."""
+    if isinstance(prompt, Mapping) and "cache_salt" in prompt:
+        rest = dict(prompt)
+        if not isinstance(salt := rest.pop("cache_salt"), str | None):
+            raise ValueError(f"cache_salt must be a string, got {reprlib.repr(salt)}")
+        return read_prompt(rest, tokenizer, max_model_len)._replace(cache_salt=salt or "")
     if isinstance(prompt, Mapping):
         if "prompt_token_ids" in prompt and set(prompt) <= {"prompt_token_ids", "prompt"}:
             return Prompt(prompt.get("prompt"), _token_ids(prompt["prompt_token_ids"]))
@@ -63,7 +68,7 @@ def read_prompt(
         prompt = prompt["prompt"]
     if isinstance(prompt, str):
         tokenizer = need_tokenizer(tokenizer, "a text prompt")
-        _refuse_huge(prompt, tokenizer, max_model_len)
+        refuse_huge(prompt, tokenizer, max_model_len)
         return Prompt(prompt, tokenizer.encode(prompt))
     return Prompt(None, _token_ids(prompt))
 
@@ -89,7 +94,7 @@ def read_conversation(
     if isinstance(variables, Mapping):
         is_open = variables.get("continue_final_message")
         variables = {"add_generation_prompt": not is_open, **variables}
-    check = functools.partial(_refuse_huge, tokenizer=tokenizer, max_model_len=max_model_len)
+    check = functools.partial(refuse_huge, tokenizer=tokenizer, max_model_len=max_model_len)
     chat = Chat(tokenizer, messages, variables, check_length=check if max_model_len else None)
     return Prompt(chat.control.unescape(chat.escaped), chat.control.encode(chat.escaped).tolist())
 
@@ -127,7 +132,7 @@ def params_for_each(params: ParamsLike, count: int) -> list[SamplingParams]:
     return list(params)
 
 
-def _refuse_huge(text: str, tokenizer: Tokenizer, max_model_len: int | None) -> None:
+def refuse_huge(text: str, tokenizer: Tokenizer, max_model_len: int | None) -> None:
     """Stop early at a text that is far too long. Megabytes would take seconds and gigabytes."""
     if max_model_len is None:
         return

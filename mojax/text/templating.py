@@ -46,7 +46,8 @@ class Chat:
 
     `escaped` is their rendering, and `thinned` has the turns whose thoughts it drops, as later ones
     follow. `today` is the date for templates that print one. `check_length` may refuse a rendering;
-    with it, the size of what goes into the template is bounded too.
+    with it, the size of what goes into the template is bounded too. `rewrite` gets the escaped
+    messages and variables before the template does.
     """
 
     def __init__(
@@ -55,7 +56,9 @@ class Chat:
         messages: Any,
         variables: Any,
         *,
+        template: str | None = None,
         today: datetime | None = None,
+        rewrite: Callable[[list[Message], dict[str, Any]], list[Message]] | None = None,
         check_length: Callable[[str], None] | None = None,
     ) -> None:
         self._pretrained, self._check_length = tokenizer.pretrained, check_length
@@ -64,12 +67,7 @@ class Chat:
             check_size(messages, variables)  # and again below, once JSON text is parsed
         messages, variables = read_messages(messages), read_variables(variables)
         check_size(messages, variables, only_depth=not bounded)
-        try:
-            template = self._pretrained.get_chat_template(None, variables.get("tools"))
-        except ValueError:
-            raise ValueError(
-                "this tokenizer has no chat template: give the prompt as text"
-            ) from None
+        template = template or find_template(tokenizer, None, variables.get("tools"))
         self._template = _dated(template, today) if today else template
         self._cuts = _cuts(template)
         self.control = _control_tokens(tokenizer, template)
@@ -79,7 +77,10 @@ class Chat:
         self.thinned: set[int] = set()
         self.messages: list[Message] = []
         self.escaped = ""
-        self._adopt(self._ended_once(self._settled(list(map(self._escaped, messages)))))
+        messages = list(map(self._escaped, messages))
+        if rewrite:
+            messages = rewrite(messages, self._variables)
+        self._adopt(self._ended_once(self._settled(messages)))
 
     def render(self, messages: Sequence[Message], **changes: Any) -> str:
         """The escaped text of these turns. Whatever the template trips over is a ValueError."""
@@ -208,6 +209,9 @@ class Chat:
                 return {**item, "function": tag_object(inner, *piece)}
             if isinstance(arguments := item.get("arguments"), Mapping) and arguments:
                 return {**item, "arguments": {**arguments, tag("_", *piece): ""}}
+            if arguments == {} and isinstance(item.get("name"), str):
+                sign = tag("_", *piece)  # Kimi's template takes the name from the call's id
+                return {**item, "name": item["name"] + sign, "arguments": {sign: ""}}
             texts = [key for key, x in item.items() if isinstance(x, str) and x.strip()]
             known = [key for key in ("arguments", "text", "content", "name") if key in texts]
             return {**item, **{key: tag(item[key], *piece) for key in (known or texts)[:1]}}
@@ -239,6 +243,16 @@ class Chat:
         text = self.render(tagged, continue_final_message=False, **changes)
         found = set(map(int, re.findall(rf"{mark}(\d{{8}})", text)))
         return [piece for number, piece in enumerate(pieces) if number not in found]
+
+
+def find_template(tokenizer: Tokenizer, given: str | None, tools: Any) -> str:
+    """The template that is given or named, or else the checkpoint's for a chat with these tools."""
+    if not isinstance(given, str | None):
+        raise ValueError(f"chat_template must be a string, got {given!r:.80}")
+    try:
+        return tokenizer.pretrained.get_chat_template(given, tools)
+    except ValueError:
+        raise ValueError("this tokenizer has no chat template: give the prompt as text") from None
 
 
 def _refusal(piece: _Piece, message: Message) -> ValueError:
