@@ -12,11 +12,11 @@ from jax.typing import DTypeLike
 
 from ..dispatch import needs_half_precision, needs_multiple
 from ..linear.hopper import Share, Total, project
-from ..linear.hopper_tiles import Tiles, head_tiles, widened_tiles
+from ..linear.hopper_tiles import Tiles, head_tiles, unpacked_tiles, widened_tiles
 from ..mosaic import Ref, launch, load, multiprocessors, pad_rows, rows_layout, spread, store, whole
 from ..quantized import Weight
 from ..quantized.activations import is_widened, takes_fp8
-from ..quantized.weight import format_of
+from ..quantized.weight import is_four_bits, kind_of
 from .reference import for_cache
 
 # The epilogue takes tokens one by one; with more, a second launch is faster.
@@ -39,25 +39,28 @@ def lacks_rotation(cache: jax.Array, cos: jax.Array) -> str | None:
     return needs_multiple(turned // 2, head_dim=dim)
 
 
-def projects(tokens: int, dim: int, weights: Sequence[Weight | None]) -> bool:
+def projects(tokens: int, dim: int, weights: Sequence[Any]) -> bool:
     """Whether to project and write in one kernel, where a head is a tile of the matmul.
 
     Heads of 512 are too few to occupy the chip, and too large for two stages in half its memory.
     """
-    if tokens > MAX_PROJECTED_TOKENS or weights[2] is None:
+    if tokens > MAX_PROJECTED_TOKENS or weights[2] is None or len(set(map(kind_of, weights))) > 1:
         return False
-    return dim <= 128 or (dim == 256 and format_of(weights[2]) in (None, "fp8", "fp8_block"))
+    return dim <= 128 or (dim == 256 and not is_four_bits(weights[0]))
 
 
 def _tiles(tokens: int, weights: Sequence[Weight], dim: int, interpret: bool) -> Tiles:
     depth, fp8 = weights[0].shape[1], takes_fp8(weights[0])
+    widths, blocks = [len(w) for w in weights], multiprocessors(interpret)
+    if is_four_bits(weights[0]):
+        return unpacked_tiles(tokens, depth, widths, blocks, weights[0].format, dim)
     if is_widened(weights[0]):
-        return widened_tiles(tokens, depth, sum(map(len, weights)), multiprocessors(interpret), dim)
+        return widened_tiles(tokens, depth, sum(widths), blocks, dim)
     t = head_tiles(tokens, depth, dim, fp8)
     if dim <= 128:
         return t
     # One wave of blocks: two fit a multiprocessor's registers, and its memory at 32 KiB a stage.
-    heads, step = sum(map(len, weights)) // dim, min(t.depth, 128 if fp8 else 64)
+    heads, step = sum(widths) // dim, min(t.depth, 128 if fp8 else 64)
     splits = t.splits if fp8 or heads * t.splits <= 224 else min(t.splits, 4)
     stages = 2 if heads * splits > 66 else 4  # about 8 MB in flight
     return t._replace(splits=splits, depth=step, stages=min(stages, depth // splits // step))

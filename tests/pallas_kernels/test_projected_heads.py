@@ -24,6 +24,7 @@ class Layer(NamedTuple):
     tokens: int = 5
 
 
+QWEN3 = Layer((32, 4, 128), 2048, 128, "")
 QWEN3_5 = Layer((16, 2, 256), 2048, 64, "gate")
 GEMMA4 = Layer((16, 8, 256), 2816, 256, "value_norm")
 GEMMA4_FULL = Layer((16, 2, 512), 2816, 512, "value_norm shared")
@@ -91,6 +92,7 @@ def check(implementation, layer):
             EVERYTHING._replace(has="gate fp8_cache", format="fp8"), marks=pytest.mark.slow
         ),
         pytest.param(EVERYTHING._replace(has="gate", format="fp8_block"), marks=pytest.mark.slow),
+        pytest.param(Layer((1, 1, 128), 256, 128, "biases", "int4"), marks=pytest.mark.slow),
     ],
 )
 def test_small_layers(implementation, layer):
@@ -107,6 +109,7 @@ def test_small_layers(implementation, layer):
         GEMMA4_FULL._replace(has="value_norm shared fp8_cache"),
         GLM4_5,
         GLM4_5._replace(tokens=12),
+        QWEN3._replace(format="int4"),
     ],
 )
 def test_published_layers(layer):
@@ -116,7 +119,14 @@ def test_published_layers(layer):
 @pytest.mark.lowering
 @pytest.mark.parametrize(
     "layer,launches",
-    [(QWEN3_5._replace(format="fp8_block"), 1), (GEMMA4, 1), (GEMMA4_FULL, 2), (GLM4_5, 1)],
+    [
+        (QWEN3_5._replace(format="fp8_block"), 1),
+        (GEMMA4, 1),
+        (GEMMA4_FULL, 2),
+        (GLM4_5, 1),
+        (QWEN3._replace(format="int4"), 1),
+        (QWEN3_5._replace(format="nvfp4"), 2),
+    ],
 )
 def test_few_tokens_need_only_kernels(layer, launches):
     def zeros(*shape, std=1, dtype=jnp.bfloat16):
@@ -126,6 +136,14 @@ def test_few_tokens_need_only_kernels(layer, launches):
     with record_choices() as choices:
         jax.jit(partial(run, layer, "mosaic")).trace(*shapes).lower(lowering_platforms=("cuda",))
     assert [choice.implementation for choice in choices] == ["mosaic"] * launches
+
+
+def test_weights_of_two_formats_keep_their_kernels():
+    (cache, x, (q, *weights), *rest), biases = arguments(EVERYTHING)
+    arrays = cache, x, [quantize(q), *weights], *rest
+    with record_choices() as choices:
+        jax.eval_shape(partial(run, EVERYTHING, "mosaic"), arrays, biases)
+    assert [choice.operation for choice in choices] == ["linear", "linear", "rotate_and_write_kv"]
 
 
 def test_biases_that_do_not_fit_are_refused():
