@@ -38,7 +38,7 @@ def overlapped(function: Callable[..., Any], weights: Any, *arguments: Any) -> A
         results, tree = jax.tree.flatten(jitted(weights, *arguments))
     written = {i: results[i] for i, origin in enumerate(origins) if origin not in _NO_KERNEL}
     written = _fence(written) if written else {}
-    return tree.unflatten([written.get(i, x) for i, x in enumerate(results)])
+    return jax.tree.unflatten(tree, [written.get(i, x) for i, x in enumerate(results)])
 
 
 def _fence[T](arrays: T) -> T:
@@ -52,7 +52,7 @@ def _fence[T](arrays: T) -> T:
 
     refs, tree = jax.tree.flatten(jax.tree.map(jax.new_ref, whole(arrays)))
     launch(body, "fence", interpret=False, grid=(1,), grid_names=("block",))(*refs)
-    return tree.unflatten(map(jax.freeze, refs))
+    return jax.tree.unflatten(tree, map(jax.freeze, refs))
 
 
 def _follow(jaxpr: Any, origins: tuple[Any, ...]) -> tuple[Sequence[Any], Hazards]:

@@ -113,9 +113,8 @@ def activate_rows(
     """A dense layer's activation of `both` [T, 2, I], which is the gate's and up's projections."""
 
     def portable(both: jax.Array) -> jax.Array:
-        return activate(*jnp.unstack(both.astype(jnp.float32), axis=1), activation).astype(
-            both.dtype
-        )
+        gate, up = jnp.unstack(both.astype(jnp.float32), axis=1)
+        return activate(gate, up, activation).astype(both.dtype)
 
     # It is no faster than XLA's fusion, but lets the next kernel fetch its weights meanwhile.
     if len(both) > _FEW_TOKENS or needs_half_precision(both) or both.shape[2] % 64:

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 
@@ -41,12 +40,12 @@ def sandwich_norm(
     implementation: Implementation = "auto",
 ) -> list[jax.Array]:
     """Add the normed `branches` to `stream`. Return it, then each norm of it times its factor."""
-    options: dict[str, Any] = {"eps": eps, "factors": tuple(factors or [1.0] * len(gains.after))}
+    factors = tuple(factors or [1.0] * len(gains.after))
     return select(
         "add_rms_norm",
         implementation,
-        kernel=functools.partial(hopper.sandwich_norm, **options),
-        portable=functools.partial(reference.sandwich_norm, **options),
+        kernel=functools.partial(hopper.sandwich_norm, eps=eps, factors=factors),
+        portable=functools.partial(reference.sandwich_norm, eps=eps, factors=factors),
         lacks=_lacks(stream),
     )(stream, [x.astype(stream.dtype) for x in branches], gains)
 
