@@ -13,6 +13,7 @@ from mojax.advice import Budget
 from mojax.engine import sizing
 from mojax.memory import offloaded_bytes, size_text
 from mojax.models import Config, Decoder, checkpoint, hosts
+from mojax.models.checkpoint.formats import NAMES
 from mojax.models.checkpoint.metadata import GENERATION_CONFIG, read_scheme, sampling_defaults
 from mojax.models.checkpoint.outline import expert_matrices, offloaded_layers
 from mojax.models.checkpoint.overrides import overridden
@@ -46,7 +47,8 @@ def load(
     """Load a model from the Hugging Face Hub or a folder.
 
     On a `mesh`, each tensor goes straight to its shards, in the layout that `Decoder` describes.
-    `quantization="fp8"` quantizes while loading; a quantized checkpoint needs no argument.
+    `quantization="fp8"` quantizes while loading, and "int4" does so to the experts. A quantized
+    checkpoint needs no argument.
     `cpu_offload_gb` of each device's expert weights, in whole layers, stay in pinned host memory.
     With `load_format="dummy"` only config.json is read, and the weights are random.
     `progress` is called with the bytes loaded and the total.
@@ -137,7 +139,7 @@ def _check_agrees(
 ) -> None:
     """Refuse loading options that a model already in memory does not meet."""
     own_dtype = jnp.dtype(model.dtype)
-    formats = (None, model.quantization, model.quantization == "fp8" and "compressed-tensors")
+    formats = None, *(name for name, meant in NAMES.items() if model.quantization in meant)
     conflicts = {
         f"quantization={quantization!r}": quantization not in formats,
         f"cpu_offload_gb={cpu_offload_gb!r}": bool(cpu_offload_gb)

@@ -1,22 +1,29 @@
-"""What a config.json says about quantization, and which weights a load keeps quantized."""
+"""Which weights a load keeps quantized, and in what format."""
 
 import fnmatch
+import functools
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from pallas_kernels.quantized.weight import FP8_BLOCK, Format
+from pallas_kernels.quantized.weight import Format
 
-from ..families import Family, Naming, Settings, family_of
+from ..families import Family
 from ..families.naming import Shape
 
-type Formats = Callable[[str, Shape], Format | None]  # from a parameter's path and stored shape
-
 SECTIONS = ("quantization_config", "compression_config")  # the second is the older name
-METHODS = ("fp8", "compressed-tensors", "mxfp4")
+WHILE_LOADING: dict[str, Format] = {"fp8": "fp8", "int4": "int4"}
+# The names by which `quantization` may confirm a checkpoint, and the formats that each can mean.
+NAMES = {
+    **{format: (format,) for format in ("fp8", "int4", "nvfp4", "mxfp4")},
+    **dict.fromkeys(("awq", "awq_marlin", "gptq", "gptq_marlin"), ("int4",)),
+    **dict.fromkeys(("modelopt", "modelopt_fp4", "modelopt_mixed"), ("fp8", "nvfp4")),
+    "compressed-tensors": ("fp8", "int4", "nvfp4"),
+}
 
 EXPERTS = ("moe.gate_up", "moe.down")
-# Routers, norms, biases, the embedding and the head keep their precision.
+# Routers, norms, biases and the embedding keep their precision, and so does an FP8 model's head.
 _PROJECTIONS = (
     *("qkv.q", "qkv.k", "qkv.v", "qkv.gate", "out.weight", "gate_up.weight", "down.weight"),
     *("attention.q", "attention.k", "attention.v", "attention.z"),  # of a DeltaNet
@@ -24,52 +31,88 @@ _PROJECTIONS = (
 )
 
 
+class Coding(NamedTuple):
+    """A format, and for int4 the options of `quantize`."""
+
+    format: Format
+    group_size: int = 32  # 0 for a whole row
+    symmetric: bool = True
+    scale_dtype: str = "bfloat16"
+
+
+# From a parameter's path and stored shape. A bare format has the default options.
+type Formats = Callable[[str, Shape], Coding | Format | None]
+
+
 @dataclass(frozen=True)
 class Group:
     """Modules, by name or by class, and whether the checkpoint has their inputs in FP8."""
 
+    coding: Coding
     targets: tuple[str, ...] = ("Linear",)
     rounds_rows: bool = True
 
 
 @dataclass(frozen=True)
 class Scheme:
-    """A format for all weights that can take it, except those of the `skipped` modules."""
+    """The formats of all weights that can take one, except those of the `skipped` modules.
+
+    Without `groups`, all are in `format`. With them, that is the one that most limits a layout.
+    """
 
     method: str
     format: Format
     skipped: tuple[str, ...] = ()
-    groups: tuple[Group, ...] = (Group(),)
+    groups: tuple[Group, ...] = ()
+
+    @property
+    def formats(self) -> set[Format]:
+        return {self.format, *(group.coding.format for group in self.groups)}
 
     def skips(self, tensor: str) -> bool:
         """Whether the tensor of this name belongs to a skipped module."""
         return _covers(self.skipped, tensor)
 
+    def coding(self, spellings: list[str]) -> Coding | None:
+        """That of a tensor which has one of these names. A name outranks a class."""
+        if any(map(self.skips, spellings)):
+            return None
+        named = [g for g in self.groups if any(_covers(g.targets, x) for x in spellings)]
+        chosen = named or [g for g in self.groups if "Linear" in g.targets]
+        return chosen[0].coding if chosen else None if self.groups else Coding(self.format)
+
     def rounds_rows(self, tensors: Iterable[str]) -> bool:
-        """Whether the inputs of all these tensors are in FP8. A name outranks a class."""
-        if len({group.rounds_rows for group in self.groups}) == 1:
-            return self.groups[0].rounds_rows
-        chosen = [g for name in tensors for g in self.groups if _covers(g.targets, name)]
-        by_class = [g for g in self.groups if any(target[:1].isupper() for target in g.targets)]
+        """Whether the inputs of all these FP8 tensors are in FP8. A name outranks a class."""
+        groups = [group for group in self.groups if group.coding.format.startswith("fp8")]
+        if len({group.rounds_rows for group in groups}) < 2:
+            return all(group.rounds_rows for group in groups)
+        chosen = [g for name in tensors for g in groups if _covers(g.targets, name)]
+        by_class = [g for g in groups if any(target[:1].isupper() for target in g.targets)]
         return {group.rounds_rows for group in chosen or by_class} == {True}
 
 
 def can_take(path: str, format: Format) -> bool:
     """Whether the kernels read the parameter at `path` in this format."""
+    if path == "head.weight":
+        return format in ("int4", "nvfp4")
     return path.endswith(EXPERTS if format == "mxfp4" else EXPERTS + _PROJECTIONS)
 
 
-def formats_under(scheme: Scheme | None, naming: Naming | None = None) -> Formats:
-    """The formats that a scheme gives. Its skip list needs the checkpoint's `naming`."""
+def formats_under(
+    scheme: Scheme | None, family: Family | None = None
+) -> Callable[[str, Shape], Coding | None]:
+    """The formats that a scheme gives. Its lists of modules need the checkpoint's `family`."""
+    namings = family.namings if family and scheme and (scheme.skipped or scheme.groups) else []
 
-    def format_of(path: str, shape: Shape) -> Format | None:
-        if not scheme or not can_take(path, scheme.format):
+    def coding_of(path: str, shape: Shape) -> Coding | None:
+        if not scheme or not any(can_take(path, format) for format in scheme.formats):
             return None
-        namings = naming.with_each_prefix if naming and scheme.skipped else []
-        is_skipped = any(scheme.skips(each.parts(path, shape).names[0]) for each in namings)
-        return None if is_skipped else scheme.format
+        if scheme.method == "int4" and not path.endswith(EXPERTS):
+            return None  # rounded without calibration, the others would cost more than they save
+        coding = scheme.coding([naming.parts(path, shape).names[0] for naming in namings])
+        return coding if coding and can_take(path, coding.format) else None
 
-    return format_of
+    return coding_of
 
 
 def rounding_under(scheme: Scheme | None, family: Family) -> Callable[[str, Shape], bool]:
@@ -85,16 +128,20 @@ def rounding_under(scheme: Scheme | None, family: Family) -> Callable[[str, Shap
 
 def choose_scheme(stated: Scheme | None, quantization: str | None) -> Scheme | None:
     """The checkpoint's scheme, which `quantization` may only confirm, or else the one asked for."""
-    if quantization is not None and quantization not in METHODS:
-        raise ValueError(f"quantization must be 'fp8' or None, got {quantization!r}")
-    if stated is None and quantization in (None, "fp8"):
-        return Scheme("fp8", "fp8") if quantization else None
+    if quantization is None:
+        return stated
+    if not isinstance(quantization, str) or quantization not in NAMES:
+        raise ValueError(f"quantization must be 'fp8', 'int4' or None, got {quantization!r}")
+    if stated is None and quantization in WHILE_LOADING:
+        return Scheme(quantization, WHILE_LOADING[quantization])
     if stated is None:
         raise ValueError(
             f"quantization={quantization!r} needs a checkpoint in that format; "
-            "only 'fp8' can be applied while loading"
+            "only 'fp8' and 'int4' can be applied while loading"
         )
-    if quantization not in (None, stated.method, stated.format.removesuffix("_block")):
+    if quantization.partition("_")[0] not in (
+        x.partition("_")[0] for x in (stated.method, stated.format)
+    ):
         raise ValueError(
             f"quantization={quantization!r} cannot be applied to a checkpoint that is already "
             f"quantized with {stated.method!r}; leave it out"
@@ -102,94 +149,30 @@ def choose_scheme(stated: Scheme | None, quantization: str | None) -> Scheme | N
     return stated
 
 
-def stated_scheme(settings: Settings) -> Scheme | None:
-    """The scheme of a config.json."""
-    scheme = _scheme_of(settings.section(next(filter(settings.has, SECTIONS), SECTIONS[0])))
-    if scheme and not _can_read(scheme, family_of(settings).published):
-        raise ValueError(
-            f"{settings.text('model_type')} checkpoints in {scheme.format.removesuffix('_block')} "
-            "are not supported; use an unquantized one, to which quantization='fp8' can be applied"
-        )
-    return scheme
-
-
-def _can_read(scheme: Scheme, naming: Naming) -> bool:
-    """Interleaved experts are read in MXFP4 or plain, and nothing else is read in MXFP4."""
-    if (experts := naming.experts) is None or not experts.interleaved:
-        return scheme.format != "mxfp4"
-    return scheme.format == "mxfp4" or scheme.skips(naming.in_layer(0, experts.down))
-
-
-def _scheme_of(section: Settings) -> Scheme | None:
-    if not section.values:
-        return None
-    method = section.text("quant_method")
-    skipped = _modules(section, "modules_to_not_convert", "ignored_layers", "ignore")
-    match method:
-        case "mxfp4":
-            return Scheme(method, "mxfp4", skipped)
-        case "fp8":
-            rounds = section.values.get("activation_scheme", "dynamic") in ("dynamic", "static")
-            format = _fp8_format(section, "weight_block_size")
-            return Scheme(method, format, skipped, (Group(rounds_rows=rounds),))
-        case "compressed-tensors":
-            listed = section.section("config_groups")
-            # A group without weights quantizes only activations or the cache.
-            groups = [g for g in map(listed.section, listed.values) if g.has("weights")]
-            format = max(map(_group_format, groups), default="fp8")
-            return Scheme(method, format, skipped, tuple(map(_group, groups))) if groups else None
-    known = ", ".join(METHODS)
-    raise ValueError(f"quantization {method!r} is not supported; the methods are {known}")
-
-
-def _modules(section: Settings, *keys: str) -> tuple[str, ...]:
-    entries = tuple(entry for key in keys for entry in section.texts(key))
+@functools.lru_cache(64)
+def patterns(entries: tuple[str, ...]) -> tuple[set[str], list[re.Pattern[str]]]:
+    """A list of modules as its plain names, and the patterns of its `re:` entries and its globs."""
+    names, globs, found = set(), [], []
     for entry in entries:
-        _matches(entry, "")  # which refuses a bad pattern
-    return entries
-
-
-def _group(group: Settings) -> Group:
-    inputs = group.section("input_activations")
-    is_fp8 = (inputs.values.get("type"), inputs.values.get("num_bits")) == ("float", 8)
-    return Group(_modules(group, "targets"), is_fp8)
-
-
-def _group_format(group: Settings) -> Format:
-    weights = group.section("weights")
-    kind, strategy = (
-        f"{weights.text('type')}{weights.integer('num_bits')}",
-        weights.text("strategy"),
-    )
-    if kind != "float8" or strategy not in ("tensor", "channel", "block"):
-        raise ValueError(
-            f"compressed-tensors weights of {kind} by {strategy} are not supported; "
-            "only float8 by tensor, channel or block"
-        )
-    return _fp8_format(weights, "block_structure") if strategy == "block" else "fp8"
-
-
-def _fp8_format(settings: Settings, key: str) -> Format:
-    block = list(settings.indices(key))
-    if block not in ([], [FP8_BLOCK, FP8_BLOCK]):
-        raise ValueError(f"{key} {block} is not supported; only [{FP8_BLOCK}, {FP8_BLOCK}] is")
-    return "fp8_block" if block else "fp8"
+        if entry.startswith("re:"):
+            try:
+                found.append(re.compile(entry.removeprefix("re:")))
+            except re.error as error:
+                raise ValueError(
+                    f"the module {entry!r} is no regular expression: {error}"
+                ) from None
+        elif "*" in entry:
+            globs.append(fnmatch.translate(entry))
+        else:
+            names.add(entry.strip("."))
+    return names, [*found, re.compile("|".join(globs))] if globs else found
 
 
 def _covers(entries: tuple[str, ...], tensor: str) -> bool:
-    parents = [tensor[: dot.start()] for dot in re.finditer(r"\.|$", tensor)]
-    return any(_matches(entry, parent) for entry in entries for parent in parents)
-
-
-def _matches(entry: str, module: str) -> bool:
     """A name counts only whole: `mlp.gate`, the router, is not `mlp.gate_proj`."""
-    if not entry.startswith("re:"):
-        return module.endswith(f".{entry}") or module == entry or _globs(entry, module)
-    try:
-        return re.match(entry.removeprefix("re:"), module) is not None
-    except re.error as error:
-        raise ValueError(f"the module {entry!r} is no regular expression: {error}") from None
-
-
-def _globs(entry: str, module: str) -> bool:
-    return "*" in entry and fnmatch.fnmatchcase(module, entry)
+    (names, compiled), words = patterns(entries), tensor.split(".")
+    for end in range(1, len(words) + 1):
+        endings = [".".join(words[start:end]) for start in range(end)]
+        if not names.isdisjoint(endings) or any(x.match(endings[0]) for x in compiled):
+            return True
+    return False

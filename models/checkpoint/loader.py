@@ -15,22 +15,24 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from pallas_kernels import Implementation
-from pallas_kernels.quantized.weight import Format
 
 from .. import hosts
 from ..changes import Frozen
 from ..decoder import Decoder
+from ..families.naming import Shape
 from ..mesh import DATA, TENSOR, check_layout
 from ..offload import on_host
 from ..quantized import QuantizedWeight
 from .dummy import draw_weights
-from .formats import can_take, choose_scheme, formats_under, rounding_under
+from .formats import Coding, can_take, choose_scheme, formats_under, rounding_under
 from .hub import Progress, download_weights, keep_for_offline, resolve
 from .matching import Matched, Stored, match_tensors
 from .metadata import CONFIG, read_config, read_family, read_scheme, stated_dtype
 from .outline import (
     Outliner,
     Parameter,
+    coding_of,
+    codings_of,
     formats_of,
     outline,
     parameters_of,
@@ -39,7 +41,8 @@ from .outline import (
 )
 from .overrides import overridden
 from .readers import dequantizing, from_files, quantizing
-from .shards import Reader, close_gap, place, read_shard
+from .repacking import exact_form, repacking
+from .shards import Reader, close_gap, place
 from .tensors import find_tensors
 
 DTYPES = ("bfloat16", "float16", "float32")
@@ -103,10 +106,12 @@ def load(
             shapes = stored_shapes(model)
             found = match_tensors(shapes, tensors, model.config, family, scheme, folder)
             stored = found.parameters.items()
-            formats = {p: x.format for p, x in stored if x.format and can_take(p, x.format)}
-            if scheme and (not formats or formats != formats_of(model)):  # the tensors know better
+            formats = {p: c for p, x in stored if (c := x.coding) and can_take(p, c.format)}
+            stated = formats_under(scheme, family)
+            is_as_stated = all(formats.get(p) == stated(p, shape) for p, shape in shapes.items())
+            if scheme and not (formats and is_as_stated):  # the tensors know better
                 model = admit(name, functools.partial(_as_stored, folder, formats, **options))
-        alike += formats_of(model), {i: x.tolist() for i, x in found.cache_scales.items()}
+        alike += codings_of(model), {i: x.tolist() for i, x in found.cache_scales.items()}
 
     with together():
         readers = _read(model, found.parameters) if load_format == "auto" else _drawn(model)
@@ -129,12 +134,18 @@ def read_outline(
         sizes = mesh.shape.get(DATA, 1), mesh.shape.get(TENSOR, 1)
         check_layout(config, *sizes, bool(options.get("enable_expert_parallel")), scheme.format)
     family, dtype = read_family(folder), choose_dtype(dtype, folder)
-    formats, rounding = formats_under(scheme, family.published), rounding_under(scheme, family)
-    return outline(config, formats, rounds_rows=rounding, dtype=dtype, **options)
+    formats, rounding = formats_under(scheme, family), rounding_under(scheme, family)
+    model = outline(config, formats, rounds_rows=rounding, dtype=dtype, **options)
+    if scheme and scheme.method == "int4" and not model.quantization:
+        raise ValueError(
+            "quantization='int4' takes experts whose rows are a multiple of 32 long on each "
+            "device, and this model has none; 'fp8' takes dense projections too"
+        )
+    return model
 
 
 def _as_stored(
-    folder: Path, formats: dict[str, Format], *, quantization: str | None, **options: Any
+    folder: Path, formats: dict[str, Coding], *, quantization: str | None, **options: Any
 ) -> Decoder:
     """The `outline` of tensors in these formats. With none, `quantization` acts while loading."""
     config = read_config(folder)
@@ -155,7 +166,7 @@ def _drawn(model: Decoder) -> Iterator[tuple[str, Reader]]:
 
     def reader(path: str, weight: jax.Array) -> tuple[str, Reader]:
         like = parameters[path]
-        return path, _converted(lambda index, device: weight[index].astype(like.dtype), None, like)
+        return path, _from_plain(lambda index, device: weight[index].astype(like.dtype), like)
 
     # A generator would keep each weight alive while `_fill` closes its gap.
     return itertools.starmap(reader, draw_weights(stored_shapes(model), model.dtype))
@@ -164,27 +175,38 @@ def _drawn(model: Decoder) -> Iterator[tuple[str, Reader]]:
 def _read(model: Decoder, found: dict[str, Stored]) -> Iterator[tuple[str, Reader]]:
     shapes = stored_shapes(model)
     with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
-        copy = functools.partial(read_shard, pool=pool)
         for path, parameter in parameters_of(model).items():
-            read = from_files(found[path], shapes[path], jnp.dtype(parameter.dtype), copy)
-            yield path, _converted(read, found[path].format, parameter)
+            yield path, _reader(found[path], shapes[path], parameter, pool)
 
 
-def _converted(read: Reader, format: Format | None, parameter: Parameter) -> Reader:
+def _reader(stored: Stored, shape: Shape, parameter: Parameter, pool: ThreadPoolExecutor) -> Reader:
+    dtype, is_kept = jnp.dtype(parameter.dtype), isinstance(parameter, QuantizedWeight)
+    if stored.packed:
+        form = (coding_of(parameter), parameter.shape) if is_kept else exact_form(stored, shape)
+        read = repacking(stored.packed, shape, *form, pool)
+    else:
+        read = from_files(stored, shape, dtype, pool)
+    if not stored.format:
+        return _from_plain(read, parameter)
+    return read if is_kept else dequantizing(read, shape, dtype)
+
+
+def _from_plain(read: Reader, parameter: Parameter) -> Reader:
     if isinstance(parameter, QuantizedWeight):
-        return read if format else quantizing(read, parameter.format)
-    return dequantizing(read, parameter.dtype) if format else read
+        return quantizing(read, coding_of(parameter), parameter.shape)
+    return read
 
 
 def _fill(
     model: Decoder,
     readers: Iterator[tuple[str, Reader]],
     progress: Progress | None,
-    stored: Mapping[str, Format],
+    stored: Mapping[str, Coding],
 ) -> None:
     parameters, shapes = parameters_of(model), stored_shapes(model)
     # Of the quantized weights, only those that are stored in FP8 reach the device as they are.
-    converted = {path for path in formats_of(model) if stored.get(path) in (None, "mxfp4")}
+    in_fp8 = {path for path, coding in stored.items() if coding.format.startswith("fp8")}
+    converted = formats_of(model).keys() - in_fp8
     done, total = 0, total_bytes(model)
     for path, read in readers:
         parameter = parameters[path]

@@ -1,28 +1,30 @@
 """Which tensors of a checkpoint make up each parameter, and whether any is amiss."""
 
 import math
+import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from pallas_kernels.quantized import mxfp4
+from pallas_kernels.quantized import four_bits, nvfp4
 from pallas_kernels.quantized.weight import FP8_BLOCK, Format
 
 from ..config import Config
 from ..families import Family
 from ..families.naming import Parts, Rows, Shape
 from .cache_scales import take_cache_scales
-from .formats import Scheme
-from .tensors import FLOATS, SCALES, Tensor
+from .formats import Coding, Scheme
+from .packings import NIBBLES, PACKINGS, PackedMatrix, Packing, are_all_eight, are_in_order
+from .tensors import DTYPES, FLOATS, SCALES, Tensor
 
 _FP8 = "F8_E4M3"
 # Activations are scaled as they come, and the cache is symmetric.
 _UNUSED = (
-    *(f"{x}_scale" for x in ("input", "output", "activation", ".q", ".prob")),
+    *(f"{x}_scale" for x in ("input", "output", "activation", "input_global", ".q", ".prob")),
     *(f"{x}_zero_point" for x in ("input", "output", "activation", ".q", ".k", ".v", "kv")),
     ".q.scale",
 )
@@ -36,6 +38,17 @@ class Stored(NamedTuple):
     format: Format | None = None
     scales: Sequence[Tensor] = ()
     offset: int = 0
+    packed: Sequence[PackedMatrix] = ()  # in place of `values`, for int4 and NVFP4
+
+    @property
+    def coding(self) -> Coding | None:
+        """The one that holds all of its matrices exactly."""
+        if self.format != "int4":
+            return Coding(self.format) if self.format else None
+        dtype, *others = {DTYPES[matrix.scales.dtype].name for matrix in self.packed}
+        size = math.gcd(*(matrix.group_size for matrix in self.packed))
+        is_symmetric = not any(matrix.zeros for matrix in self.packed)
+        return Coding("int4", size, is_symmetric, "float32" if others else dtype)
 
 
 class Matched(NamedTuple):
@@ -56,9 +69,10 @@ def match_tensors(
     `scheme` says how a checkpoint's quantized tensors are stored, and they say which they are.
     """
     layouts = [{p: naming.parts(p, s) for p, s in shapes.items()} for naming in family.namings]
+    weights = {re.sub(r"\.(qweight|weight_packed)$", ".weight", name) for name in tensors}
     naming, layout = max(
         zip(family.namings, layouts),
-        key=lambda pair: sum(name in tensors for x in pair[1].values() for name in x.names),
+        key=lambda pair: sum(name in weights for x in pair[1].values() for name in x.names),
     )
     present = {name: tensor for name, tensor in tensors.items() if not naming.skips(name)}
     scales = {i: take_cache_scales(present, naming, i) for i in range(config.num_layers)}
@@ -67,7 +81,7 @@ def match_tensors(
     if head:
         present.setdefault(naming.embedding, head)
 
-    matcher = _Matcher(present, scheme.format if scheme else None)
+    matcher = _Matcher(present, scheme)
     found = {path: matcher.match(parts, shapes[path]) for path, parts in layout.items()}
     if faults := matcher.faults():
         raise ValueError(f"the tensors in {folder} do not match its config.json: {faults}")
@@ -82,9 +96,9 @@ def match_tensors(
 class _Matcher:
     """Hands out the tensors, and notes what is wrong."""
 
-    def __init__(self, tensors: Mapping[str, Tensor], format: Format | None) -> None:
+    def __init__(self, tensors: Mapping[str, Tensor], scheme: Scheme | None) -> None:
         self._tensors, self._left = tensors, dict(tensors)
-        self._format = format
+        self._scheme, self._formats = scheme, scheme.formats if scheme else set()
         self._faults: dict[str, list[str]] = defaultdict(list, missing=[], unexpected=[])
 
     def match(self, parts: Parts, shape: Shape) -> Stored:
@@ -93,6 +107,8 @@ class _Matcher:
 
     def _narrowed(self, stored: Stored, rows: Rows) -> Stored:
         """A parameter's own rows of a tensor that holds several, and the scales of those rows."""
+        if stored.packed:
+            return stored._replace(packed=[replace(x, rows=rows) for x in stored.packed])
         groups, *sizes = rows
         unit = FP8_BLOCK if stored.format == "fp8_block" else 1
         if any(size % unit for size in sizes):
@@ -104,10 +120,12 @@ class _Matcher:
         return stored._replace(values=[replace(x, rows=rows) for x in stored.values], scales=scales)
 
     def _whole(self, parts: Parts, shape: Shape) -> Stored:
-        if self._format == "mxfp4" and self._has_any(parts.names, "_blocks", "_scales"):
+        if "mxfp4" in self._formats and self._has_any(parts.names, "_blocks", "_scales"):
             return self._mxfp4(parts, shape)
+        if not parts.order and (packing := self._packing(parts.names)):
+            return self._four_bits(parts, packing)
         dtypes = {self._tensors[name].dtype for name in parts.names if name in self._tensors}
-        if self._format in ("fp8", "fp8_block") and _FP8 in dtypes and not parts.order:
+        if self._formats & {"fp8", "fp8_block"} and _FP8 in dtypes and not parts.order:
             return self._fp8(parts, shape)
         return Stored(self._take(parts.names, [parts.shape], FLOATS), parts.order)
 
@@ -116,7 +134,7 @@ class _Matcher:
         return "; ".join(f"{kind}: {_first_few(found)}" for kind, found in faults.items() if found)
 
     def _mxfp4(self, parts: Parts, shape: Shape) -> Stored:
-        blocks = shape[0], math.prod(shape[1:-1]), -(-shape[-1] // mxfp4.BLOCK)
+        blocks = shape[0], math.prod(shape[1:-1]), -(-shape[-1] // four_bits.BLOCK)
         values = self._take([f"{n}_blocks" for n in parts.names], [(*blocks, 16)], ["U8"])
         scales = self._take([f"{n}_scales" for n in parts.names], [blocks], ["U8"])
         order = (0, 2, 1, 3) if parts.order and len(shape) == 4 else None
@@ -131,11 +149,80 @@ class _Matcher:
         values = self._take(parts.names, [parts.shape], [_FP8])
         # Beside weights in blocks, others may have a scale a row or a tensor.
         first = self._tensors[names[0]].shape if names[0] in self._tensors else grid
-        if self._format == "fp8" or (first != grid and first in by_row):
+        if "fp8_block" not in self._formats or (first != grid and first in by_row):
             return Stored(values, None, "fp8", self._take(names, by_row, SCALES))
         if not parts.rows and out != shape[-2] and shape[-2] % FP8_BLOCK:
             self._faults["a block of scales spans gate and up"] += names
         return Stored(values, None, "fp8_block", self._take(names, [grid], SCALES))
+
+    def _packing(self, names: list[str]) -> Packing | None:
+        """That of the first of these weights that has 4-bit codes."""
+        packings = PACKINGS.get(self._scheme.method, {}) if self._scheme else {}
+        for name in names if names[0].endswith(".weight") else ():
+            for dtype, packing in packings.items():
+                codes = self._tensors.get(name.removesuffix("weight") + packing.codes)
+                if codes and codes.dtype == dtype:
+                    return packing
+        return None
+
+    def _four_bits(self, parts: Parts, packing: Packing) -> Stored:
+        stated = self._scheme.coding(parts.names[:1]) if self._scheme else None
+        modules = [name.removesuffix("weight") for name in parts.names]
+        found = [self._packed(module, parts.shape, packing, stated) for module in modules]
+        return Stored([], None, packing.format, packed=list(filter(None, found)))
+
+    def _packed(
+        self, module: str, shape: Shape, packing: Packing, stated: Coding | None
+    ) -> PackedMatrix | None:
+        """A module's tensors, unless one is amiss."""
+        *experts, out, depth = shape
+        is_int4, faults = packing.format == "int4", sum(map(len, self._faults.values()))
+
+        def take(end: str | None, shapes: list[Shape], *dtypes: str, needed: bool = True) -> Any:
+            if end is None or not (needed or module + end in self._tensors):
+                return None
+            return next(iter(self._take([module + end], shapes, dtypes)), None)
+
+        def table(rows: float, columns: float) -> list[Shape]:
+            sides = math.ceil(rows), math.ceil(columns)
+            return [sides[::-1] if packing.is_transposed else (*experts, *sides)]
+
+        size = self._group_size(module, depth, packing, stated) if is_int4 else nvfp4.GROUP
+        sides = out, depth / (NIBBLES if is_int4 else 2)
+        sides = (out / NIBBLES, depth) if packing.layout == "in, out/8" else sides
+        codes = take(packing.codes, table(*sides), "I32" if is_int4 else "U8")
+        scales = take(packing.scales, table(out, depth / size), *FLOATS[:3] if is_int4 else [_FP8])
+        overall = take(packing.global_scale, [(), (1,)], *FLOATS)
+        points = self._tensors.get(f"{module}{packing.zeros}")
+        if points and points.dtype == "I8":
+            zeros = take(packing.zeros, table(out, depth / size), "I8")
+        else:
+            needed = not stated.symmetric if stated else packing.is_transposed
+            zeros = take(packing.zeros, table(out / NIBBLES, depth / size), "I32", needed=needed)
+        index = take(packing.group_index, [(depth,)], "I32", "I64", needed=False)
+        take("weight_shape", [(len(shape),)], "I32", "I64", needed=False)
+        if (packing.is_transposed and depth % NIBBLES) or (experts and zeros and out % NIBBLES):
+            self._faults["not in whole words"].append(module + packing.codes)
+        if sum(map(len, self._faults.values())) > faults:
+            return None
+        if index and not are_in_order(index, size):
+            self._faults["act-order, which is not supported"].append(index.name)
+        bias = self._tensors.get(module + "bias")
+        if bias and bias.dtype in FLOATS and not bias.map().any():
+            self._left.pop(bias.name, None)  # AutoGPTQ gives one to modules that have none
+        zeros = None if not zeros or are_all_eight(zeros, packing) else zeros
+        return PackedMatrix(packing, size, codes, scales, zeros, overall)
+
+    def _group_size(self, module: str, depth: int, packing: Packing, stated: Coding | None) -> int:
+        """The size that gives a module's number of scales. A row's last group may be less."""
+        expected = (stated.group_size if stated else 0) or depth
+        scales = self._tensors.get(module + packing.scales)
+        if not scales or len(scales.shape) < 2 or not scales.size:
+            return expected
+        count = scales.shape[0 if packing.is_transposed else -1]
+        if -(-depth // expected) == count or depth % (count * four_bits.BLOCK):
+            return expected
+        return depth // count
 
     def _has_any(self, names: list[str], *suffixes: str) -> bool:
         return any(name + suffix in self._tensors for name in names for suffix in suffixes)

@@ -10,12 +10,14 @@ from typing import Any
 from ..config import Config
 from ..families import Family, Naming, Settings, family_of, text_model
 from . import first_release
-from .formats import Scheme, stated_scheme
+from .formats import Scheme
+from .methods import stated_scheme
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+MODELOPT_CONFIG = "hf_quant_config.json"
 ADAPTER_CONFIG = "adapter_config.json"
 _SAMPLING = (
     *("temperature", "top_k", "top_p", "min_p", "max_tokens", "skip_special_tokens"),
@@ -25,18 +27,22 @@ _SAMPLING = (
 
 def read_config(folder: str | os.PathLike[str]) -> Config:
     """The architecture that a folder's config.json describes."""
+    read_scheme(Path(folder))  # which refuses one that is not supported
     with _reading_config(Path(folder)) as (settings, is_settled):
         if (weights := settings.text("transformers_weights", WEIGHTS)) not in (WEIGHTS, INDEX):
             raise ValueError(f"transformers_weights names {weights}; only {WEIGHTS} is read")
-        stated_scheme(settings)  # which refuses one that is not supported
         family = family_of(settings)
         return family.translate(settings) if is_settled else family.read(settings)
 
 
 def read_scheme(folder: Path) -> Scheme | None:
     """How a folder's weights are quantized, if they are."""
+    modelopt = Settings({})
+    if (folder / MODELOPT_CONFIG).exists():
+        with _reading(folder / MODELOPT_CONFIG) as settings:
+            modelopt = settings
     with _reading_config(folder) as (settings, _):
-        return stated_scheme(settings)
+        return stated_scheme(settings, modelopt)
 
 
 def read_settings(folder: Path) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Callable
 from numbers import Real
@@ -12,7 +13,7 @@ import numpy as np
 from flax import nnx
 from jax.sharding import NamedSharding, make_single_device_sharding
 
-from pallas_kernels.quantized import quantize
+from pallas_kernels.quantized import Quantized, four_bits, int4, quantize
 from pallas_kernels.quantized.weight import FP8_BLOCK, Format
 
 from ..changes import Frozen, variables
@@ -24,7 +25,7 @@ from ..moe import moe_in
 from ..offload import host_sharding
 from ..quantized import QuantizedWeight
 from ..sharding import variables_and_specs
-from .formats import Formats
+from .formats import Coding, Formats
 
 type Parameter = Any  # an `nnx.Param` or a `Frozen`, or a `QuantizedWeight` in its place
 type Outliner = Callable[..., Decoder]  # the outline of a load, with any changes to its arguments
@@ -37,18 +38,21 @@ def outline(
     rounds_rows: Callable[[str, Shape], bool] = lambda path, shape: True,
     **options: Any,
 ) -> Decoder:
-    """`Decoder(config, **options)` with `ShapeDtypeStruct`s, which have shardings, for arrays."""
+    """`Decoder(config, **options)` with `ShapeDtypeStruct`s, which have shardings, for arrays.
+
+    A parameter stays plain if its format cannot hold the devices' shards of it.
+    """
     model: Decoder = nnx.eval_shape(lambda: Decoder(config, rngs=nnx.Rngs(0), **options))
     stored = stored_shapes(model)
-    chosen = {path: formats(path, shape) for path, shape in stored.items()}
-    for used in filter(None, set(chosen.values())):
+    asked = {path: formats(path, shape) for path, shape in stored.items()}
+    chosen = {path: Coding(x) if isinstance(x, str) else x for path, x in asked.items() if x}
+    for used in {coding.format for coding in chosen.values()}:
         _check_layout(model, used)
     for path, (owner, name) in _owners(model).items():
-        if format := chosen[path]:
-            shapes = _quantized_shapes(getattr(owner, name).shape, format)
+        if path in chosen and (shapes := _quantized(owner, name, chosen[path])) is not None:
             shapes = dataclasses.replace(shapes, rounds_rows=rounds_rows(path, stored[path]))
             weight = QuantizedWeight(shapes, owner.roles[name], model.dtype)
-            weight.layout = model.layout
+            weight.layout = owner.layout
             setattr(owner, name, weight)
     mesh = model.layout.mesh
     for variable, spec in zip(*variables_and_specs(model), strict=True):
@@ -68,6 +72,19 @@ def parameters_of(model: nnx.Module) -> dict[str, Parameter]:
 def formats_of(model: Decoder) -> dict[str, Format]:
     """The format of each parameter that is quantized."""
     return {p: x.format for p, x in parameters_of(model).items() if isinstance(x, QuantizedWeight)}
+
+
+def codings_of(model: Decoder) -> dict[str, Coding]:
+    """The same, with the options of int4."""
+    return {
+        p: coding_of(x) for p, x in parameters_of(model).items() if isinstance(x, QuantizedWeight)
+    }
+
+
+def coding_of(parameter: QuantizedWeight) -> Coding:
+    if (weight := parameter.get_value()).format != "int4":
+        return Coding(weight.format)
+    return Coding("int4", weight.group_size, weight.zeros is None, weight.scales.dtype.name)
 
 
 def stored_shapes(model: Decoder) -> dict[str, Shape]:
@@ -138,16 +155,49 @@ def _owners(model: nnx.Module) -> dict[str, tuple[Any, str]]:
     return {".".join(map(str, path)): found[path] for path in sorted(found)}
 
 
+def _quantized(owner: Any, name: str, coding: Coding) -> Quantized | None:
+    """The leaves of a module's parameter in a format, if each device can have whole groups."""
+    parameter, layout = getattr(owner, name), owner.layout
+    shape = own = parameter.shape
+    if layout.mesh:
+        own = NamedSharding(layout.mesh, layout.spec(owner.roles[name])).shard_shape(shape)
+    if coding.format == "fp8_block" and any(
+        part < size and part % FP8_BLOCK for part, size in zip(own[-2:], shape[-2:])
+    ):
+        return None
+    if coding.format not in ("int4", "nvfp4"):
+        return _shards_joined(shape, shape, coding)
+    if own[-1] % four_bits.BLOCK:
+        return None
+    if coding.format == "int4":
+        # A group that a shard would cut is held as smaller ones, which repeat its scale.
+        size = math.gcd(coding.group_size, own[-1], int4.GROUPS[-1])
+        if size < four_bits.BLOCK:
+            return None
+        # Finer scales than the model's dtype would be lost when the weights are rounded to it.
+        dtype = parameter.dtype.name if coding.scale_dtype == "float32" else coding.scale_dtype
+        coding = coding._replace(group_size=size, scale_dtype=dtype)
+    return _shards_joined(shape, own, coding)
+
+
 @functools.cache
-def _quantized_shapes(shape: Shape, format: Format) -> Any:
-    return jax.eval_shape(lambda w: quantize(w, format), jax.ShapeDtypeStruct(shape, np.float32))
+def _shards_joined(shape: Shape, own: Shape, coding: Coding) -> Quantized:
+    """The leaves of a weight whose shards, of the shape `own`, are each quantized alone."""
+    convert = functools.partial(quantize, **coding._asdict())
+    shard: Quantized = jax.eval_shape(convert, jax.ShapeDtypeStruct(own, np.float32))
+    counts = shard.leaf_axes(tuple(size // max(part, 1) for size, part in zip(shape, own)))
+    leaves: dict[str, Any] = {}
+    for name, leaf in shard.leaves.items():
+        sizes = (size * (n or 1) for size, n in itertools.zip_longest(leaf.shape, counts[name]))
+        leaves[name] = jax.ShapeDtypeStruct(tuple(sizes), leaf.dtype)
+    return dataclasses.replace(shard, **leaves)
 
 
 def _check_layout(model: Decoder, format: Format) -> None:
     layout, hidden = model.layout, model.config.hidden_size
     data, tensor = layout.size(layout.data), layout.size(layout.tensor)
     check_layout(model.config, data, tensor, bool(layout.experts), format)
-    unit = {"fp8": 1, "fp8_block": FP8_BLOCK, "mxfp4": TILE}[format]
+    unit = {"fp8_block": FP8_BLOCK, "mxfp4": TILE}.get(format, 1)
     if layout.fully_sharded and data > 1 and hidden % (data * unit):
         raise ValueError(
             f"fully_sharded needs a data axis that leaves whole blocks of {unit} of the hidden "

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from pallas_kernels.quantized import Quantized
+from pallas_kernels.quantized.weight import is_four_bits
 
 from ..families.naming import Shape
 from ..offload import on_host
@@ -19,7 +19,7 @@ from .tensors import Tensor
 COPY_BLOCK = 1 << 24  # values that a thread copies at a time
 
 type Index = tuple[slice, ...]
-# Gives a shard, but no padding, as an array or `Quantized`. It may use the device to convert it.
+# Gives a shard, with or without padding, as an array or `Quantized`. It may use the device.
 type Reader = Callable[[Index, Any], Any]
 
 
@@ -35,10 +35,11 @@ def place(read: Reader, target: Any, stored: Shape) -> Any:
     holders: dict[Index, list] = defaultdict(list)
     for device, index in sharding.addressable_devices_indices_map(target.shape).items():
         holders[index].append(device)
-    is_mxfp4 = isinstance(target, Quantized) and target.format == "mxfp4"
     shards = []
     for index, devices in holders.items():
-        if is_mxfp4 and any((part.start or 0) >= size for part, size in zip(index, stored)):
+        if is_four_bits(target) and any(
+            (part.start or 0) >= size for part, size in zip(index, stored)
+        ):
             parts = [np.zeros(shard_shape(leaf), leaf.dtype) for leaf in leaves]
         else:
             parts = jax.tree.leaves(read(index, _cpu() if on_host(target) else devices[0]))
@@ -102,12 +103,15 @@ def read_shard(
     def copy(where: tuple[int, ...], start: int) -> None:
         whole = tensors[numbers[where]].map().reshape([shape[depth + axis] for axis in axes])
         source = whole.transpose(np.argsort(axes))[inner][start : start + step]
-        target = shard[where][start : start + step]
-        if source.dtype == target.dtype:
-            # NumPy holds the GIL while it copies bfloat16, but not while it copies integers.
-            source, target = (x.view(f"u{x.itemsize}") for x in (source, target))
-        np.copyto(target, source, casting="unsafe")
+        copy_values(shard[where][start : start + step], source)
 
     blocks = [(where, row) for where in np.ndindex(numbers.shape) for row in range(0, rows, step)]
     list(pool.map(lambda block: copy(*block), blocks))
     return shard
+
+
+def copy_values(target: np.ndarray, source: np.ndarray) -> None:
+    if source.dtype == target.dtype:
+        # NumPy holds the GIL while it copies bfloat16, but not while it copies integers.
+        source, target = (x.view(f"u{x.itemsize}") for x in (source, target))
+    np.copyto(target, source, casting="unsafe")

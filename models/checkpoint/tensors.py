@@ -25,6 +25,9 @@ DTYPES: dict[str, np.dtype] = {
     "F8_E4M3": np.dtype(jnp.float8_e4m3fn),
     "F8_E8M0": np.dtype(jnp.float8_e8m0fnu),
     "U8": np.dtype(np.uint8),
+    "I8": np.dtype(np.int8),
+    "I32": np.dtype(np.int32),
+    "I64": np.dtype(np.int64),
 }
 FLOATS = ("BF16", "F16", "F32", "F64")
 SCALES = (*FLOATS, "F8_E8M0", "U8")

@@ -105,7 +105,7 @@ def test_it_warns_of_shapes_that_the_kernels_lack(plan, tmp_path):
         ("--host-bandwidth 0", "bandwidth must be finite and above 0"),
         ("--fabric-latency nan", "latency must be finite"),
         ("--context 1000000", "1,000,000 tokens is more than the model's"),
-        ("--quantization int4", "quantization must be"),
+        ("--quantization int8", "quantization must be"),
         ("--kv-cache-dtype int4", "kv_cache_dtype must be"),
         ("--gpu-memory-utilization 2", "gpu_memory_utilization must be"),
     ],

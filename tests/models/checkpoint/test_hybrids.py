@@ -81,7 +81,7 @@ def test_keys_that_may_stand_at_either_level(tmp_path, is_outer):
         ({"head_dim": 12}, {}, "cannot turn 0.25 .* of 12"),
         ({"partial_rotary_factor": 0.5}, {}, "partial_rotary_factor is 0.5 but"),
         ({"linear_num_value_heads": 6}, {}, r"\(6\) must be a multiple of .* \(4\)"),
-        ({}, {"quantization_config": {"quant_method": "modelopt"}}, "'modelopt' is not supported"),
+        ({}, {"quantization_config": {"quant_method": "quark"}}, "'quark' is not supported"),
     ],
 )
 def test_other_variants_are_refused_by_name(tmp_path, inner, outer, message):

@@ -240,12 +240,12 @@ def group(**weights):
 @pytest.mark.parametrize(
     ("stated", "asked", "message"),
     [
-        (None, "int4", "quantization must be 'fp8' or None, got 'int4'"),
+        (None, "int8", "quantization must be 'fp8', 'int4' or None, got 'int8'"),
         (None, "mxfp4", "'mxfp4' needs a checkpoint in that format"),
         (MXFP4, "fp8", "already quantized with 'mxfp4'"),
         ({"quant_method": "fp8", "weight_block_size": [64, 64]}, None, r"\[64, 64\] is not"),
         ({"quant_method": "fp8", "ignore": ["re:("]}, None, "no regular expression"),
-        (group(type="int", num_bits=4, strategy="group"), None, "int4 by group are not"),
+        (group(type="int", num_bits=8, strategy="group"), None, "int8 by group are not"),
         (fp8.SCHEMES["blocks"][0], None, "gpt_oss checkpoints in fp8 are not supported"),
         (fp8.SCHEMES["channel"][0], "fp8", "gpt_oss checkpoints in fp8 are not supported"),
     ],
