@@ -1,4 +1,4 @@
-"""What FP8 weights and an FP8 cache each add to a model's loss on a text, in nats a token.
+"""What quantized weights and an FP8 cache add to a model's loss on a text, in nats a token.
 
     python benchmarks/quality.py ibm-granite/granite-3.1-1b-a400m-instruct docs/*.md
 
@@ -17,6 +17,7 @@ SETTINGS = {
     "FP8 cache": (None, "fp8"),
     "FP8 weights": ("fp8", "auto"),
     "both": ("fp8", "fp8"),
+    "int4 experts": ("int4", "auto"),
 }
 
 
@@ -38,11 +39,13 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("files", nargs="+", type=Path, help="UTF-8 text")
     parser.add_argument("--sequences", type=int, default=4)
     parser.add_argument("--length", type=int, default=1024)
+    parser.add_argument("--only", choices=list(SETTINGS)[1:], help="one setting, beside bfloat16")
     args = parser.parse_args(arguments)
     text = "\n".join(path.read_text("utf-8-sig") for path in args.files)
 
     baseline = None
-    for name, (quantization, kv_cache_dtype) in SETTINGS.items():
+    for name in ("bfloat16", args.only) if args.only else SETTINGS:
+        quantization, kv_cache_dtype = SETTINGS[name]
         llm = mojax.LLM(
             args.model,
             dtype="bfloat16",

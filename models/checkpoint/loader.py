@@ -182,8 +182,9 @@ def _read(model: Decoder, found: dict[str, Stored]) -> Iterator[tuple[str, Reade
 def _reader(stored: Stored, shape: Shape, parameter: Parameter, pool: ThreadPoolExecutor) -> Reader:
     dtype, is_kept = jnp.dtype(parameter.dtype), isinstance(parameter, QuantizedWeight)
     if stored.packed:
-        form = (coding_of(parameter), parameter.shape) if is_kept else exact_form(stored, shape)
-        read = repacking(stored.packed, shape, *form, pool)
+        kept = (coding_of(parameter), parameter.shape) if is_kept else None
+        coding, padded = kept or exact_form(stored, shape)
+        read = repacking(stored.packed, shape, coding, padded, pool)
     else:
         read = from_files(stored, shape, dtype, pool)
     if not stored.format:

@@ -188,9 +188,11 @@ class _Matcher:
             return [sides[::-1] if packing.is_transposed else (*experts, *sides)]
 
         size = self._group_size(module, depth, packing, stated) if is_int4 else nvfp4.GROUP
-        sides = out, depth / (NIBBLES if is_int4 else 2)
-        sides = (out / NIBBLES, depth) if packing.layout == "in, out/8" else sides
-        codes = take(packing.codes, table(*sides), "I32" if is_int4 else "U8")
+        if packing.layout == "in, out/8":
+            packed = table(out / NIBBLES, depth)
+        else:
+            packed = table(out, depth / (NIBBLES if is_int4 else 2))
+        codes = take(packing.codes, packed, "I32" if is_int4 else "U8")
         scales = take(packing.scales, table(out, depth / size), *FLOATS[:3] if is_int4 else [_FP8])
         overall = take(packing.global_scale, [(), (1,)], *FLOATS)
         points = self._tensors.get(f"{module}{packing.zeros}")

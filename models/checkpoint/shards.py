@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.typing import DTypeLike
 
 from pallas_kernels.quantized.weight import is_four_bits
 
@@ -83,7 +84,7 @@ def read_shard(
     shape: tuple[int, ...],
     index: Index,
     *,
-    dtype: np.dtype,
+    dtype: DTypeLike,
     order: tuple[int, ...] | None,
     pool: ThreadPoolExecutor,
 ) -> np.ndarray:
