@@ -9,6 +9,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from pallas_kernels import Implementation, latent_attention, paged_latent_attention, write_latents
+from pallas_kernels.latent_attention import project_and_attend
 from pallas_kernels.linear import linear
 from pallas_kernels.norm.reference import rms_norm
 
@@ -80,26 +81,40 @@ class LatentAttention(Sharded):
 
     def __call__(self, x: jax.Array, context: Context, cache: Any = None) -> tuple[jax.Array, Any]:
         """Map flat tokens `x` [T, hidden_size] to the same, and the cache."""
-        how: dict[str, Any] = {"implementation": self.implementation}
         first = self.q_up if self.q_down is None else self.q_down
-        q, kv = linear(x, (first[...], self.kv_down[...]), **how)
-        if self.q_norm is not None:
-            [q] = linear(rms_norm(q, self.q_norm[...], self.norm_eps), [self.q_up[...]], **how)
+        q, kv = linear(x, (first[...], self.kv_down[...]), implementation=self.implementation)
         kv_up = self.kv_up[...].reshape(-1, self.plain_dim + self.value_dim, self.kv_rank)
-        q = q.reshape(len(x), len(kv_up), self.plain_dim + self.rotary_dim)
         turn = rotation(self.rope, self.rotary_dim, context.positions)
         if isinstance(context, Paged):
-            how["kv_scales"] = None if self.cache_scales is None else self.cache_scales[...]
-            cache = write_latents(
-                cache, kv, context.slots, turn, self.kv_norm[...], eps=self.norm_eps, **how
-            )
-            y = paged_latent_attention(
-                q, cache, kv_up, turn, context.page_table, context.kv_lengths,
-                context.query_offsets, scale=self.scale, **how,
-            )  # fmt: skip
+            y, cache = self._over_pages(q, kv, kv_up, turn, context, cache)
         else:
             y = latent_attention(
-                q, kv, kv_up, turn, self.kv_norm[...], batch_size=context.batch_size,
-                segment_ids=context.segment_ids, scale=self.scale, eps=self.norm_eps, **how,
+                self._queries(q), kv, kv_up, turn, self.kv_norm[...],
+                batch_size=context.batch_size, segment_ids=context.segment_ids,
+                scale=self.scale, eps=self.norm_eps, implementation=self.implementation,
             )  # fmt: skip
-        return self.out(y.reshape(len(x), -1)), cache
+        return self.out(y.reshape(len(x), self.value_dim * len(kv_up))), cache
+
+    def _queries(self, q: jax.Array) -> jax.Array:
+        """[T, heads, n + p], from what the first projection gave."""
+        if self.q_norm is not None:
+            normed = rms_norm(q, self.q_norm[...], self.norm_eps)
+            [q] = linear(normed, [self.q_up[...]], implementation=self.implementation)
+        dim = self.plain_dim + self.rotary_dim
+        return q.reshape(len(q), q.shape[1] // dim, dim)
+
+    def _over_pages(
+        self, q: jax.Array, kv: jax.Array, kv_up: jax.Array, turn: Any, context: Paged, cache: Any
+    ) -> tuple[jax.Array, jax.Array]:
+        sequences = context.page_table, context.kv_lengths, context.query_offsets
+        scales = None if self.cache_scales is None else self.cache_scales[...]
+        how: dict[str, Any] = {"kv_scales": scales, "implementation": self.implementation}
+        norm, eps = self.kv_norm[...], self.norm_eps
+        if self.q_norm is not None:
+            return project_and_attend(
+                (q, kv), (self.q_norm[...], norm), (self.q_up[...], kv_up), cache, context.slots,
+                turn, *sequences, scale=self.scale, eps=eps, **how,
+            )  # fmt: skip
+        cache = write_latents(cache, kv, context.slots, turn, norm, eps=eps, **how)
+        arrays = self._queries(q), cache, kv_up, turn, *sequences
+        return paged_latent_attention(*arrays, scale=self.scale, **how), cache

@@ -1,17 +1,25 @@
-"""Multi-head latent attention (MLA), whose cache holds one short latent a token for all heads."""
+"""Multi-head latent attention (MLA), whose cache holds one short latent a token for all heads.
+
+A latent is R shared entries, then a rotary key of p. `kv_up` [heads, n + v, R] makes each head's
+n plain entries of the key, then its v of the value. A query is n plain entries, then p rotary ones.
+`rotation` is cos and sin, float32 [T, p / 2], and turns adjacent pairs.
+"""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from ..attention import flash_attention
-from ..dispatch import Implementation, check_same_dtype, check_shapes
+from ..dispatch import Implementation, check_same_dtype, check_shapes, select
 from ..kv_cache import check_cache_dtype, scales_for
-from . import reference, xla
-from .reference import Rotation
+from ..linear import check_weights, linear
+from ..quantized import Weight
+from . import hopper, hopper_write, reference, xla
+from .reference import NewLatents, Rotation
 
-_FLASH_DIMS = 64, 128, 256  # the head sizes that `flash_attention` has kernels for, both ways
+_AXES = "pages page_size width"  # of the cache
 
 
 def latent_attention(
@@ -35,9 +43,7 @@ def latent_attention(
     _check_latents("latent_attention", kv, rotation, norm)
     _check_heads("latent_attention", q, kv_up, rotation, kv.shape[1])
     k, v = reference.expand(reference.finish_latents(kv, rotation, norm, eps), kv_up, q.shape[2])
-    dim = max(k.shape[2], v.shape[2])
-    if dim > _FLASH_DIMS[0] or implementation in ("mosaic", "interpret"):
-        dim = next((size for size in _FLASH_DIMS if size >= dim), dim)
+    dim = reference.expanded_dim(k.shape[2], v.shape[2])
     rows = batch_size, len(q) // max(batch_size, 1), q.shape[1], dim
     out = flash_attention(
         *(reference.pad_heads(x, dim).reshape(rows) for x in (reference.rotate(q, rotation), k, v)),
@@ -57,11 +63,14 @@ def write_latents(
     kv_scales: jax.Array | None = None,
     implementation: Implementation = "auto",
 ) -> jax.Array:
-    """Store `kv` [T, R + p] in `cache` [pages, page_size, R + p]."""
-    _check_latents("write_latents", kv, rotation, norm)
-    check_cache_dtype("write_latents", cache, kv=kv)
-    kv_scales = scales_for("write_latents", cache, kv_scales)
-    return _portable_write(cache, kv, slots, rotation, norm, kv_scales, eps=eps)
+    """Store `kv` [T, R + p] in `cache` [pages, page_size, R + p], normed and rotated.
+
+    The shared entries get an RMS norm with the weight `norm` [R]. The key is stored with its pairs'
+    first entries before the second ones. Slots and an FP8 cache are as for `write_kv`, but only the
+    first of `kv_scales` counts.
+    """
+    new = _new_latents("write_latents", cache, kv, slots, rotation, norm, kv_scales)
+    return _write(cache, new, None, eps, implementation)[0]
 
 
 def paged_latent_attention(
@@ -77,14 +86,121 @@ def paged_latent_attention(
     kv_scales: jax.Array | None = None,
     implementation: Implementation = "auto",
 ) -> jax.Array:
-    """Causal attention of `q` [T, heads, n + p] over the latents in `cache`, as [T, heads, v]."""
-    _check_heads("paged_latent_attention", q, kv_up, rotation, cache.shape[-1])
-    indices = (a.astype(jnp.int32) for a in (page_table, kv_lengths, query_offsets))
-    kv_scales = scales_for("paged_latent_attention", cache, kv_scales)
-    return _portable_paged(q, cache, kv_up, rotation, *indices, kv_scales, scale=_scale(q, scale))
+    """Causal attention of `q` [T, heads, n + p] over the latents in `cache`, as [T, heads, v].
+
+    `q` is rotated here. The sequences are as for `paged_attention`. `scale` defaults to
+    `(n + p) ** -0.5`.
+    """
+    name, scale = "paged_latent_attention", _scale(q, scale)
+    sequences = _sequences(name, cache, page_table, kv_lengths, query_offsets)
+    _check_heads(name, q, kv_up, rotation, cache.shape[2])
+    check_cache_dtype(name, cache, q=q)
+    return select(
+        name,
+        implementation,
+        kernel=functools.partial(hopper.paged_latent_attention, scale=scale),
+        portable=functools.partial(_portable_paged, scale=scale),
+        lacks=hopper.lacks(q.shape[2], cache, kv_up, rotation, scale),
+    )(q, cache, kv_up, rotation, *sequences, scales_for(name, cache, kv_scales))
 
 
-def _scale(q: jax.Array, scale: float | None) -> float:
+def project_and_attend(
+    latents: tuple[jax.Array, jax.Array],
+    norms: tuple[jax.Array, jax.Array],
+    weights: tuple[Weight, jax.Array],
+    cache: jax.Array,
+    slots: jax.Array,
+    rotation: Rotation,
+    page_table: jax.Array,
+    kv_lengths: jax.Array,
+    query_offsets: jax.Array,
+    *,
+    scale: float | None = None,
+    eps: float,
+    kv_scales: jax.Array | None = None,
+    implementation: Implementation = "auto",
+) -> tuple[jax.Array, jax.Array]:
+    """`write_latents` and `paged_latent_attention`, for queries that have latents [T, Q] too.
+
+    Each pair is the queries' array, then that of the keys and values. The queries are the norm of
+    their latents times their weight [heads * (n + p), Q]. Returns the result and the cache.
+    For few tokens, all before attention itself is one kernel.
+    """
+    name, (x, kv), (q_norm, kv_norm), (q_up, kv_up) = "project_and_attend", latents, norms, weights
+    new = _new_latents(name, cache, kv, slots, rotation, kv_norm, kv_scales)
+    sequences = _sequences(name, cache, page_table, kv_lengths, query_offsets)
+    check_shapes(name, latents=(x, "tokens rank"), norm=(q_norm, "rank"))
+    check_weights(name, x, [q_up])
+    key_dim, uneven = divmod(len(q_up), max(len(kv_up), 1))
+    if uneven:
+        raise ValueError(f"{name}: {len(q_up)} rows of queries are not {len(kv_up)} equal heads")
+    q = jax.ShapeDtypeStruct((len(x), len(kv_up), key_dim), x.dtype)
+    _check_heads(name, q, kv_up, rotation, cache.shape[2])
+    scale = _scale(q, scale)
+
+    def in_steps(how: Implementation, cache: Any, new: Any, query: Any, *rest: Any) -> Any:
+        q_up, kv_up, sequences = rest
+        cache, normed = _write(cache, new, query, eps, how)
+        out = paged_latent_attention(
+            linear(normed, [q_up], implementation=how)[0].reshape(q.shape), cache, kv_up,
+            new.rotation, *sequences, scale=scale, kv_scales=new.kv_scales, implementation=how,
+        )  # fmt: skip
+        return out, cache
+
+    arrays = cache, new, (x, q_norm), q_up, kv_up, sequences
+    if not hopper.can_fuse(x, q_up, len(kv_norm)):
+        return in_steps(implementation, *arrays)
+    return select(
+        name,
+        implementation,
+        kernel=functools.partial(hopper.project_and_attend, scale=scale, eps=eps),
+        portable=functools.partial(in_steps, "xla"),
+        lacks=hopper.lacks(key_dim, cache, kv_up, rotation, scale),
+    )(*arrays)
+
+
+def _write(
+    cache: jax.Array, new: NewLatents, query: Any, eps: float, implementation: Implementation
+) -> tuple[jax.Array, Any]:
+    return select(
+        "write_latents",
+        implementation,
+        kernel=functools.partial(hopper_write.write_latents, eps=eps),
+        portable=functools.partial(_portable_write, eps=eps),
+        lacks=hopper.lacks_write(new, query),
+    )(cache, new, query)
+
+
+def _new_latents(
+    operation: str,
+    cache: jax.Array,
+    kv: jax.Array,
+    slots: jax.Array,
+    rotation: Rotation,
+    norm: jax.Array,
+    kv_scales: jax.Array | None,
+) -> NewLatents:
+    _check_latents(operation, kv, rotation, norm)
+    check_shapes(operation, kv=(kv, "tokens width"), slots=(slots, "tokens"), cache=(cache, _AXES))
+    check_cache_dtype(operation, cache, kv=kv)
+    kv_scales = scales_for(operation, cache, kv_scales)
+    return NewLatents(kv, slots.astype(jnp.int32), rotation, norm, kv_scales)
+
+
+def _sequences(
+    operation: str, cache: jax.Array, table: jax.Array, lengths: jax.Array, offsets: jax.Array
+) -> tuple[jax.Array, ...]:
+    check_shapes(
+        operation,
+        cache=(cache, _AXES),
+        page_table=(table, "sequences max_pages"),
+        kv_lengths=(lengths, "sequences"),
+        query_offsets=(offsets, str(len(table) + 1)),
+    )
+    return tuple(array.astype(jnp.int32) for array in (table, lengths, offsets))
+
+
+def _scale(q: Any, scale: float | None) -> float:
     return max(q.shape[-1], 1) ** -0.5 if scale is None else float(scale)
 
 
@@ -95,9 +211,7 @@ def _check_latents(operation: str, kv: jax.Array, rotation: Rotation, norm: jax.
     check_shapes(operation, kv=(kv, f"{tokens} {len(norm) + 2 * pairs}"))
 
 
-def _check_heads(
-    operation: str, q: jax.Array, kv_up: jax.Array, rotation: Rotation, width: int
-) -> None:
+def _check_heads(operation: str, q: Any, kv_up: jax.Array, rotation: Rotation, width: int) -> None:
     cos, sin = ((part, "tokens pairs") for part in rotation)
     check_shapes(operation, q=(q, "tokens heads key_dim"), cos=cos, sin=sin)
     turned = 2 * rotation[0].shape[1]

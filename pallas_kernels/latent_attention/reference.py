@@ -4,6 +4,8 @@ A token's latent is R entries that all heads share, then one rotary key of p. `k
 [heads, n + v, R] makes each head's n plain entries of the key, then its v of the value.
 """
 
+from typing import Any, NamedTuple
+
 import jax
 import jax.numpy as jnp
 
@@ -13,6 +15,16 @@ from ..linear.xla import einsum
 from ..norm.reference import rms_norm
 
 type Rotation = tuple[jax.Array, jax.Array]  # cos and sin, [T, p / 2]
+
+
+class NewLatents(NamedTuple):
+    """What `write_latents` takes, beside the cache."""
+
+    kv: Any
+    slots: Any
+    rotation: tuple[Any, Any]
+    norm: Any
+    kv_scales: Any = None
 
 
 def rotate(x: jax.Array, rotation: Rotation) -> jax.Array:
@@ -42,6 +54,11 @@ def expand(latents: jax.Array, kv_up: jax.Array, key_dim: int) -> tuple[jax.Arra
     return jnp.concatenate([plain, key], axis=2), values
 
 
+def expanded_dim(key_dim: int, value_dim: int) -> int:
+    """One head size for both, which is a power of two, as the attention kernels want."""
+    return 1 << (max(key_dim, value_dim) - 1).bit_length()
+
+
 def pad_heads(x: jax.Array, dim: int) -> jax.Array:
     """Zeros after each head, which change neither a score nor the other entries of a result."""
     return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, dim - x.shape[-1])])
@@ -49,18 +66,18 @@ def pad_heads(x: jax.Array, dim: int) -> jax.Array:
 
 def write_latents(
     cache: jax.Array,
-    kv: jax.Array,
-    slots: jax.Array,
-    rotation: Rotation,
-    norm: jax.Array,
-    kv_scales: jax.Array | None = None,
+    new: NewLatents,
+    query: tuple[jax.Array, jax.Array] | None = None,
     *,
     eps: float,
-) -> jax.Array:
-    scale = None if kv_scales is None else kv_scales[0]
-    rows = for_cache(finish_latents(kv, rotation, norm, eps), cache.dtype, scale)
-    page, offset = jnp.divmod(slots, cache.shape[1])
-    return cache.at[jnp.where(slots < 0, len(cache), page), offset].set(rows, mode="drop")
+) -> tuple[jax.Array, jax.Array | None]:
+    """The cache, and the norm of the `query`'s latents with their weight, if those are given."""
+    scale = None if new.kv_scales is None else new.kv_scales[0]
+    rows = for_cache(finish_latents(new.kv, new.rotation, new.norm, eps), cache.dtype, scale)
+    page, offset = jnp.divmod(new.slots, max(cache.shape[1], 1))
+    if cache.size:
+        cache = cache.at[jnp.where(new.slots < 0, len(cache), page), offset].set(rows, mode="drop")
+    return cache, None if query is None else rms_norm(*query, eps)
 
 
 def paged_latent_attention(

@@ -1,0 +1,241 @@
+"""Writing the latents to the cache, alone or in one launch with all that few queries need.
+
+Both entries of a rotated pair must reach one thread. A view of the pairs does that as they load.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from ..kv_cache.reference import for_cache
+from ..mosaic import (
+    Exchange,
+    Ref,
+    launch,
+    load,
+    operand,
+    rows_layout,
+    spread,
+    store,
+    store_transposed,
+    tile_layout,
+    whole,
+)
+from ..streaming import copy_in
+from .hopper_heads import ROTARY, absorbed_type, product
+from .reference import NewLatents
+
+SPLITS = 4  # blocks a head: each makes 64 entries of the query, then a quarter of the absorbed one
+MAX_QUERY_BYTES = 96 * 1024  # of the tokens' latents, which stay whole in shared memory
+PAIRS = ROTARY // 2
+
+
+class _Writer(NamedTuple):
+    """The operands of a token's write."""
+
+    new: NewLatents
+    pairs: Any  # `new.kv` as [T, width / 2, 2]
+
+    @classmethod
+    def of(cls, new: NewLatents) -> "_Writer":
+        return cls(new, new.kv.reshape(len(new.kv), -1, 2))
+
+    def write(self, cache: Ref, token: jax.Array, eps: float) -> None:
+        kv, slots, rotation, norm, kv_scales = self.new
+        (pages, page_size, _), rank, row = cache.shape, norm.shape[0], pl.ds(token, 1)
+        layout, slot = rows_layout(1, PAIRS, width=1), slots[token]
+        a, b = (load(self.pairs.at[row, pl.ds(rank // 2, PAIRS), i], layout) for i in range(2))
+        halves = _turn(a, b, *(load(part.at[row], layout) for part in rotation))
+        pieces = _normed(kv.at[row, pl.ds(0, rank)], norm, eps), *halves
+        scale = None if kv_scales is None else kv_scales[0]
+
+        @pl.when((slot >= 0) & (slot < pages * page_size))
+        def _() -> None:
+            target = cache.at[lax.div(slot, page_size), pl.ds(lax.rem(slot, page_size), 1)]
+            for first, piece in zip((0, rank, rank + PAIRS), pieces, strict=True):
+                stored = for_cache(piece, cache.dtype, scale)
+                store(target.at[:, pl.ds(first, piece.shape[1])], stored)
+
+
+def _turn(a: jax.Array, b: jax.Array, cos: jax.Array, sin: jax.Array) -> list[jax.Array]:
+    x, y = a.astype(jnp.float32), b.astype(jnp.float32)
+    return [half.astype(a.dtype) for half in (x * cos - y * sin, y * cos + x * sin)]
+
+
+def _normed(rows: Ref, gain: Ref, eps: float) -> jax.Array:
+    count, size = rows.shape
+    layout = rows_layout(1, size) if count == 1 else tile_layout(size)
+    x, weight = (
+        load(*pair).astype(jnp.float32) for pair in ((rows, layout), (gain, layout.reduce(0)))
+    )
+    scale = lax.rsqrt((x * x).sum(axis=1) * (1 / size) + eps)
+    return (x * spread(scale, x, 0, layout) * spread(weight, x, 1, layout)).astype(rows.dtype)
+
+
+@functools.partial(jax.jit, static_argnames=("eps", "interpret"))
+def write_latents(
+    cache: jax.Array,
+    new: NewLatents,
+    query: tuple[jax.Array, jax.Array] | None,
+    *,
+    eps: float,
+    interpret: bool,
+) -> tuple[jax.Array, jax.Array | None]:
+    """A block a token. It also norms the `query`'s latents [T, Q] with their weight, if given."""
+
+    def body(cache: Ref, writer: _Writer, query: Any, *outs: Ref) -> None:
+        token = lax.axis_index("token")
+        row = pl.ds(token, 1)
+        normed = [_normed(query[0].at[row], query[1], eps) for _ in outs]
+        writer.write(cache, token, eps)
+        for out, value in zip(outs, normed, strict=True):
+            store(out.at[row], value)
+
+    cache_ref = jax.new_ref(whole(cache))
+    outs = launch(
+        body,
+        "write_latents",
+        interpret=interpret,
+        out_type=[jax.ShapeDtypeStruct(query[0].shape, query[0].dtype)] if query else [],
+        grid=(len(new.slots),),
+        grid_names=("token",),
+    )(cache_ref, _Writer.of(new), query)
+    return jax.freeze(cache_ref), outs[0] if query else None
+
+
+def write_and_absorb(
+    cache: jax.Array,
+    new: NewLatents,
+    x: jax.Array,
+    gain: jax.Array,
+    q_up: jax.Array,
+    kv_up: jax.Array,
+    *,
+    eps: float,
+    interpret: bool,
+) -> tuple[jax.Array, jax.Array]:
+    """The cache and the absorbed queries, from their latents `x` [T, Q] for a multiple of 8 tokens.
+
+    A cluster takes a head. The blocks of some more clusters each write one token.
+    """
+    (tokens, q_rank), (heads, both, rank) = x.shape, kv_up.shape
+    tiles, columns = len(q_up) // heads // 64, rank // SPLITS
+    plain_tiles, depth = tiles - 1, next(size for size in (256, 128) if q_rank % size == 0)
+    steps = q_rank // depth
+    stages = min(steps, 3 if x.nbytes <= MAX_QUERY_BYTES // 2 else 2)
+
+    def fetch_tile(w: Ref, tile: Any, first: Any, target: Ref, barrier: Ref) -> None:
+        """Some columns of 64 rows of a matrix whose pairs of rows are joined: even rows first."""
+        for i in range(2):
+            own = pl.ds(i * (w.shape[1] // 2) + first, target.shape[1])
+            source, half = w.at[pl.ds(tile * PAIRS, PAIRS), own], target.at[pl.ds(i * PAIRS, PAIRS)]
+            copy_in(source, half, barrier, once=not interpret)
+
+    def body(
+        cache: Ref, writer: _Writer, x: Ref, gain: Ref, q_up: Ref, kv_up: Ref, out: Ref, *refs: Ref
+    ) -> None:
+        buffer, barrier, x_smem, w_smem, k_smem, q_smem, has_x, has_w, has_k = refs
+        head, split = lax.axis_index("head"), lax.axis_index("split")
+
+        def fetch(step: jax.Array) -> None:
+            stage = lax.rem(step, stages)
+            fetch_tile(q_up, head * tiles + split, step * depth, w_smem.at[stage], has_w.at[stage])
+
+        def project(acc: Ref) -> jax.Array:
+            plgpu.barrier_wait(has_x)
+
+            @pl.loop(0, tokens // 8)
+            def _(i: jax.Array) -> None:
+                rows = x_smem.at[pl.ds(i * 8, 8)]
+                store(rows, _normed(rows, gain, eps))
+
+            plgpu.commit_smem()
+
+            @pl.loop(0, steps)
+            def _(step: jax.Array) -> None:
+                stage, rows = lax.rem(step, stages), x_smem.at[:, pl.ds(step * depth, depth)]
+                plgpu.barrier_wait(has_w.at[stage])
+                plgpu.wgmma(acc, w_smem.at[stage], rows.transpose((1, 0)))
+                plgpu.wgmma_wait(0)
+                if steps > stages:
+                    pl.when(step + stages < steps)(lambda: fetch(step + stages))
+
+            return acc[...]
+
+        @pl.when(head < heads)
+        def _() -> None:
+            exchange = Exchange.open(buffer, barrier, head, SPLITS, interpret)
+
+            @pl.when(split < tiles)
+            def _() -> None:
+                plgpu.copy_gmem_to_smem(x, x_smem, has_x)
+                pl.loop(0, stages)(fetch)
+
+            @pl.loop(0, plain_tiles)
+            def _(tile: jax.Array) -> None:
+                target = k_smem.at[pl.ds(tile * 64, 64)]
+                fetch_tile(kv_up, head * (both // 64) + tile, split * columns, target, has_k)
+
+            layout = tile_layout(PAIRS)
+            cos, sin = (load(part, layout) for part in writer.new.rotation)
+
+            @pl.when(split < tiles)
+            def _() -> None:
+                acc = plgpu.ACC((64, tokens), jnp.float32)
+                store_transposed(exchange.mine, pl.run_scoped(project, acc))
+
+            exchange.sync()
+            plain = [load(exchange.of(tile), tile_layout(64)) for tile in range(plain_tiles)]
+            for tile, entries in enumerate(plain):
+                store(q_smem.at[:, pl.ds(tile * 64, 64)], entries.astype(out.dtype))
+            plgpu.commit_smem()
+
+            @pl.when(split == plain_tiles)
+            def _() -> None:
+                own = (exchange.mine.at[:, pl.ds(i * PAIRS, PAIRS)] for i in range(2))
+                a, b = (load(half, layout).astype(out.dtype) for half in own)
+                for i, half in enumerate(_turn(a, b, cos, sin)):
+                    store(out.at[:, head, pl.ds(rank + i * PAIRS, PAIRS)], half)
+
+            plgpu.barrier_wait(has_k)
+            absorbed = product(k_smem.transpose((1, 0)), q_smem.transpose((1, 0)))
+            target = out.at[:, head, pl.ds(split * columns, columns)]
+            store_transposed(target, absorbed.astype(out.dtype))
+            exchange.sync()
+
+        pl.when(head >= heads)(lambda: writer.write(cache, (head - heads) * SPLITS + split, eps))
+
+    extra, exchange = Exchange.types((tokens, 64), heads, SPLITS, interpret)
+    plain_dim = plain_tiles * 64
+    shapes = x.shape, (stages, 64, depth), (plain_dim, columns), (tokens, plain_dim)
+    cache_ref = jax.new_ref(whole(cache))
+    absorbed, *_ = launch(
+        body,
+        "write_and_absorb",
+        interpret=interpret,
+        out_type=[absorbed_type(tokens, kv_up), *extra],
+        scratch_types=[
+            *exchange,
+            *(operand(shape, x.dtype) for shape in shapes),
+            plgpu.Barrier(),
+            plgpu.Barrier(num_arrivals=2, num_barriers=stages),
+            plgpu.Barrier(num_arrivals=2 * plain_tiles),
+        ],
+        grid=(heads + tokens // SPLITS,),
+        grid_names=("head",),
+        cluster=(SPLITS,),
+        cluster_names=("split",),
+    )(
+        cache_ref,
+        _Writer.of(new),
+        x,
+        gain,
+        q_up.reshape(-1, 2 * q_rank),
+        kv_up.reshape(-1, 2 * rank),
+    )
+    return jax.freeze(cache_ref), absorbed
