@@ -63,7 +63,7 @@ def can_fuse(x: jax.Array, q_up: Weight, rank: int) -> bool:
     """Whether `project_and_attend` takes these latents of the queries."""
     tokens, q_rank = round_up(len(x), 8), x.shape[1]
     is_few = tokens <= MAX_SLICED_TOKENS and tokens * q_rank * 2 <= hopper_write.MAX_QUERY_BYTES
-    is_whole = q_rank % 128 == 0 and rank % (64 * hopper_write.SPLITS) == 0
+    is_whole = q_rank % hopper_write.DEPTH == 0 and rank % (64 * hopper_write.SPLITS) == 0
     return is_few and is_whole and not isinstance(q_up, Quantized) and q_up.dtype == x.dtype
 
 
@@ -155,8 +155,11 @@ def paged_latent_attention(
             cache, kv_up, page_table, lengths,
             plain_dim=plain_dim, dim=dim, pages=pages, interpret=interpret,
         )  # fmt: skip
-        both_scales = {"kv_scales": None if kv_scales is None else kv_scales[:1].repeat(2)}
-        [out] = prefill(q, workspace, table, lengths, offsets, window=None, **options | both_scales)
+        [out] = prefill(
+            q, workspace, table, lengths, offsets,
+            kv_scales=None if kv_scales is None else kv_scales[:1].repeat(2),
+            scale=scale, window=None, interpret=interpret,
+        )  # fmt: skip
         kv_lengths -= lengths
     else:
         q = pad_rows(rotate(q, rotation), TOKENS)

@@ -14,7 +14,6 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from ..mosaic import (
     Ref,
-    ceil_div,
     launch,
     load,
     multiprocessors,
@@ -61,7 +60,7 @@ def expand(
             for i in range(2)
         )
 
-        @pl.loop(lax.div(start, count), jnp.where(start < end, ceil_div(end, count), 0))
+        @pl.loop(lax.div(start, count), jnp.where(start < end, lax.div(end - 1, count) + 1, 0))
         def _(pair: jax.Array) -> None:
             first = jnp.maximum(start - pair * count, 0)
             steps = jnp.minimum(end - pair * count, count) - first

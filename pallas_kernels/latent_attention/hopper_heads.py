@@ -174,15 +174,23 @@ def merge_and_apply_values(
     value_dim, splits = both - plain_dim, math.gcd(rank // 64, 4)
     depth, own_tokens = rank // splits, tokens // splits
 
-    def body(kv_up: Ref, sums: Ref, log_totals: Ref, owners: Ref, out: Ref, *refs: Ref) -> None:
+    def body(
+        kv_up: Ref,
+        sums: Ref,
+        log_totals: Ref,
+        owners: Ref,
+        out: Ref,
+        *refs: Ref,
+        wait: Callable[[], None],
+    ) -> None:
         buffer, barrier, w_smem, sums_smem, p_smem, merged_smem, has_w, has_sums = refs
         head, split = lax.axis_index("head"), lax.axis_index("split")
         exchange = Exchange.open(buffer, barrier, head, splits, interpret)
-        plgpu.copy_gmem_to_smem(
-            sums.at[:, pl.ds(head * (rank + ROTARY) + split * depth, depth)], sums_smem, has_sums
-        )
         w = kv_up.at[head, pl.ds(plain_dim, value_dim), pl.ds(split * depth, depth)]
         copy_in(w, w_smem, has_w, once=not interpret)
+        wait()
+        own = pl.ds(head * (rank + ROTARY) + split * depth, depth)
+        plgpu.copy_gmem_to_smem(sums.at[:, own], sums_smem, has_sums)
 
         token = iota((slices, tokens), 1)
         owner, score = (
@@ -214,6 +222,7 @@ def merge_and_apply_values(
         body,
         "merge_and_apply_values",
         interpret=interpret,
+        early=kv_up,
         out_type=[jax.ShapeDtypeStruct((tokens, heads, value_dim), kv_up.dtype), *extra],
         scratch_types=[
             *exchange,

@@ -4,6 +4,7 @@ Both entries of a rotated pair must reach one thread. A view of the pairs does t
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -33,6 +34,8 @@ from .reference import NewLatents
 SPLITS = 4  # blocks a head: each makes 64 entries of the query, then a quarter of the absorbed one
 MAX_QUERY_BYTES = 96 * 1024  # of the tokens' latents, which stay whole in shared memory
 PAIRS = ROTARY // 2
+# Columns of `q_up` a stage. With more stages, a block would not fit beside the kernel before it.
+DEPTH, STAGES = 128, 5
 
 
 class _Writer(NamedTuple):
@@ -47,11 +50,11 @@ class _Writer(NamedTuple):
 
     def write(self, cache: Ref, token: jax.Array, eps: float) -> None:
         kv, slots, rotation, norm, kv_scales = self.new
-        (pages, page_size, _), rank, row = cache.shape, norm.shape[0], pl.ds(token, 1)
+        (pages, page_size), rank, row = cache.shape[:2], norm.shape[0], pl.ds(token, 1)
         layout, slot = rows_layout(1, PAIRS, width=1), slots[token]
         a, b = (load(self.pairs.at[row, pl.ds(rank // 2, PAIRS), i], layout) for i in range(2))
         halves = _turn(a, b, *(load(part.at[row], layout) for part in rotation))
-        pieces = _normed(kv.at[row, pl.ds(0, rank)], norm, eps), *halves
+        pieces = _norm(norm, 1, eps)(kv.at[row, pl.ds(0, rank)]), *halves
         scale = None if kv_scales is None else kv_scales[0]
 
         @pl.when((slot >= 0) & (slot < pages * page_size))
@@ -67,14 +70,18 @@ def _turn(a: jax.Array, b: jax.Array, cos: jax.Array, sin: jax.Array) -> list[ja
     return [half.astype(a.dtype) for half in (x * cos - y * sin, y * cos + x * sin)]
 
 
-def _normed(rows: Ref, gain: Ref, eps: float) -> jax.Array:
-    count, size = rows.shape
+def _norm(gain: Ref, count: int, eps: float) -> Callable[[Ref], jax.Array]:
+    """Load what it takes to norm 1 or 8 rows."""
+    size = gain.shape[0]
     layout = rows_layout(1, size) if count == 1 else tile_layout(size)
-    x, weight = (
-        load(*pair).astype(jnp.float32) for pair in ((rows, layout), (gain, layout.reduce(0)))
-    )
-    scale = lax.rsqrt((x * x).sum(axis=1) * (1 / size) + eps)
-    return (x * spread(scale, x, 0, layout) * spread(weight, x, 1, layout)).astype(rows.dtype)
+    weight = load(gain, layout.reduce(0))
+
+    def norm(rows: Ref) -> jax.Array:
+        x = load(rows, layout).astype(jnp.float32)
+        scale = spread(lax.rsqrt((x * x).sum(axis=1) * (1 / size) + eps), x, 0, layout)
+        return (x * scale * spread(weight.astype(jnp.float32), x, 1, layout)).astype(rows.dtype)
+
+    return norm
 
 
 @functools.partial(jax.jit, static_argnames=("eps", "interpret"))
@@ -91,7 +98,7 @@ def write_latents(
     def body(cache: Ref, writer: _Writer, query: Any, *outs: Ref) -> None:
         token = lax.axis_index("token")
         row = pl.ds(token, 1)
-        normed = [_normed(query[0].at[row], query[1], eps) for _ in outs]
+        normed = [_norm(query[1], 1, eps)(query[0].at[row]) for _ in outs]
         writer.write(cache, token, eps)
         for out, value in zip(outs, normed, strict=True):
             store(out.at[row], value)
@@ -125,9 +132,9 @@ def write_and_absorb(
     """
     (tokens, q_rank), (heads, both, rank) = x.shape, kv_up.shape
     tiles, columns = len(q_up) // heads // 64, rank // SPLITS
-    plain_tiles, depth = tiles - 1, next(size for size in (256, 128) if q_rank % size == 0)
-    steps = q_rank // depth
-    stages = min(steps, 3 if x.nbytes <= MAX_QUERY_BYTES // 2 else 2)
+    plain_tiles, steps = tiles - 1, q_rank // DEPTH
+    stages = min(steps, STAGES if x.nbytes <= MAX_QUERY_BYTES // 2 else 4)
+    joined = q_up.reshape(-1, 2 * q_rank), kv_up.reshape(-1, 2 * rank)
 
     def fetch_tile(w: Ref, tile: Any, first: Any, target: Ref, barrier: Ref) -> None:
         """Some columns of 64 rows of a matrix whose pairs of rows are joined: even rows first."""
@@ -137,28 +144,37 @@ def write_and_absorb(
             copy_in(source, half, barrier, once=not interpret)
 
     def body(
-        cache: Ref, writer: _Writer, x: Ref, gain: Ref, q_up: Ref, kv_up: Ref, out: Ref, *refs: Ref
+        cache: Ref,
+        writer: _Writer,
+        x: Ref,
+        gain: Ref,
+        q_up: Ref,
+        kv_up: Ref,
+        out: Ref,
+        *refs: Ref,
+        wait: Callable[[], None],
     ) -> None:
         buffer, barrier, x_smem, w_smem, k_smem, q_smem, has_x, has_w, has_k = refs
         head, split = lax.axis_index("head"), lax.axis_index("split")
 
         def fetch(step: jax.Array) -> None:
             stage = lax.rem(step, stages)
-            fetch_tile(q_up, head * tiles + split, step * depth, w_smem.at[stage], has_w.at[stage])
+            fetch_tile(q_up, head * tiles + split, step * DEPTH, w_smem.at[stage], has_w.at[stage])
 
         def project(acc: Ref) -> jax.Array:
+            norm = _norm(gain, 8, eps)
             plgpu.barrier_wait(has_x)
 
             @pl.loop(0, tokens // 8)
             def _(i: jax.Array) -> None:
                 rows = x_smem.at[pl.ds(i * 8, 8)]
-                store(rows, _normed(rows, gain, eps))
+                store(rows, norm(rows))
 
             plgpu.commit_smem()
 
             @pl.loop(0, steps)
             def _(step: jax.Array) -> None:
-                stage, rows = lax.rem(step, stages), x_smem.at[:, pl.ds(step * depth, depth)]
+                stage, rows = lax.rem(step, stages), x_smem.at[:, pl.ds(step * DEPTH, DEPTH)]
                 plgpu.barrier_wait(has_w.at[stage])
                 plgpu.wgmma(acc, w_smem.at[stage], rows.transpose((1, 0)))
                 plgpu.wgmma_wait(0)
@@ -169,18 +185,19 @@ def write_and_absorb(
 
         @pl.when(head < heads)
         def _() -> None:
-            exchange = Exchange.open(buffer, barrier, head, SPLITS, interpret)
-
-            @pl.when(split < tiles)
-            def _() -> None:
-                plgpu.copy_gmem_to_smem(x, x_smem, has_x)
-                pl.loop(0, stages)(fetch)
+            pl.when(split < tiles)(lambda: pl.loop(0, stages)(fetch))
 
             @pl.loop(0, plain_tiles)
             def _(tile: jax.Array) -> None:
                 target = k_smem.at[pl.ds(tile * 64, 64)]
                 fetch_tile(kv_up, head * (both // 64) + tile, split * columns, target, has_k)
 
+        wait()
+
+        @pl.when(head < heads)
+        def _() -> None:
+            exchange = Exchange.open(buffer, barrier, head, SPLITS, interpret)
+            pl.when(split < tiles)(lambda: plgpu.copy_gmem_to_smem(x, x_smem, has_x))
             layout = tile_layout(PAIRS)
             cos, sin = (load(part, layout) for part in writer.new.rotation)
 
@@ -212,12 +229,13 @@ def write_and_absorb(
 
     extra, exchange = Exchange.types((tokens, 64), heads, SPLITS, interpret)
     plain_dim = plain_tiles * 64
-    shapes = x.shape, (stages, 64, depth), (plain_dim, columns), (tokens, plain_dim)
+    shapes = x.shape, (stages, 64, DEPTH), (plain_dim, columns), (tokens, plain_dim)
     cache_ref = jax.new_ref(whole(cache))
     absorbed, *_ = launch(
         body,
         "write_and_absorb",
         interpret=interpret,
+        early=joined,
         out_type=[absorbed_type(tokens, kv_up), *extra],
         scratch_types=[
             *exchange,
@@ -230,12 +248,5 @@ def write_and_absorb(
         grid_names=("head",),
         cluster=(SPLITS,),
         cluster_names=("split",),
-    )(
-        cache_ref,
-        _Writer.of(new),
-        x,
-        gain,
-        q_up.reshape(-1, 2 * q_rank),
-        kv_up.reshape(-1, 2 * rank),
-    )
+    )(cache_ref, _Writer.of(new), x, gain, *joined)
     return jax.freeze(cache_ref), absorbed
