@@ -16,7 +16,6 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
 from ..grouped_matmul.hopper import Groups, multiply_groups
@@ -29,7 +28,6 @@ from ..mosaic import (
     iota,
     launch,
     multiprocessors,
-    operand,
     pad_rows,
     rows_layout,
     store,
@@ -38,11 +36,10 @@ from ..mosaic import (
 from ..prefetch import BY_ROUTER, prefetch
 from ..quantized import Weight
 from ..quantized.activations import is_fp8, is_widened, takes_fp8
-from ..quantized.hopper_four_bits import Unpacker
 from ..quantized.hopper_fp8 import Rounded, flat_scales, round_rows
 from ..quantized.weight import is_four_bits
-from ..streaming import copy_in
-from . import hopper_four_bits, hopper_fp8
+from .hopper_formats import format_for
+from .hopper_stages import Stages
 from .hopper_tiles import (
     FEW_TOKENS,
     MAX_ROUNDED_COLUMNS,
@@ -52,7 +49,6 @@ from .hopper_tiles import (
     Tiles,
     even_tiles,
     few_token_tiles,
-    own_steps,
     unpacked_tiles,
     widened_tiles,
 )
@@ -71,49 +67,6 @@ class Share(NamedTuple):
 type Total = Callable[[Any, Any], jax.Array]
 
 
-def _scratch(x: Any, t: Tiles) -> list[Any]:
-    return [
-        operand((t.stages, t.rows, t.depth), x.dtype),
-        operand((t.stages, t.tokens, t.depth), x.dtype),
-        plgpu.Barrier(num_arrivals=2, num_barriers=t.stages),
-    ]
-
-
-def _multiply(
-    ws: Sequence[Ref], x: Ref, share: Share, t: Tiles, *scratch: Ref, once: bool
-) -> jax.Array:
-    """This block's slice of the product, [rows, tokens]."""
-    w_smem, x_smem, ready = scratch
-    first_step, steps, refills = own_steps(x.shape[1], t)
-
-    def fetch(step: jax.Array) -> None:
-        stage, columns = lax.rem(step, t.stages), pl.ds((first_step + step) * t.depth, t.depth)
-
-        def fetch_weights(w: Ref) -> None:
-            rows = min(t.rows, w.shape[0])
-            source = w.at[pl.ds(share.tile * rows, rows), columns]
-            copy_in(source, w_smem.at[stage, pl.ds(0, rows)], ready.at[stage], once=once)
-
-        for w, own in zip(ws, share.matrix, strict=True):
-            pl.when(own)(functools.partial(fetch_weights, w))
-        plgpu.copy_gmem_to_smem(x.at[:, columns], x_smem.at[stage], ready.at[stage])
-
-    def accumulate(acc: Ref) -> jax.Array:
-        @pl.loop(0, steps)
-        def _(step: jax.Array) -> None:
-            stage = lax.rem(step, t.stages)
-            plgpu.barrier_wait(ready.at[stage])
-            plgpu.wgmma(acc, w_smem.at[stage], x_smem.at[stage].transpose((1, 0)))
-            plgpu.wgmma_wait(0)
-            if refills:
-                pl.when(step + t.stages < steps)(lambda: fetch(step + t.stages))
-
-        return acc[...]
-
-    pl.loop(0, t.stages)(fetch)
-    return pl.run_scoped(accumulate, plgpu.ACC((t.rows, t.tokens), jnp.float32))
-
-
 def project(
     name: str,
     x: jax.Array | Rounded,
@@ -127,19 +80,16 @@ def project(
 ) -> list[jax.Array]:
     """Multiply `x` by each of `weights` [out, in], and hand the products to an epilogue.
 
-    `epilogue(share, *operands, *outputs)` runs first, so that what it loads arrives while the
-    weights do. The function that it returns is called with the products. The weights must be
-    of one `kind_of`. FP8 takes `Rounded` rows or 16-bit ones. The router passes what is
+    `epilogue(share, *operands, *outputs)` runs before the products are made, so that what it loads
+    arrives meanwhile. The function that it returns is called with them. The weights must be of one
+    `kind_of`. FP8 takes `Rounded` rows or 16-bit ones. The router passes what is
     `upcoming`, to be prefetched once its own weights have arrived.
     """
     bounds = [0, *itertools.accumulate(-(-len(w) // t.rows) for w in weights)]
     token_tiles, own_tokens = x.shape[0] // t.tokens, t.tokens // t.splits
-    fp8, once = is_fp8(weights[0]), token_tiles == 1 and not interpret
-    unpacker = None
-    if is_four_bits(weights[0]) and not isinstance(x, Rounded):
-        unpacker = Unpacker(weights[0], t.depth, x.dtype, interpret)
+    format, flat = format_for(x, weights[0], t, interpret), [flat_scales(w) for w in weights]
 
-    def body(upcoming: Ref | None, x: Ref, *refs: Ref) -> None:
+    def body(upcoming: Ref | None, x: Ref, *refs: Ref, wait: Callable[[], None]) -> None:
         ws, (*others, buffer, barrier, w_smem, x_smem, ready) = (
             refs[: len(weights)],
             refs[len(weights) :],
@@ -152,16 +102,18 @@ def project(
         first = lax.axis_index("split") * own_tokens
         share = Share(matrix, within, token_tile * t.tokens + first, own_tokens)
 
+        def copy_weights(w: Any, column: jax.Array, stage: jax.Array) -> None:
+            format.fetch(w, within, column, w_smem, stage, ready.at[stage])
+
+        tokens, rows = pl.ds(token_tile * t.tokens, t.tokens), format.staged_rows(x)
+        rows = None if rows is None else rows.at[tokens]
+        stages = Stages(t, x.shape[1], ws, matrix, within, copy_weights, rows, x_smem, ready)
+        stages.start_weights()
+        scales = format.load_scales(stages)
+        wait()  # Only the weights may be read before, and no global memory written.
+        stages.start_rows()
         finish = epilogue(share, *others)
-        tokens, scratch = pl.ds(token_tile * t.tokens, t.tokens), (w_smem, x_smem, ready)
-        if unpacker:
-            own = unpacker, ws, x.at[tokens], matrix, within
-            product = hopper_four_bits.multiply(*own, t, *scratch, once=once)
-        elif fp8:
-            product = hopper_fp8.multiply(ws, x, tokens, matrix, within, t, *scratch, once=once)
-        else:
-            product = _multiply(ws, x.at[tokens], share, t, *scratch, once=once)
-        store_transposed(partials.mine, product)
+        store_transposed(partials.mine, format.multiply(stages, w_smem, scales, x, tokens))
         block = cluster * t.splits + lax.axis_index("split")
         prefetch(upcoming, BY_ROUTER, block, clusters * t.splits)
         partials.sync()
@@ -170,21 +122,18 @@ def project(
 
     clusters = bounds[-1] * token_tiles
     extra, exchange = Exchange.types((t.tokens, t.rows), clusters, t.splits, interpret)
-    if unpacker:
-        scratch = hopper_four_bits.scratch(unpacker, t)
-    else:
-        scratch = hopper_fp8.scratch(x, weights[0], t) if fp8 else _scratch(x, t)
     return launch(
         body,
         name,
         interpret=interpret,
+        early=flat,
         out_type=[*out_type, *extra],
-        scratch_types=[*exchange, *scratch],
+        scratch_types=[*exchange, *format.scratch()],
         grid=(bounds[-1], token_tiles),
         grid_names=("tile", "token_tile"),
         cluster=(t.splits,),
         cluster_names=("split",),
-    )(upcoming, x, *map(flat_scales, weights), *operands)[: len(out_type)]
+    )(upcoming, x, *flat, *operands)[: len(out_type)]
 
 
 def _as_one_group(

@@ -1,10 +1,7 @@
 """Tile shapes of the dense projections."""
 
 import math
-from typing import Any, NamedTuple
-
-import jax.numpy as jnp
-from jax import lax
+from typing import NamedTuple
 
 from ..quantized.four_bits import MOST_BYTES, stage_depths
 
@@ -20,17 +17,6 @@ class Tiles(NamedTuple):
     splits: int  # blocks that share the input width
     depth: int  # input columns a stage
     stages: int
-
-
-def own_steps(depth: int, t: Tiles) -> tuple[Any, Any, bool]:
-    """In a kernel: this block's first step, how many it takes, and whether any refills a stage."""
-    (steps, longer), split = divmod(depth // t.depth, t.splits), lax.axis_index("split")
-    refills = steps + bool(longer) > t.stages
-    if not longer:
-        return split * steps, steps, refills
-    # The first blocks take one more step.
-    first = split * steps + jnp.minimum(split, longer)
-    return first, steps + (split < longer).astype(jnp.int32), refills
 
 
 def beats_cublas(tokens: int, depth: int, widths: list[int]) -> bool:
