@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from mojax.loading import load
     from mojax.models.checkpoint import save
     from mojax.options import AsyncEngineArgs, EngineArgs, FlexibleArgumentParser
-    from mojax.outputs import CompletionOutput, Logprob, RequestOutput
+    from mojax.outputs import CompletionOutput, Logprob, RequestOutput, ToolCall
     from mojax.params import RequestOutputKind, SamplingParams
     from mojax.structured import StructuredOutputsParams
 
@@ -27,7 +27,7 @@ _NAMES = {
     "loading": ("load",),
     "models.checkpoint": ("save",),
     "options": ("AsyncEngineArgs", "EngineArgs", "FlexibleArgumentParser"),
-    "outputs": ("CompletionOutput", "Logprob", "RequestOutput"),
+    "outputs": ("CompletionOutput", "Logprob", "RequestOutput", "ToolCall"),
     "params": ("RequestOutputKind", "SamplingParams"),
     "structured": ("StructuredOutputsParams",),
 }

@@ -13,7 +13,7 @@ from typing import Any, Self
 
 import jax
 
-from mojax import advice, compat, loading
+from mojax import advice, compat, loading, streams
 from mojax.engine import interrupts, sizing
 from mojax.engine.compile import Progress
 from mojax.engine.engine import Engine
@@ -25,6 +25,7 @@ from mojax.outputs import RequestOutput
 from mojax.params import SamplingParams
 from mojax.progress import answers_bar
 from mojax.questions import Question, Reader, ask, own_params
+from mojax.text.parsing import Parts
 from mojax.text.prompts import (
     Conversation,
     ParamsLike,
@@ -135,37 +136,54 @@ class LLM:
         self,
         messages: Conversation | Sequence[Conversation],
         sampling_params: ParamsLike = None,
-        *,
         use_tqdm: bool = True,
+        *,
+        tools: Sequence[Any] | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
+        parallel_tool_calls: bool = True,
+        reasoning_effort: str | None = None,
+        chat_template: str | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
     ) -> list[RequestOutput]:
-        """Answer one conversation or a list of them, through the model's chat template."""
+        """Answer one conversation or a list of them, through the model's chat template.
+
+        Each answer is split into `reasoning`, `content` and `tool_calls`.
+        """
         several = isinstance(messages, list | tuple) and any(map(is_conversation, messages))
-        options = {"chat_template_kwargs": chat_template_kwargs}
+        options = {
+            "tools": tools,
+            "tool_choice": tool_choice,
+            "parallel_tool_calls": parallel_tool_calls,
+            "reasoning_effort": reasoning_effort,
+            "chat_template": chat_template,
+            "chat_template_kwargs": chat_template_kwargs,
+            "add_generation_prompt": add_generation_prompt,
+            "continue_final_message": continue_final_message,
+        }
         return self._run(messages if several else [messages], sampling_params, use_tqdm, options)
 
     def stream(
         self,
         prompt: PromptLike | Conversation,
         sampling_params: SamplingParams | None = None,
-        *,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
+        **options: Any,
     ) -> Generator[str, None, None]:
         """Yield the answer to one prompt or conversation in pieces of text, as they come.
 
-        Closing or dropping the iterator ends the request. NaN logits raise FloatingPointError.
+        A conversation takes the options of `chat`. Closing or dropping the iterator ends the
+        request. NaN logits raise FloatingPointError.
         """
-        with self._checking() as jobs:
-            tokenizer = need_tokenizer(self.engine.tokenizer, "a stream")
-            [params] = own_params(sampling_params, 1, self.sampling_defaults)
-            if params.n != 1 or not params.detokenize:
-                raise ValueError(
-                    "a stream is the text of one answer: it needs n=1 and detokenize=True, "
-                    f"not n={params.n} and detokenize={params.detokenize}"
-                )
-            chat = {"chat_template_kwargs": chat_template_kwargs}
-            jobs.append(ask(prompt, params, tokenizer, chat if is_conversation(prompt) else None))
-        return self._pieces(*jobs)
+        is_chat = is_conversation(prompt) or any(options.values())
+        question = self._streamed(prompt, sampling_params, options if is_chat else None)
+        return streams.pieces(self.engine, question)
+
+    def stream_parts(
+        self, messages: Conversation, sampling_params: SamplingParams | None = None, **options: Any
+    ) -> Generator[Parts, None, None]:
+        """`stream` what is new of a chat's `reasoning`, `content` and `tool_calls`."""
+        return streams.parts(self.engine, self._streamed(messages, sampling_params, options))
 
     def get_default_sampling_params(self) -> SamplingParams:
         """What a call without `sampling_params` uses: the checkpoint's own settings."""
@@ -279,26 +297,17 @@ class LLM:
         readers = (Reader(next(self._request_ids), *pair) for pair in zip(jobs, groups))
         return [output for reader in readers if (output := reader.read())]
 
-    def _pieces(self, job: Question) -> Generator[str, None, None]:
-        # Other calls step the engine too, so this reads the answer and not a step's deltas.
-        requests, shown = [], 0
-        try:
-            with interrupts.held():
-                [request] = requests = self.engine.submit(job.prompt, job.params)
-            while True:
-                finished = request.has_left
-                pieces = request.answer.pieces[shown:]
-                shown += len(pieces)
-                yield from filter(None, pieces)
-                if finished:
-                    break
-                if not pieces:
-                    self.engine.step()
-        finally:
-            if self._engine and requests:
-                self._engine.abort(*requests)
-        if request.answer.finish_reason == "error":
-            raise FloatingPointError(f"the model's logits were NaN after {shown} tokens")
+    def _streamed(self, given: Any, params: ParamsLike, chat: dict | None) -> Question:
+        with self._checking() as jobs:
+            tokenizer = need_tokenizer(self.engine.tokenizer, "a stream")
+            [own] = own_params(params, 1, self.sampling_defaults)
+            if own.n != 1 or not own.detokenize:
+                raise ValueError(
+                    "a stream is the text of one answer: it needs n=1 and detokenize=True, "
+                    f"not n={own.n} and detokenize={own.detokenize}"
+                )
+            jobs.append(ask(given, own, tokenizer, chat))
+        return jobs[0]
 
 
 def _signature() -> inspect.Signature:
@@ -320,7 +329,8 @@ def _spans_hosts(model: object, data_parallel_size: object) -> bool:
 
 def _sampling_defaults(options: EngineOptions, folder: Any) -> dict[str, Any]:
     """The checkpoint's, and over them `override_generation_config`, which has that file's names."""
-    given = dict(options.override_generation_config or {})
+    overrides: Any = options.override_generation_config
+    given = dict(overrides or {})
     if "max_new_tokens" in given:
         given["max_tokens"] = given.pop("max_new_tokens")
     defaults = loading.find_sampling_defaults(options.generation_config, folder) | given

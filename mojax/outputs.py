@@ -36,6 +36,7 @@ class CompletionOutput:
     `stop_reason` is the stop string or stop token that ended it, or None after an end-of-sequence
     token. `finish_reason` is "error" if the model's logits were NaN, or every token was banned.
     `routed_experts` is [tokens, sparse layers, k], for the prompt and all but the answer's last.
+    A chat's `text` is also split into `reasoning`, `content` and `tool_calls`.
     """
 
     index: int
@@ -46,6 +47,9 @@ class CompletionOutput:
     finish_reason: FinishReason | None
     stop_reason: str | int | None
     routed_experts: np.ndarray | None = field(default=None, compare=False)
+    reasoning: str | None = None
+    content: str | None = None
+    tool_calls: list[ToolCall] = field(default_factory=list)
 
     def finished(self) -> bool:
         """Whether the answer has ended."""

@@ -8,7 +8,8 @@ from mojax.engine.request import Request
 from mojax.outputs import CompletionOutput, RequestOutput
 from mojax.params import RequestOutputKind, SamplingParams
 from mojax.text import Tokenizer
-from mojax.text.prompts import ParamsLike, Prompt, params_for_each, read_conversation, read_prompt
+from mojax.text.prompts import ParamsLike, Prompt, params_for_each, read_prompt
+from mojax.text.turns import Turn, read_turn
 
 
 class Question(NamedTuple):
@@ -16,6 +17,7 @@ class Question(NamedTuple):
 
     prompt: Prompt
     params: SamplingParams
+    turn: Turn | None = None  # of a chat
 
 
 def own_params(given: ParamsLike, count: int, defaults: Mapping[str, Any]) -> list[SamplingParams]:
@@ -34,7 +36,8 @@ def ask(
     """Read a prompt, or with the options `chat` a conversation."""
     if chat is None:
         return Question(read_prompt(given, tokenizer), params)
-    return Question(read_conversation(given, tokenizer, chat.get("chat_template_kwargs")), params)
+    turn = read_turn(given, tokenizer, **chat)
+    return Question(turn.prompt, turn.bind(params), turn)
 
 
 class Reader:
@@ -52,6 +55,10 @@ class Reader:
         self._id, self._question, self._requests, self._kind = request_id, question, requests, kind
         self._marks: list[Mark] = [(0, None)] * len(requests)
         self._logprobs = [0.0] * len(requests)
+        _, params, turn = question
+        self._parsers = (
+            [turn.parser(params) for _ in requests] if turn and params.detokenize else []
+        )
 
     def read(self, marks: Sequence[Mark] | None = None) -> RequestOutput | None:
         """The output up to these marks, or else up to now. None if it is not time for one."""
@@ -80,9 +87,17 @@ class Reader:
         )
 
     def _answer(self, index: int, mark: Mark, is_delta: bool) -> CompletionOutput:
-        start = self._marks[index][0] if is_delta else 0
-        output = self._requests[index].answer.output(index, start, mark)
+        answer, (start, _), (stop, reason) = self._requests[index].answer, self._marks[index], mark
+        output = answer.output(index, start if is_delta else 0, mark)
         if is_delta and output.cumulative_logprob is not None:
             self._logprobs[index] += output.cumulative_logprob
             output.cumulative_logprob = self._logprobs[index]
+        if self._parsers:
+            parser = self._parsers[index]
+            if mark != self._marks[index]:
+                text = "".join(answer.pieces[start:stop])
+                new = parser.feed(answer.token_ids[start:stop], text, reason)
+            output.reasoning, output.content, output.tool_calls = (
+                new if is_delta else parser.total()
+            )
         return output

@@ -136,13 +136,13 @@ class Programs:
         rows = layout.batch
         specs = (rows, rows, rows), (rows, _WHOLE)
 
-        def redraw(weights: list, *arrays: Any) -> tuple:
+        def after_step(weights: list, *arrays: Any) -> tuple:
             return layout.call(on_device, self.structure.merge(weights), *arrays, specs=specs)
 
         hidden = self._hidden(limits.replicas * bucket, rows)
         packed = self._array((limits.replicas * masks_size(*sizes),), jnp.int32, rows)
         arguments = self.structure.shapes, self.state, hidden, packed
-        return self._trace(redraw, *arguments, results=specs[1], donate=(1,))
+        return self._trace(after_step, *arguments, results=specs[1], donate=(1,))
 
     def _advance(self, model: Decoder, tokens: jax.Array, contexts: list, pages: Any) -> tuple:
         hidden, pages, routed = model.advance(tokens, contexts, pages, self._plan)

@@ -79,6 +79,17 @@ def test_a_step_on_8_gpus_is_one_graph_with_its_logits_in_rows(data, tensor, spr
         assert step.order("ragged-all-to-all") == config.num_layers * "()(x)(x)()"
 
 
+@pytest.mark.parametrize(("tensor", "bucket"), [(1, SMALLEST), (1, LARGEST), (8, SMALLEST)])
+def test_drawing_under_masks_is_one_graph_and_fits_beside_the_cache(tensor, bucket):
+    model = abstract_model(two_layers("qwen3-30b-a3b"), mesh=make_mesh(1, tensor))
+    limits, options = limits_of(model), compiler_options(compiler.devices()[0], model.layout)
+    traced = Programs(model, limits).redraw(limits.buckets[bucket])
+    redraw = compiler.compile(traced, options, tensor)
+    assert redraw.launches == ONE_GRAPH
+    room = working_bytes(model, limits) if bucket == LARGEST else 2**26  # no copy of the head
+    assert redraw.memory.temp_size_in_bytes <= room
+
+
 def test_a_fully_sharded_model_is_gathered_a_layer_at_a_time():
     config = published_config("qwen3-30b-a3b", num_layers=16)
     model = abstract_model(config, mesh=make_mesh(8), fully_sharded=True)

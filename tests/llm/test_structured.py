@@ -13,6 +13,7 @@ from scipy import stats
 
 from mojax import SamplingParams
 from mojax import StructuredOutputsParams as Structured
+from mojax.engine import sizing
 from tests.llm.helpers import greedy, make_llm, plain_logprobs, tokens_of
 from tests.text.tiny import EOS
 
@@ -150,6 +151,17 @@ def test_neighbours_preemption_and_new_weights_change_no_answer(llm, model):
     text = next(pieces) + next(pieces)
     llm.update_weights(model)
     assert list((text + "".join(pieces)).encode()) == alone[0]
+
+
+@pytest.mark.slow
+def test_a_launch_takes_several_steps_only_without_masks(llm, model, monkeypatch):
+    limits = sizing.fit_limits
+    monkeypatch.setattr(
+        sizing, "fit_limits", lambda *given: replace(limits(*given), max_steps=8, ladder=())
+    )
+    params = [greedy(30), greedy(6, structured_outputs=Structured(regex=r"(\d[a-z])+"))]
+    wanted = tokens_of(llm.generate(["a", "b"], params))
+    assert tokens_of(make_llm(model).generate(["a", "b"], params)) == wanted
 
 
 def test_bad_words_never_appear(llm):

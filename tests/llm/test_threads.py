@@ -29,8 +29,9 @@ def test_a_refused_call_neither_uses_nor_rewinds_seeds(model):
         """A bad prompt, which another thread's call overtakes."""
 
         def __contains__(self, key):
-            with ThreadPoolExecutor(1) as pool:
-                samples.append(pool.submit(sample, llm).result())
+            if not samples:
+                with ThreadPoolExecutor(1) as pool:
+                    samples.append(pool.submit(sample, llm).result())
             return False
 
     with pytest.raises(ValueError, match="a prompt's key"):

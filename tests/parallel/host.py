@@ -17,7 +17,7 @@ PROMPTS = [[1, 2, 3], list(range(20, 31)), [7]]
 PARAMS = [
     SamplingParams(temperature=0, max_tokens=6, prompt_logprobs=0),
     SamplingParams(max_tokens=5, repetition_penalty=1.3),
-    SamplingParams(max_tokens=4, seed=3),
+    SamplingParams(max_tokens=4, seed=3, allowed_token_ids=range(10, 20)),
 ]
 
 

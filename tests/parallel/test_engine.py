@@ -70,6 +70,18 @@ def test_generation_equals_one_devices(layout, options):
     assert stats["free_pages"] == stats["total_pages"] == layout[0] * 8
 
 
+@pytest.mark.parametrize(
+    ("layout", "options"),
+    [((3, 1), {}), pytest.param((2, 4, True), {"fully_sharded": True}, marks=pytest.mark.slow)],
+)
+def test_masks_hold_on_some_replicas_as_on_one_device(layout, options):
+    params = [each.clone() for each in PARAMS]
+    params[1].allowed_token_ids = params[2].allowed_token_ids = list(range(0, CONFIG.vocab_size, 3))
+    wanted = tokens_of(engine_on().generate(PROMPTS, params))
+    assert tokens_of(engine_on(*layout, **options).generate(PROMPTS, params)) == wanted
+    assert {token % 3 for token in wanted[1] + wanted[2]} == {0}
+
+
 def test_stats_show_the_load_of_each_expert_and_device():
     llm = engine_on(4, 1, True)
     before = llm.stats()
