@@ -14,11 +14,9 @@ THINK, END_THINK = 256, 257
 HI = [{"role": "user", "content": "Hi"}]
 TOOLS = [tool("go", {"up": {"type": "boolean"}}, ["up"], additionalProperties=False)]
 OPENED = {"chat_template_kwargs": {"opened": "<think>"}}
-PARAMS = SamplingParams(
-    max_tokens=80,
-    seed=0,
-    logit_bias={END_THINK: 2.5} | dict.fromkeys(b" \n\r\t", -20),
-)
+# It thinks "a" until the penalty has worn that down.
+BIAS = {ord("a"): 100, END_THINK: 85} | dict.fromkeys(b" \n\r\t", -20)
+PARAMS = SamplingParams(max_tokens=80, seed=0, logit_bias=BIAS, frequency_penalty=2)
 CALLING = {"tools": TOOLS, "tool_choice": "required", "parallel_tool_calls": False, **OPENED}
 
 

@@ -44,6 +44,18 @@ def test_long_answers_last_through_thousands_of_launches_and_preemption():
     assert stats["free_pages"] == stats["total_pages"]
 
 
+def test_a_mask_gives_the_best_allowed_token_beside_requests_without_one():
+    llm = comparison.engine(comparison.sensitive_model(two_layers("qwen3-30b-a3b")), (8, 128))
+    plain = SamplingParams(temperature=0, max_tokens=24, ignore_eos=True, logprobs=20)
+    masked = replace(plain, allowed_token_ids=range(0, llm.model.config.vocab_size, 2))
+    results = llm.generate([[token] * 5 for token in range(4)], [masked, plain] * 2)
+    for result, step in zip(results, [2, 1] * 2):
+        [output] = result.outputs
+        for token, ranked in zip(output.token_ids, output.logprobs, strict=True):
+            best = max(entry.logprob for other, entry in ranked.items() if other % step == 0)
+            assert token % step == 0 and ranked[token].logprob == best
+
+
 @every_variant
 def test_mosaic_agrees_with_xla(name, format, cache):
     check_against_xla(two_layers(name), format, cache)
