@@ -1,5 +1,6 @@
 """The mesh of `data` and `tensor` axes, and the layouts on it that divide a model."""
 
+import itertools
 from dataclasses import replace
 
 import jax
@@ -14,6 +15,7 @@ from .sharding import Axes, Layout
 DATA, TENSOR = "data", "tensor"
 # With fewer KV heads than devices, `tensor` counts the heads and this axis the copies of each.
 COPIES = "kv_copies"
+MORE_COPIES = "more_kv_copies"  # if layers differ: `tensor` and COPIES count the larger number
 TILE = 64  # the kernels take experts whose width on a device is a multiple of this
 
 
@@ -42,11 +44,11 @@ def obstacle(
     if expert_parallel and not config.num_experts:
         return "the model has no experts"
     # A count, into how many parts it goes, its name, and the columns that each of them has.
-    sizes, fewest = [], _fewest_kv_heads(config)
+    sizes, cuts = [], _cuts(config, tensor)
     for kv_heads, head_dim, *_ in dict.fromkeys(map(config.heads, range(config.num_layers))):
         sizes.append((config.num_heads, tensor, "query heads", head_dim))
-        is_copied = kv_heads == fewest and tensor % fewest == 0
-        sizes.append((kv_heads, fewest if is_copied else tensor, "KV heads", head_dim))
+        is_copied = kv_heads in cuts and all(n % kv_heads == 0 for n in cuts if n > kv_heads)
+        sizes.append((kv_heads, kv_heads if is_copied else tensor, "KV heads", head_dim))
     if config.kv_rank:
         sizes.append((config.num_heads, tensor, "heads of values", config.value_dim))
     if config.delta_layers:
@@ -119,9 +121,8 @@ def decoder_layout(
     if mesh is None:
         return Layout()
 
-    shape = {DATA: data, TENSOR: tensor}
-    if tensor > (kv_heads := _fewest_kv_heads(config)):
-        shape |= {TENSOR: kv_heads, COPIES: tensor // kv_heads}
+    parts = (after // before for before, after in itertools.pairwise([1, *_cuts(config, tensor)]))
+    shape = {DATA: data, **dict(zip((TENSOR, COPIES, MORE_COPIES), parts))}
 
     def axes(*names: str) -> Axes:
         return tuple(name for name in names if shape.get(name, 1) > 1)
@@ -129,21 +130,25 @@ def decoder_layout(
     return Layout(
         mesh=_reshaped(mesh, shape),
         data=axes(DATA),
-        tensor=axes(TENSOR, COPIES),
+        tensor=axes(TENSOR, COPIES, MORE_COPIES),
         kv=axes(TENSOR),
-        experts=axes(DATA, TENSOR, COPIES) if expert_parallel else (),
+        experts=axes(DATA, TENSOR, COPIES, MORE_COPIES) if expert_parallel else (),
         fully_sharded=bool(fully_sharded),
     )
 
 
 def layer_layout(config: Config, layout: Layout, layer: int) -> Layout:
-    """A layer that has a KV head for each device has no copies, even if other layers do."""
-    has_enough = config.heads(layer).num_kv_heads >= layout.size(layout.tensor)
-    return replace(layout, kv=layout.tensor) if has_enough else layout
+    """A layer's KV heads take as many of the leading axes of `tensor` as they fill."""
+    kv = layout.tensor
+    while layout.size(kv) > config.heads(layer).num_kv_heads:
+        kv = kv[:-1]
+    return replace(layout, kv=kv)
 
 
-def _fewest_kv_heads(config: Config) -> int:
-    return min(config.heads(layer).num_kv_heads for layer in range(config.num_layers))
+def _cuts(config: Config, tensor: int) -> list[int]:
+    """Into how many parts the layers' KV heads and the query heads go, the fewest first."""
+    heads = (config.heads(layer).num_kv_heads for layer in range(config.num_layers))
+    return sorted({tensor, *(min(count, tensor) for count in heads)})
 
 
 def padded_expert_size(config: Config, layout: Layout) -> int:
