@@ -17,6 +17,7 @@ from pallas_kernels.linear.hopper_tiles import FEW_TOKENS
 from pallas_kernels.linear.xla import einsum
 from pallas_kernels.linear.xla import linear as xla_linear
 from pallas_kernels.quantized import dequantize
+from pallas_kernels.quantized.weight import is_four_bits
 
 from .basic import normal
 from .sharding import Roles, Sharded, all_gather, index, psum
@@ -69,7 +70,8 @@ class Vocabulary(Sharded):
         """Map `hidden` [T, H] to float32 [T, size]."""
         weight = self.weight[...]
         # Even where kernels are asked for, a vocabulary may have any size.
-        if len(hidden) <= FEW_TOKENS and not lacks(hidden, [weight]):
+        # XLA would widen a head of four bits whole, however many the rows.
+        if (len(hidden) <= FEW_TOKENS or is_four_bits(weight)) and not lacks(hidden, [weight]):
             [own] = linear(hidden, [weight], dtype=jnp.float32, implementation=self.implementation)
         else:
             own = xla_linear(hidden, weight, jnp.dtype("float32"))

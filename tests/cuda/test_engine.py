@@ -16,7 +16,7 @@ from mojax.memory import offloaded_bytes
 from mojax.models.checkpoint.outline import total_bytes
 from mojax.models.mesh import make_mesh
 from tests.cuda import compiler
-from tests.llm.comparison import abstract_model, hybrid, published_config, two_layers
+from tests.llm.comparison import abstract_model, cut_model, hybrid, published_config, two_layers
 
 pytestmark = pytest.mark.cuda
 ONE_GRAPH = ["kCommandBuffer"]
@@ -63,6 +63,13 @@ def test_a_step_on_one_gpu_is_one_graph(name, format, bucket, capfd):
 def test_a_step_with_recurrent_layers_is_one_graph(bucket, capfd):
     assert fitting_step(abstract_model(hybrid(), mesh=make_mesh()), bucket).launches == ONE_GRAPH
     assert capfd.readouterr().err == ""
+
+
+def test_pages_of_two_shapes_share_an_array_without_a_copy():
+    model = abstract_model(cut_model("gemma's windows")[0], mesh=make_mesh())
+    step = fitting_step(model, SMALLEST)
+    [pages] = Programs(model, limits_of(model)).pages
+    assert step.launches == ONE_GRAPH and step.memory.temp_size_in_bytes < total_bytes(pages) / 2
 
 
 @pytest.mark.parametrize(

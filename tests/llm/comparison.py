@@ -27,6 +27,18 @@ VARIANTS = (
     ("mixtral-8x7b", "fp8", "auto"),
     ("qwen3-30b-a3b", "fp8_block", "fp8"),
 )
+# A published model, its layers, the format of its weights, and what is cut to fit in 6 GB.
+CUT_MODELS = {
+    "gemma": ("gemma-4-26b-a4b", 2, None, {"vocab_size": 32_768, "full_attention_layers": [1]}),
+    "gemma's windows": ("gemma-4-26b-a4b", 6, None, {"num_experts": 16, "sliding_window": 128}),
+    "glm-4.7-flash": ("glm-4.7-flash", 2, None, {}),
+    "glm-4.5-air": ("glm-4.5-air", 2, None, {"vocab_size": 32_768, "num_experts": 64}),
+    "deepseek-v3": (
+        "deepseek-v3", 2, "fp8_block",
+        {"vocab_size": 16_384, "dense_layers": [0], "num_experts": 16, "experts_per_token": 4,
+         "expert_groups": 4, "kept_groups": 2},
+    ),
+}  # fmt: skip
 IN_EVERY_STEP = {"add_rms_norm", "paged_attention", "route", "fused_moe"}
 
 # Errors are measured in standard deviations of the logits, which makes them relative errors of
@@ -49,6 +61,12 @@ def two_layers(name):
 def hybrid():
     """Three layers of DeltaNet and one of attention."""
     return published_config("qwen3.5-35b-a3b").first_layers(4)
+
+
+def cut_model(case):
+    """The config and the format of one of `CUT_MODELS`."""
+    name, layers, format, changes = CUT_MODELS[case]
+    return dataclasses.replace(published_config(name).first_layers(layers), **changes), format
 
 
 def bound(format, cache):
@@ -80,16 +98,30 @@ def sensitive_model(config, implementation="auto", format=None):
     shapes = {path: parameter.shape for path, parameter in parameters.items()}
     for path, weight in draw_weights(shapes, model.dtype):
         parameters[path].set_value(weight.astype(parameters[path].dtype))
-    levels = np.linspace(-2, 2, config.num_experts, dtype=np.float32)
-    levels = np.tile(levels, (config.vocab_size, config.num_layers, 1))
-    votes = np.random.default_rng(0).permuted(levels, axis=2).reshape(config.vocab_size, -1)
-    model = jax.jit(_sensitize, donate_argnums=0)(model, votes)
+    model = jax.jit(_sensitize, donate_argnums=0)(model, _votes(config))
     plain, model = parameters_of(model), abstract_model(config, implementation, format)
     formats = formats_of(model)
     for path, parameter in parameters_of(model).items():
-        weight = plain[path][...]
-        parameter.set_value(quantize(weight, format) if path in formats else weight)
+        weight = plain.pop(path)[...]
+        parameter.set_value(_quantize(weight, format) if path in formats else weight)
     return model
+
+
+_quantize = jax.jit(quantize, static_argnums=1)  # which makes no float32 copy of a weight
+
+
+def _votes(config):
+    """Each token's router logits, for all layers."""
+    rng, shape = np.random.default_rng(0), (config.vocab_size, config.num_layers, 1)
+    votes = np.tile(np.linspace(-2, 2, config.num_experts, dtype=np.float32), shape)
+    votes = rng.permuted(votes, axis=2)
+    if config.kept_groups < config.expert_groups:
+        # A group that is to be dropped has one expert that may be the best of all, but no second.
+        groups = votes.reshape(*shape[:2], config.expert_groups, -1) / 2 + 1
+        ranks = rng.permuted(np.tile(np.arange(config.expert_groups), shape), axis=2)
+        groups[ranks >= config.kept_groups, 1:] = -4
+        votes = groups
+    return votes.reshape(config.vocab_size, -1)
 
 
 def _sensitize(model, votes):
@@ -103,23 +135,35 @@ def _sensitize(model, votes):
 
     embedding = model.embedding.weight[...].at[:, :reserved].set(votes.astype(model.dtype))
     model.embedding.weight.set_value(embedding / config.embedding_scale)
-    # Scores with a deviation of 2, so that a query attends to a few keys and not to their mean.
-    sharpness = 2 / (config.attention_scale * config.head_dim**0.5 if config.attention_scale else 1)
+    if config.sandwich_layers:  # or each token would predict itself, through the tied embedding
+        model.norm.weight[...] *= jnp.resize(jnp.array([1, -1], model.dtype), config.hidden_size)
     for index, layer in enumerate(model.layers):
         attention, moe = layer.attention, layer.moe
-        qkv = attention if index in config.delta_layers else attention.qkv
-        set_gain(qkv.q, sharpness)
-        if getattr(attention, "q_norm", None) is not None:
+        # Scores with a deviation of 2, so that a query attends to a few keys and not to their mean.
+        scale = config.attention_scale
+        sharpness = 2 / (scale * config.heads(index).head_dim ** 0.5 if scale else 1)
+        qkv = getattr(attention, "qkv", attention)
+        if config.kv_rank:
+            queries, others = qkv.q_up, [qkv.q_down, qkv.kv_down, qkv.kv_up]
+        else:
+            queries, others = qkv.q, [qkv.k, qkv.v]
+        set_gain(queries, sharpness)
+        if config.qk_norm and index not in config.delta_layers:
             attention.q_norm.set_value(attention.q_norm[...] * sharpness)
-        for parameter in qkv.k, qkv.v, moe.gate_up:
+        for parameter in (x for x in others if x is not None):
             set_gain(parameter, 1)
         set_gain(attention.out.weight, written)
-        set_gain(moe.down, written * config.experts_per_token**0.5)
-        if moe.shared is not None:
-            set_gain(moe.shared.gate_up.weight, 1)
-            set_gain(moe.shared.down.weight, written)
+        for mlp in (x for x in (layer.mlp, moe and moe.shared) if x is not None):
+            set_gain(mlp.gate_up.weight, 1)
+            set_gain(mlp.down.weight, written)
         if config.attention_sinks:
             attention.sinks.set_value(jnp.linspace(0, 6, config.num_heads))
+        if config.sandwich_layers:
+            layer.router_norm.weight[...] *= config.hidden_size**0.5
+        if moe is None:
+            continue
+        set_gain(moe.gate_up, 1)
+        set_gain(moe.down, written * config.experts_per_token**0.5 / config.routing_scale)
         for bias in getattr(qkv, "v_bias", None), moe.gate_up_bias:
             if bias is not None:
                 bias.set_value(jax.random.normal(jax.random.key(index), bias.shape, bias.dtype) / 4)
@@ -171,7 +215,7 @@ def _chosen(entries, tokens):
 
 def assert_mosaic(choices):
     """Every operation got its kernel, except that dense layers may leave many tokens to cuBLAS."""
-    assert {choice.operation for choice in choices} > IN_EVERY_STEP
+    assert {choice.operation.replace("_latent_", "_") for choice in choices} > IN_EVERY_STEP
     others = [choice for choice in choices if choice.implementation != "mosaic"]
     assert all(choice.operation == "linear" and "cuBLAS" in choice.reason for choice in others)
 

@@ -65,7 +65,14 @@ def test_a_hybrids_mosaic_agrees_with_xla():
     check_against_xla(comparison.hybrid(), "fp8_block", "auto")
 
 
-def check_against_xla(config, format, cache):
+@pytest.mark.parametrize("case", comparison.CUT_MODELS)
+def test_mosaic_agrees_with_xla_on_a_cut_model(case):
+    config, format = comparison.cut_model(case)
+    # The bounds are for two layers, and the errors of more add in squares.
+    check_against_xla(config, format, "auto", (config.num_layers / 2) ** 0.5)
+
+
+def check_against_xla(config, format, cache, growth=1):
     jax.clear_caches()  # choices are made while tracing
     model = comparison.sensitive_model(config, format=format)
     with record_choices() as choices:
@@ -79,7 +86,7 @@ def check_against_xla(config, format, cache):
         )
         expected = comparison.score(portable, sequences)
     assert {c.implementation for c in choices} == {"xla"}
-    comparison.assert_close(logprobs, expected, comparison.bound(format, cache))
+    comparison.assert_close(logprobs, expected, growth * comparison.bound(format, cache))
 
 
 @pytest.mark.parametrize(("name", "format"), [("mixtral-8x7b", None), ("gpt-oss-20b", "mxfp4")])

@@ -49,6 +49,15 @@ def test_a_hybrid_lowers_for_an_h100(bucket):
     assert_lowers(model, bucket, num_states=64, groups=cache_groups(model, False))
 
 
+@pytest.mark.lowering
+@pytest.mark.slow
+@pytest.mark.parametrize("case", ["gemma's windows", "glm-4.5-air", "deepseek-v3"])
+def test_a_cut_model_lowers_for_an_h100(case):
+    config, format = comparison.cut_model(case)
+    model = comparison.abstract_model(config, format=format)
+    assert_lowers(model, 8, groups=cache_groups(model))
+
+
 def assert_lowers(model, bucket, cache="auto", **limits):
     limits = Limits(num_pages=4096, max_model_len=16384, kv_cache_dtype=cache, **limits)
     programs = Programs(model, limits)
