@@ -68,8 +68,10 @@ def test_a_hybrids_mosaic_agrees_with_xla():
 @pytest.mark.parametrize("case", comparison.CUT_MODELS)
 def test_mosaic_agrees_with_xla_on_a_cut_model(case):
     config, format = comparison.cut_model(case)
-    # The bounds are for two layers, and the errors of more add in squares.
-    check_against_xla(config, format, "auto", (config.num_layers / 2) ** 0.5)
+    # The bounds are for two layers, and the errors of more add in squares. Norms after the branches
+    # double them: that is what bfloat16 loses against float32 on the XLA path alone.
+    growth = (config.num_layers / 2) ** 0.5 * (2 if config.sandwich_layers else 1)
+    check_against_xla(config, format, "auto", growth)
 
 
 def check_against_xla(config, format, cache, growth=1):
