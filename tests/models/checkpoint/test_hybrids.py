@@ -69,7 +69,7 @@ def test_keys_that_may_stand_at_either_level(tmp_path, is_outer):
 @pytest.mark.parametrize(
     ("inner", "outer", "message"),
     [
-        ({}, {"model_type": "qwen4_exp"}, "'qwen4_exp' is not supported; .* qwen3_5_moe, qwen3_5,"),
+        ({}, {"model_type": "qwen4_exp"}, "'qwen4_exp' is not supported; .* qwen3_5, qwen3_5_moe,"),
         ({"model_type": "qwen4_exp_text"}, {}, "'qwen4_exp_text' is not supported"),
         ({}, {"text_config": None}, "text_config is missing"),
         ({"output_gate_type": "sigmoid"}, {}, "output_gate_type 'sigmoid' is not supported"),
