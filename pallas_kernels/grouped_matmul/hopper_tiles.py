@@ -109,12 +109,13 @@ def _unpacked_shape(height: int, width: int, gated: bool, rows_per_group: float)
 def _unpacked_tiles(
     groups: int, heights: tuple[int, ...], consumers: int, slabs: int, depth: int, format: str
 ) -> Tiles:
-    """The longest stages of which 3 fit: the tensor cores wait at the end of each."""
+    """The longest stages of which enough fit: the tensor cores wait at the end of each."""
     options = [
         _staged(groups, heights, consumers, slabs, step, MOST_BYTES[format], 2)
         for step in stage_depths(format, depth)
     ]
-    return next((t for t in options if t.stages >= 3), options[-1])
+    enough = 4 if heights[-1] <= FEW_ROWS else 3
+    return next((t for t in options if t.stages >= enough), options[-1])
 
 
 def _widened_tiles(

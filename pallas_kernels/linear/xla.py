@@ -29,9 +29,8 @@ def factors(w: Weight, dtype: DTypeLike) -> tuple[jax.Array, jax.Array | None]:
     if w.format == "fp8_block" or (w.format == "mxfp4" and dtype == jnp.float16):
         return dequantize(w).reshape(-1, w.shape[-1]), None
     numbers, scales = split_row_scales(w)
-    return numbers.astype(dtype).reshape(
-        -1, w.shape[-1]
-    ), None if scales is None else scales.ravel()
+    matrix = numbers.astype(dtype).reshape(-1, w.shape[-1])
+    return matrix, None if scales is None else scales.ravel()
 
 
 def linear(x: jax.Array, w: Weight, out_dtype: DTypeLike) -> jax.Array:

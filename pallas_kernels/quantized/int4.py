@@ -44,11 +44,11 @@ def encode(
     w = in_groups(w, group_size)
     low, high = w.min(axis=-1, keepdims=True, initial=0), w.max(axis=-1, keepdims=True, initial=0)
     plain = jnp.where(high > -low, high, low) / -MIDDLE if symmetric else (high - low) / 15
-    info = jnp.finfo(scale_dtype)
+    bits = jnp.finfo(scale_dtype).nmant
 
     def rounded(stretch: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
         # Unlike a cast that is undone at once, XLA never drops this.
-        scales = lax.reduce_precision(plain * stretch, info.nexp, info.nmant)
+        scales = lax.reduce_precision(plain * stretch, exponent_bits=8, mantissa_bits=bits)
         inverse = jnp.where(scales == 0, 0, 1 / scales)
         centred = jnp.clip(jnp.round(7.5 - (high + low) / 2 * inverse), 0, 15)
         zeros = jnp.full_like(scales, MIDDLE) if symmetric else centred

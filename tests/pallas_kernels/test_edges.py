@@ -92,7 +92,7 @@ def test_a_write_of_nothing_leaves_the_cache(pages, page_size, tokens):
     assert_array_equal(got, cache, strict=True)
 
 
-@pytest.mark.parametrize("format", ["fp8", "fp8_block", "mxfp4"])
+@pytest.mark.parametrize("format", ["fp8", "fp8_block", "mxfp4", "nvfp4", "int4"])
 @pytest.mark.parametrize("shape", [(0, 64, 64), (2, 0, 64), (2, 64, 0)])
 def test_an_empty_weight_keeps_its_shape(format, shape):
     w = jax.eval_shape(partial(kernels.quantize, format=format), half(*shape))

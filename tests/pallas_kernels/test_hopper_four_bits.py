@@ -1,5 +1,6 @@
 """The Mosaic kernels for NVFP4 and int4, against the numbers that the weights stand for."""
 
+import itertools
 from dataclasses import replace
 from functools import partial
 
@@ -13,6 +14,7 @@ from pallas_kernels.kv_cache import project_and_write_kv
 from pallas_kernels.linear import hopper as linear_hopper
 from pallas_kernels.linear import linear
 from pallas_kernels.linear import reference as linear_reference
+from pallas_kernels.linear.hopper_tiles import unpacked_tiles
 from pallas_kernels.moe import moe_add_rms_norm
 from pallas_kernels.moe import reference as moe_reference
 from pallas_kernels.moe.shared import Shared
@@ -172,6 +174,16 @@ def test_experts_lower_at_published_shapes(kind, sizes, tokens, launches):
 def test_linear_launches_once_for_each_format():
     weights = [stored("gptq", 64, 128), half(64, 128), stored("gptq", 128, 128)]
     assert lowered(linear, half(8, 128), weights) == 2
+
+
+@pytest.mark.parametrize("tokens", [8, 16, 24, 32, 64, 512])
+def test_tiles_cover_any_shape_and_fit_shared_memory(tokens):
+    sizes = 64, 192, 704, 2048, 2816, 18432
+    for depth, width, rows in itertools.product(sizes, (*sizes, 248_320), (0, 128)):
+        t = unpacked_tiles(tokens, depth, [max(width, rows)], 132, "int4", rows)
+        assert depth % t.depth == 0 and (rows or width % t.rows == 0)
+        assert 1 <= t.stages <= depth // t.depth // t.splits
+        assert t.stages * t.depth * (t.rows * 5 / 8 + 2 * t.tokens) + 4 * t.rows * t.tokens < 113e3
 
 
 def test_results_of_mixed_formats_keep_their_order():
