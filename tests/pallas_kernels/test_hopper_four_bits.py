@@ -16,9 +16,9 @@ from pallas_kernels.linear import linear
 from pallas_kernels.linear import reference as linear_reference
 from pallas_kernels.linear.hopper_tiles import unpacked_tiles
 from pallas_kernels.moe import moe_add_rms_norm
-from pallas_kernels.moe import reference as moe_reference
 from pallas_kernels.moe.shared import Shared
 
+from . import test_hopper_weight_only as weight_only
 from .hopper import assert_rows_close, cases, in_float32, normal
 from .test_hopper_experts import QWEN, routings
 from .test_hopper_quantized import activations, half, lowered
@@ -97,16 +97,7 @@ def test_weights_are_rounded_once_if_at_all(implementation, kind, dtype):
     np.testing.assert_array_equal(y, np.float32(decode(w, dtype)).T[::4])
 
 
-def check_experts(implementation, kind, dtype, sizes, tokens):
-    experts, k, hidden, width = sizes
-    x = activations(tokens, hidden).astype(dtype)
-    weights = jnp.abs(normal(tokens, k, dtype=jnp.float32))
-    matrices = weight(kind, experts, 2, width, hidden), weight(kind, experts, hidden, width)
-    plain = [decode(w, jnp.float32) for w in matrices]
-    run = jax.jit(partial(fused_moe, implementation=implementation))
-    for ids in routings(tokens, experts, k)[2 if implementation == "interpret" else 1 : 3]:
-        want = in_float32(moe_reference.fused_moe, x, *plain, weights, ids)
-        assert_rows_close(run(x, *matrices, weights, ids), want)
+check_experts = partial(weight_only.check_experts, weight=weight)
 
 
 @cases(

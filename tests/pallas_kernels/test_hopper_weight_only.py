@@ -78,7 +78,7 @@ def test_project_and_write_kv(implementation, format, heads, hidden):
     jax.tree.map(assert_rows_close, got, want)
 
 
-def check_experts(implementation, format, dtype, sizes, tokens):
+def check_experts(implementation, format, dtype, sizes, tokens, weight=weight):
     experts, k, hidden, width = sizes
     x, weights = activations(tokens, hidden).astype(dtype), jnp.abs(normal(tokens, k))
     matrices = weight(format, experts, 2, width, hidden), weight(format, experts, hidden, width)
