@@ -303,7 +303,7 @@ class Decoder(nnx.Module):
             return self._finish(self._head(hidden)(hidden).astype(jnp.float32))
 
     @property
-    def _finish(self) -> Any:
+    def _finish(self) -> Finish:
         return Finish(self.config.logit_scale, self.config.logit_cap)
 
     def _head(self, hidden: jax.Array) -> Any:

@@ -1,9 +1,8 @@
 """The embedding and the output layer, each device holding a run of token ids."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -24,6 +23,8 @@ from .sharding import Roles, Sharded, all_gather, index, psum
 
 MAX_CHUNK = 2048  # tokens whose logits `logprobs` holds at a time
 _NEVER = -1e30  # a padding row's logit; -inf would give NaN on a device that has no other rows
+
+type Elementwise = Callable[[Array], Array]
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,7 @@ class Vocabulary(Sharded):
             own = xla_linear(hidden, weight, jnp.dtype("float32"))
         return all_gather(own, self.layout.tensor, 1)[:, : self.size]
 
-    def logprobs(self, hidden: Array, tokens: Array, finish: Any) -> Array:
+    def logprobs(self, hidden: Array, tokens: Array, finish: Elementwise) -> Array:
         """The log-softmax of `finish(logits(hidden))` at `tokens` [T], by chunks of rows."""
         first = self._first_id()
         # cuBLAS needs a multiple of 8, and XLA would pad the logits of every chunk to get one.
@@ -129,7 +130,7 @@ def _rows_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tu
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(4,))
 def _chosen_and_total(
-    hidden: Array, weight: Array, tokens: Array, is_token: Array, finish: Finish
+    hidden: Array, weight: Array, tokens: Array, is_token: Array, finish: Elementwise
 ) -> tuple[Array, Array]:
     """Each row's logit at its token (0 if that is another device's), and its log-sum-exp."""
 
@@ -158,14 +159,14 @@ def _in_chunks(*arrays: Array) -> list[Array]:
 
 
 def _forward(
-    hidden: Array, weight: Array, tokens: Array, is_token: Array, finish: Finish
+    hidden: Array, weight: Array, tokens: Array, is_token: Array, finish: Elementwise
 ) -> tuple[tuple[Array, Array], tuple[Array, ...]]:
     chosen, total = _chosen_and_total(hidden, weight, tokens, is_token, finish)
     return (chosen, total), (hidden, weight, tokens, is_token, total)
 
 
 def _backward(
-    finish: Finish, saved: tuple[Array, ...], cotangents: tuple[Array, Array]
+    finish: Elementwise, saved: tuple[Array, ...], cotangents: tuple[Array, Array]
 ) -> tuple[Array, Array, None, None]:
     """The logits are computed again. The weight's gradient is summed in float32."""
     hidden, weight, tokens, is_token, total = saved

@@ -33,6 +33,12 @@ SIZES = {
         ({"norm_eps": float("nan")}, "norm_eps must be a finite number above 0, got nan"),
         ({"attention_scale": -1}, "attention_scale must be .* got -1"),
         ({"rope": 1e6}, "rope must be a Rope"),
+        ({"full_kv_heads": 3}, r"a multiple of num_kv_heads \(3\)"),
+        ({"logit_cap": 0}, "logit_cap must be .* got 0"),
+        ({"sandwich_layers": True}, "mlp_size must be .* got 0"),
+        ({"kv_rank": 8}, r"rotary_dim must be even, and less than head_dim \(8\), got 64"),
+        ({"kv_rank": 8, "rotary_dim": 4}, "num_kv_heads must be num_heads"),
+        ({"kv_rank": 8, "rotary_dim": 4, "num_kv_heads": 4, "qk_norm": True}, "have qk_norm"),
     ],
 )
 def test_impossible_configs_are_refused(changes, message):

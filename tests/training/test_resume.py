@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from copy import deepcopy
 from pathlib import Path
 from types import SimpleNamespace as Bag
 
@@ -14,6 +15,7 @@ from safetensors.numpy import load_file, save_file
 
 from mojax.training.folder import FORMAT_VERSION, RunFolder
 from mojax.training.model_spec import ModelSpec
+from mojax.training.run import settle
 from mojax.training.settings import Settings, flag
 from tests import fixtures
 from tests.cli.tiny import write_model
@@ -99,6 +101,15 @@ def test_fields_that_a_record_lacks_had_their_defaults(whole, copy):
     assert run(whole.model, whole.data, copy, **SETTINGS) == whole.lines
     with pytest.raises(ValueError, match=r"--z-loss 0.0 \(now 0.1\)"):
         run(whole.model, whole.data, copy, **SETTINGS, z_loss=0.1)
+
+
+def test_the_record_of_a_model_with_two_ropes_is_that_models():
+    spec = ModelSpec(str(fixtures.checkpoint("gemma4_text")), Settings())
+    saved = {"settings": vars(settle(Settings(), spec, None)), "model": deepcopy(spec.identity)}
+    assert settle(Settings(), spec, saved) == settle(Settings(), spec, None)
+    saved["model"]["config"]["full_rope"]["theta"] = 500
+    with pytest.raises(ValueError, match=r"full_rope is Rope\(theta=500"):
+        settle(Settings(), spec, saved)
 
 
 def test_a_finished_run_leaves_its_model_alone(whole, copy):

@@ -16,9 +16,11 @@ import mojax
 from mojax.models import Config, Rope, Router
 from mojax.models.checkpoint import read_config, saving
 from mojax.models.checkpoint.metadata import read_settings
+from mojax.models.checkpoint.outline import parameters_of
 from mojax.models.families import FAMILIES, Settings, settings_for
 from mojax.models.families.rotary import rope_keys
 from mojax.models.mesh import make_mesh
+from pallas_kernels.quantized import dequantize
 from tests import fixtures
 from tests.models.helpers import (
     ABSENT,
@@ -70,6 +72,15 @@ def test_a_sharded_model(tmp_path, family, options):
     options = options | {"mesh": make_mesh(*options["mesh"])}
     mojax.save(mojax.load(fixtures.checkpoint(family), **options), tmp_path)
     assert_holds(tmp_path, family)
+
+
+def test_four_bit_weights_are_written_as_the_numbers_that_they_stand_for(tmp_path):
+    model = mojax.load(fixtures.checkpoint("gpt_oss"), quantization="int4")
+    mojax.save(model, tmp_path)
+    assert model.quantization == "int4"
+    saved = parameters_of(mojax.load(tmp_path))
+    for path, parameter in parameters_of(model).items():
+        np.testing.assert_array_equal(saved[path][...], dequantize(parameter[...]), err_msg=path)
 
 
 def test_the_dtype_is_the_models_and_the_other_files_are_the_sources(tmp_path):
