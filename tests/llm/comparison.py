@@ -215,7 +215,8 @@ def _chosen(entries, tokens):
 
 def assert_mosaic(choices):
     """Every operation got its kernel, except that dense layers may leave many tokens to cuBLAS."""
-    assert {choice.operation.replace("_latent_", "_") for choice in choices} > IN_EVERY_STEP
+    latent = dict.fromkeys(("paged_latent_attention", "project_and_attend"), "paged_attention")
+    assert {latent.get(choice.operation, choice.operation) for choice in choices} > IN_EVERY_STEP
     others = [choice for choice in choices if choice.implementation != "mosaic"]
     assert all(choice.operation == "linear" and "cuBLAS" in choice.reason for choice in others)
 

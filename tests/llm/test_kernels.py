@@ -51,7 +51,7 @@ def test_a_hybrid_lowers_for_an_h100(bucket):
 
 @pytest.mark.lowering
 @pytest.mark.slow
-@pytest.mark.parametrize("case", ["gemma's windows", "glm-4.5-air", "deepseek-v3"])
+@pytest.mark.parametrize("case", ["gemma's windows", "glm-4.7-flash", "deepseek-v3"])
 def test_a_cut_model_lowers_for_an_h100(case):
     config, format = comparison.cut_model(case)
     model = comparison.abstract_model(config, format=format)
