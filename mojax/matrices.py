@@ -56,3 +56,9 @@ def matrices_of(module: nnx.Module, config: Config) -> list[Matrix]:
             )
         )
     return found
+
+
+def scratch_bytes(module: nnx.Module, tokens: int) -> int:
+    """The memory of a step that no matrix's width shows, where a part has `scratch_bytes`."""
+    parts = (part for _, part in nnx.iter_modules(module) if hasattr(part, "scratch_bytes"))
+    return max((part.scratch_bytes(tokens) for part in parts), default=0)

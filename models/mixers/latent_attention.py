@@ -10,6 +10,7 @@ from jax.typing import DTypeLike
 
 from pallas_kernels import Implementation, latent_attention, paged_latent_attention, write_latents
 from pallas_kernels.latent_attention import project_and_attend
+from pallas_kernels.latent_attention.hopper import scratch_bytes
 from pallas_kernels.linear import linear
 from pallas_kernels.norm.reference import rms_norm
 
@@ -47,6 +48,7 @@ class LatentAttention(Sharded):
         implementation: Implementation = "auto",
         rngs: nnx.Rngs,
     ) -> None:
+        self.num_heads = num_heads
         self.kv_rank = kv_rank
         self.plain_dim = plain_dim
         self.rotary_dim = rotary_dim
@@ -78,6 +80,15 @@ class LatentAttention(Sharded):
     def keeps(self) -> Full:
         """The normed latent, then the rotated key. Each device that has some heads keeps all."""
         return Full(outer=(), width=self.kv_rank + self.rotary_dim)
+
+    @property
+    def own_heads(self) -> int:
+        return self.num_heads // self.layout.size(self.layout.tensor)
+
+    def scratch_bytes(self, tokens: int) -> int:
+        """What a step of so many tokens takes on a device, beside the projections' results."""
+        dims = self.plain_dim + self.rotary_dim, self.value_dim
+        return scratch_bytes(tokens, self.own_heads, self.kv_rank, *dims)
 
     def __call__(self, x: jax.Array, context: Context, cache: Any = None) -> tuple[jax.Array, Any]:
         """Map flat tokens `x` [T, hidden_size] to the same, and the cache."""

@@ -11,6 +11,7 @@ from mojax.engine.sizing import cache_groups
 from mojax.engine.step import Programs
 from mojax.models import Config, Decoder
 from pallas_kernels.dispatch import Choice, record_choices, target_device
+from pallas_kernels.latent_attention.reference import expanded_dim
 
 QWEN3_30B_A3B = Config(
     vocab_size=151936,
@@ -44,16 +45,19 @@ def find_choices(model: Decoder, kv_cache_dtype: str = "auto") -> dict[Choice, l
         return jax.ShapeDtypeStruct(shape, dtype)
 
     c, tokens = config, 128
-    q, kv = (shaped(1, tokens, heads, c.head_dim) for heads in (c.num_heads, c.num_kv_heads))
-    row, slots = shaped(*kv.shape[1:]), shaped(tokens, dtype="int32")
-    cache = shaped(
-        64, c.num_kv_heads, 2, limits.page_size, c.head_dim, dtype=programs.pages[0].dtype
-    )
-    calls: list[tuple] = [
-        (kernels.softmax, shaped(tokens, c.vocab_size)),
-        (kernels.flash_attention, q, kv, kv),
-        (kernels.write_kv, cache, row, row, slots),
-    ]
+    calls: list[tuple] = [(kernels.softmax, shaped(tokens, c.vocab_size))]
+    if c.kv_rank:  # Training expands the heads, to one size for keys and values.
+        q = shaped(1, tokens, c.num_heads, expanded_dim(c.head_dim, c.value_dim))
+        calls.append((kernels.flash_attention, q, q, q))
+    else:
+        for kv_heads, dim in {c.heads(layer)[:2] for layer in range(c.num_layers)}:
+            q, kv = (shaped(1, tokens, heads, dim) for heads in (c.num_heads, kv_heads))
+            row, slots = shaped(tokens, kv_heads, dim), shaped(tokens, dtype="int32")
+            cache = shaped(64, kv_heads, 2, limits.page_size, dim, dtype=programs.pages[0].dtype)
+            calls += (
+                (kernels.flash_attention, q, kv, kv),
+                (kernels.write_kv, cache, row, row, slots),
+            )
     if c.num_experts:
         x, w = shaped(tokens, c.hidden_size), shaped(c.num_experts, c.hidden_size, c.expert_size)
         calls.append((kernels.grouped_matmul, x, w, shaped(c.num_experts, dtype="int32")))

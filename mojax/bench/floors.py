@@ -15,6 +15,7 @@ from mojax.matrices import Matrix, matrices_of
 from mojax.models import Config, Decoder, Recurrent
 from mojax.models.cache import Kind, cache_dtype, kind_of
 from mojax.models.checkpoint.outline import total_bytes
+from mojax.models.mixers import LatentAttention
 from mojax.models.offload import on_host
 
 
@@ -46,6 +47,7 @@ class _Mixer(NamedTuple):
     window: int | None
     bytes: float  # of a key with its value
     operations: float  # for a query and a key
+    lone_operations: float  # the same, for a sequence with one query
 
     def pairs(self, length: int) -> int:
         """Of a query and a key, in a sequence of this length."""
@@ -102,7 +104,8 @@ class Floors:
         for mixer, count in self._mixers.items():
             pairs = sequences * count * (mixer.pairs(end) - mixer.pairs(start))
             reading = pairs * mixer.bytes / limits.read_bytes_per_s
-            bounds.append(Bounds(count, reading, pairs * mixer.operations / limits.matmul_flops))
+            operations = mixer.lone_operations if end - start == 1 else mixer.operations
+            bounds.append(Bounds(count, reading, pairs * operations / limits.matmul_flops))
         return bounds
 
     def memory_seconds(self, steps: int, experts: float, spans: Iterable[tuple[int, int]]) -> float:
@@ -139,12 +142,18 @@ class Floors:
 def _mixer(model: Decoder, layer: nnx.Module, kind: Kind, itemsize: int) -> _Mixer:
     devices = model.layout.size(kind.split)
     if isinstance(kind, Recurrent):  # a step reads one state and writes one
-        return _Mixer(1, 2 * total_bytes(kind.parts) / devices, 0)
-    # The queries are a mixer's widest projection, and a pair takes two products of that width.
-    keepers = (part for _, part in nnx.iter_modules(layer) if hasattr(part, "keeps"))
-    widths = [x.width * x.part for part in keepers for x in matrices_of(part, model.config)]
+        return _Mixer(1, 2 * total_bytes(kind.parts) / devices, 0, 0)
     size = math.prod(kind.outer) * kind.width * itemsize / devices
-    return _Mixer(getattr(kind, "tokens", None), size, 4 * max(widths, default=0))
+    keepers = [part for _, part in nnx.iter_modules(layer) if hasattr(part, "keeps")]
+    for part in keepers:
+        if isinstance(part, LatentAttention):  # Many queries repay the expansion of the latents.
+            expanded = part.plain_dim + part.rotary_dim + part.value_dim
+            absorbed = kind.width + part.kv_rank
+            return _Mixer(None, size, 2 * part.own_heads * expanded, 2 * part.own_heads * absorbed)
+    # The queries are a mixer's widest projection, and a pair takes two products of that width.
+    widths = [x.width * x.part for part in keepers for x in matrices_of(part, model.config)]
+    operations = 4 * max(widths, default=0)
+    return _Mixer(getattr(kind, "tokens", None), size, operations, operations)
 
 
 def _link() -> float:

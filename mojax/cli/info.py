@@ -40,7 +40,9 @@ def info(
     dtype: Annotated[
         Literal["bfloat16", "float16", "float32"], Option(help="The dtype to choose kernels for.")
     ] = "bfloat16",
-    quantization: Annotated[str | None, Option(help="fp8: as if quantized while loading.")] = None,
+    quantization: Annotated[
+        str | None, Option(help="fp8 or int4: as if quantized while loading.")
+    ] = None,
     kv_cache_dtype: Annotated[str, Option(help="fp8: as with an FP8 cache.")] = "auto",
     cpu_offload_gb: Annotated[float, Option(help="GB of experts in host memory.")] = 0,
 ) -> None:

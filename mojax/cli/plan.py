@@ -62,7 +62,7 @@ class MemoryOptions(OptionGroup):
     """The arguments of `LLM` that decide what fits."""
 
     dtype: Annotated[str | None, Option(help="By default, the checkpoint's.")] = None
-    quantization: Annotated[str | None, Option(help="fp8: plan for FP8 weights.")] = None
+    quantization: Annotated[str | None, Option(help="fp8 or int4: plan for such weights.")] = None
     kv_cache_dtype: Annotated[str | None, Option(help="fp8: plan for an FP8 cache.")] = None
     max_num_batched_tokens: Annotated[
         int | None, Option(min=1, max=_MAX_COUNT, help="A replica's tokens in the prefill step.")

@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from ..attention import flash_attention
+from ..attention.hopper import lacks_grid
 from ..dispatch import Implementation, check_same_dtype, check_shapes, select
 from ..kv_cache import check_cache_dtype, scales_for
 from ..linear import check_weights, linear
@@ -100,7 +101,8 @@ def paged_latent_attention(
         implementation,
         kernel=functools.partial(hopper.paged_latent_attention, scale=scale),
         portable=functools.partial(_portable_paged, scale=scale),
-        lacks=hopper.lacks(q.shape[2], cache, kv_up, rotation, scale),
+        lacks=hopper.lacks(q.shape[2], kv_up, 2 * rotation[0].shape[1], cache.shape[1], scale)
+        or lacks_grid(len(q)),
     )(q, cache, kv_up, rotation, *sequences, scales_for(name, cache, kv_scales))
 
 
@@ -155,7 +157,7 @@ def project_and_attend(
         implementation,
         kernel=functools.partial(hopper.project_and_attend, scale=scale, eps=eps),
         portable=functools.partial(in_steps, "xla"),
-        lacks=hopper.lacks(key_dim, cache, kv_up, rotation, scale),
+        lacks=hopper.lacks(key_dim, kv_up, 2 * rotation[0].shape[1], cache.shape[1], scale),
     )(*arrays)
 
 

@@ -6,6 +6,7 @@ all its keys and values expanded instead, as far as a workspace of fixed size ho
 """
 
 import functools
+import math
 from typing import Any
 
 import jax
@@ -18,7 +19,7 @@ from ..dispatch import needs_at_most, needs_half_precision, needs_multiple
 from ..mosaic import pad_rows, round_up, whole
 from ..quantized import Quantized, Weight
 from . import hopper_write
-from .hopper_absorbed import attend_in_slices, attend_whole
+from .hopper_absorbed import attend_in_slices, attend_whole, units_of
 from .hopper_expand import expand
 from .hopper_feed import KEYS
 from .hopper_heads import ROTARY, TOKENS, absorb, apply_values, merge_and_apply_values
@@ -34,28 +35,27 @@ ABSORBED_SLOWNESS = 1.5  # an estimate: its narrow products wait for shared memo
 def lacks_write(new: NewLatents, query: tuple[jax.Array, jax.Array] | None) -> str | None:
     sizes = {"kv_rank": len(new.norm)} | ({"q_rank": len(query[1])} if query else {})
     return (
-        _lacks_rotation(new.rotation) or needs_half_precision(new.kv) or needs_multiple(64, **sizes)
+        _lacks_rotation(2 * new.rotation[0].shape[1])
+        or needs_half_precision(new.kv)
+        or needs_multiple(64, **sizes)
     )
 
 
-def lacks(
-    key_dim: int, cache: jax.Array, kv_up: jax.Array, rotation: Rotation, scale: float
-) -> str | None:
+def lacks(key_dim: int, kv_up: Any, turned: int, page_size: int, scale: float) -> str | None:
+    """`turned` is the size of the rotary key."""
     _, both, rank = kv_up.shape
     sizes = {"plain_dim": key_dim - ROTARY, "value_dim": both - key_dim + ROTARY}
     return (
-        _lacks_rotation(rotation)
+        _lacks_rotation(turned)
         or needs_half_precision(kv_up)
         or needs_multiple(64, kv_rank=rank, **sizes)
         or needs_at_most(512, **{"entries of a latent": rank})
         or needs_at_most(256, **{"entries of a head": max(key_dim, sizes["value_dim"])})
-        or attention.lacks(256, scale, cache.shape[1])
-        or attention.lacks_grid(len(rotation[0]))
+        or attention.lacks(256, scale, page_size)
     )
 
 
-def _lacks_rotation(rotation: Rotation) -> str | None:
-    turned = 2 * rotation[0].shape[1]
+def _lacks_rotation(turned: int) -> str | None:
     return None if turned == ROTARY else f"rotary_dim is {turned}, not {ROTARY}"
 
 
@@ -67,8 +67,14 @@ def can_fuse(x: jax.Array, q_up: Weight, rank: int) -> bool:
     return is_few and is_whole and not isinstance(q_up, Quantized) and q_up.dtype == x.dtype
 
 
-def workspace_keys(tokens: int, heads: int, dim: int) -> int:
-    """How many tokens' expanded keys and values, each [heads, dim], a step has room for."""
+def scratch_bytes(tokens: int, heads: int, rank: int, key_dim: int, value_dim: int) -> int:
+    """A step's memory beside its queries and results: the workspace, then the absorbed heads."""
+    dim = expanded_dim(key_dim, value_dim)
+    absorbed = 2 * tokens * math.prod(units_of(heads)) * (rank + ROTARY)
+    return 2 * max(absorbed, _workspace_keys(tokens, heads, dim) * heads * 2 * dim)
+
+
+def _workspace_keys(tokens: int, heads: int, dim: int) -> int:
     if tokens <= MAX_ABSORBED_TOKENS:
         return 0
     affordable = min(WORKSPACE_BYTES // (4 * heads * dim), WORKSPACE_KEYS)
@@ -96,13 +102,12 @@ def project_and_attend(
     )
     options = {"kv_scales": new.kv_scales, "scale": scale, "interpret": interpret}
     plain_dim = len(q_up) // len(kv_up) - ROTARY
-    out = _attend_few(absorbed, len(x), cache, kv_up, plain_dim, *sequences, **options)
+    out = _attend_few(absorbed, cache, kv_up, plain_dim, *sequences, **options)
     return out[: len(new.slots)], cache
 
 
 def _attend_few(
     absorbed: jax.Array,
-    tokens: int,
     cache: jax.Array,
     kv_up: jax.Array,
     plain_dim: int,
@@ -116,7 +121,7 @@ def _attend_few(
     partials = attend_in_slices(
         absorbed, cache, page_table, lengths, offsets, heads, rank=rank, **options
     )
-    return merge_and_apply_values(partials, tokens, kv_up, plain_dim, options["interpret"])
+    return merge_and_apply_values(partials, len(absorbed), kv_up, plain_dim, options["interpret"])
 
 
 @functools.partial(jax.jit, static_argnames=("scale", "interpret"))
@@ -137,19 +142,20 @@ def paged_latent_attention(
     (tokens, heads, key_dim), (_, both, rank) = q.shape, kv_up.shape
     plain_dim, value_dim = key_dim - ROTARY, both - key_dim + ROTARY
     options: dict[str, Any] = {"kv_scales": kv_scales, "scale": scale, "interpret": interpret}
-    if tokens <= MAX_SLICED_TOKENS:
-        q = pad_rows(rotate(q, rotation), TOKENS)
-        absorbed = absorb(q, kv_up, plain_dim, jnp.ones(TOKENS, bool), interpret)
+    is_few = tokens <= MAX_SLICED_TOKENS
+    q, angles = jax.tree.map(lambda x: pad_rows(x, 8 if is_few else TOKENS), (q, rotation))
+    if is_few:
+        absorbed = absorb(q, angles, kv_up, plain_dim, jnp.ones(len(q), bool), interpret)
         arrays = cache, kv_up, plain_dim, page_table, kv_lengths, offsets
-        return _attend_few(absorbed, round_up(tokens, 8), *arrays, **options)[:tokens]
+        return _attend_few(absorbed, *arrays, **options)[:tokens]
 
     dim, longest = expanded_dim(key_dim, value_dim), page_table.shape[1] * cache.shape[1]
     kv_lengths, out = jnp.minimum(kv_lengths, longest), None
-    pages = min(workspace_keys(tokens, heads, dim) // KEYS, len(page_table) * -(-longest // KEYS))
+    pages = min(_workspace_keys(tokens, heads, dim) // KEYS, len(page_table) * -(-longest // KEYS))
     if pages:
         # Apart from the update, the rotation lets that be in place, and skip the plain entries.
-        turned = whole(rotate(q[:, :, plain_dim:], rotation))
-        q = pad_rows(pad_heads(q, dim).at[:, :, plain_dim:key_dim].set(turned), TOKENS)
+        turned = whole(rotate(q[:, :, plain_dim:], angles))
+        q, angles = pad_heads(q, dim).at[:, :, plain_dim:key_dim].set(turned), None
         lengths = _lengths_to_expand(kv_lengths, jnp.diff(offsets), kv_up, dim, pages)
         workspace, table = expand(
             cache, kv_up, page_table, lengths,
@@ -161,11 +167,9 @@ def paged_latent_attention(
             scale=scale, window=None, interpret=interpret,
         )  # fmt: skip
         kv_lengths -= lengths
-    else:
-        q = pad_rows(rotate(q, rotation), TOKENS)
     token = jnp.arange(len(q))[:, None]
     wanted = ((offsets[:-1] <= token) & (token < offsets[1:]) & (kv_lengths > 0)).any(axis=1)
-    absorbed = absorb(q, kv_up, plain_dim, wanted, interpret)
+    absorbed = absorb(q, angles, kv_up, plain_dim, wanted, interpret)
     sums = attend_whole(
         absorbed, cache, page_table, kv_lengths, offsets, heads, rank=rank, **options
     )

@@ -29,9 +29,10 @@ from ..mosaic import (
 )
 from ..streaming import copy_in
 from .hopper_absorbed import Partials, units_of
+from .reference import Rotation
 
-TOKENS = 64  # a tile
-ROTARY = 64  # entries of a key
+TOKENS = 64  # a tile, unless there are fewer in all
+ROTARY, PAIRS = 64, 32  # of a key
 
 
 def absorbed_type(tokens: int, kv_up: jax.Array) -> jax.ShapeDtypeStruct:
@@ -48,28 +49,53 @@ def product(a: Any, b: Ref) -> jax.Array:
     return pl.run_scoped(multiply, plgpu.ACC((a.shape[0], b.shape[1]), jnp.float32))
 
 
+def turn(a: jax.Array, b: jax.Array, cos: jax.Array, sin: jax.Array) -> list[jax.Array]:
+    x, y = a.astype(jnp.float32), b.astype(jnp.float32)
+    return [half.astype(a.dtype) for half in (x * cos - y * sin, y * cos + x * sin)]
+
+
+def load_turned(pairs: Ref, rows: Any, column: Any, rotation: Any) -> list[jax.Array]:
+    """Rotate from a `column` on. The view `pairs`, [T, columns / 2, 2], gives a thread both."""
+    layout, own = rows_layout(rows.size, PAIRS, width=1), pl.ds(column >> 1, PAIRS)
+    a, b = (load(pairs.at[rows, own, i], layout) for i in range(2))
+    return turn(a, b, *(load(part.at[rows], layout) for part in rotation))
+
+
 def absorb(
-    q: jax.Array, kv_up: jax.Array, plain_dim: int, wanted: jax.Array, interpret: bool
+    q: jax.Array,
+    rotation: Rotation | None,
+    kv_up: jax.Array,
+    plain_dim: int,
+    wanted: jax.Array,
+    interpret: bool,
 ) -> jax.Array:
-    """Rotated queries [T, heads, D] times Wk, at least for the `wanted` tokens."""
+    """Queries [T, heads, D] times Wk, at least for the `wanted` tokens. They may be rotated."""
     rank, dim = kv_up.shape[2], q.shape[2]
     columns = math.gcd(rank, 128)
 
     def weights(own: Ref, part: jax.Array) -> Ref:
         return own.at[pl.ds(0, plain_dim), pl.ds(part * columns, columns)]
 
-    def finish(x: Ref, w: Ref, rows: Any, head: Any, part: Any, q: Ref, out: Ref) -> None:
-        own = out.at[rows, head]
-        store(own.at[:, pl.ds(part * columns, columns)], product(x, w).astype(out.dtype))
+    def finish(x: Ref, w: Ref, rows: Any, head: Any, part: Any, *refs: Any) -> None:
+        q, pairs, angles, out = refs
+        own, first = out.at[rows, head], head * dim + plain_dim
 
         @pl.when(part == 0)
         def _() -> None:
-            turned = q.at[rows, pl.ds(head * dim + plain_dim, ROTARY)]
-            store(own.at[:, pl.ds(rank, ROTARY)], load(turned, tile_layout(ROTARY)))
+            if angles is None:
+                turned = [load(q.at[rows, pl.ds(first, ROTARY)], tile_layout(ROTARY))]
+            else:
+                turned = load_turned(pairs, rows, first, angles)
+            for i, piece in enumerate(turned):
+                store(own.at[:, pl.ds(rank + i * PAIRS, piece.shape[1])], piece)
 
+        result = product(w.transpose((1, 0)), x.transpose((1, 0)))
+        store_transposed(own.at[:, pl.ds(part * columns, columns)], result.astype(out.dtype))
+
+    operands = [None if rotation is None else q.reshape(len(q), -1, 2), rotation]
     return _by_head(
         "absorb_queries", q, plain_dim, kv_up, (plain_dim, columns), rank // columns,
-        weights, finish, wanted, [], [absorbed_type(len(q), kv_up)], interpret,
+        weights, finish, wanted, operands, [absorbed_type(len(q), kv_up)], interpret,
     )[0]  # fmt: skip
 
 
@@ -128,7 +154,8 @@ def _by_head(
 
     It fetches the first `depth` entries of that head of `x`, and leaves the rest to `finish`.
     """
-    heads, dim, needed = len(kv_up), x.shape[2], visited.reshape(-1, TOKENS).any(axis=1)
+    heads, dim, tokens = len(kv_up), x.shape[2], min(len(x), TOKENS)
+    needed = visited.reshape(-1, tokens).any(axis=1)
     tiles, count = jnp.argsort(~needed), needed.sum(keepdims=True)
     lanes = min(len(tiles), max(1, multiprocessors(interpret) // (heads * parts)))
 
@@ -142,7 +169,7 @@ def _by_head(
 
             @pl.loop(lane, count[0], step=lanes)
             def _(i: jax.Array) -> None:
-                rows = pl.ds(tiles[i] * TOKENS, TOKENS)
+                rows = pl.ds(tiles[i] * tokens, tokens)
                 plgpu.copy_gmem_to_smem(x.at[rows, pl.ds(head * dim, depth)], x_smem, has_x)
                 pl.when(i == lane)(lambda: plgpu.barrier_wait(has_w))
                 plgpu.barrier_wait(has_x)
@@ -155,7 +182,7 @@ def _by_head(
         out_type=out_type,
         scratch_types=[
             operand(shape, x.dtype),
-            operand((TOKENS, depth), x.dtype),
+            operand((tokens, depth), x.dtype),
             *[plgpu.Barrier()] * 2,
         ],
         grid=(lanes, heads, parts),

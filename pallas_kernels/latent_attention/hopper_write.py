@@ -1,7 +1,4 @@
-"""Writing the latents to the cache, alone or in one launch with all that few queries need.
-
-Both entries of a rotated pair must reach one thread. A view of the pairs does that as they load.
-"""
+"""Writing the latents to the cache, alone or in one launch with all that few queries need."""
 
 import functools
 from collections.abc import Callable
@@ -28,12 +25,11 @@ from ..mosaic import (
     whole,
 )
 from ..streaming import copy_in
-from .hopper_heads import ROTARY, absorbed_type, product
+from .hopper_heads import PAIRS, absorbed_type, load_turned, product, turn
 from .reference import NewLatents
 
 SPLITS = 4  # blocks a head: each makes 64 entries of the query, then a quarter of the absorbed one
 MAX_QUERY_BYTES = 96 * 1024  # of the tokens' latents, which stay whole in shared memory
-PAIRS = ROTARY // 2
 # Columns of `q_up` a stage. With more stages, a block would not fit beside the kernel before it.
 DEPTH, STAGES = 128, 5
 
@@ -51,9 +47,7 @@ class _Writer(NamedTuple):
     def write(self, cache: Ref, token: jax.Array, eps: float) -> None:
         kv, slots, rotation, norm, kv_scales = self.new
         (pages, page_size), rank, row = cache.shape[:2], norm.shape[0], pl.ds(token, 1)
-        layout, slot = rows_layout(1, PAIRS, width=1), slots[token]
-        a, b = (load(self.pairs.at[row, pl.ds(rank // 2, PAIRS), i], layout) for i in range(2))
-        halves = _turn(a, b, *(load(part.at[row], layout) for part in rotation))
+        slot, halves = slots[token], load_turned(self.pairs, row, rank, rotation)
         pieces = _norm(norm, 1, eps)(kv.at[row, pl.ds(0, rank)]), *halves
         scale = None if kv_scales is None else kv_scales[0]
 
@@ -63,11 +57,6 @@ class _Writer(NamedTuple):
             for first, piece in zip((0, rank, rank + PAIRS), pieces, strict=True):
                 stored = for_cache(piece, cache.dtype, scale)
                 store(target.at[:, pl.ds(first, piece.shape[1])], stored)
-
-
-def _turn(a: jax.Array, b: jax.Array, cos: jax.Array, sin: jax.Array) -> list[jax.Array]:
-    x, y = a.astype(jnp.float32), b.astype(jnp.float32)
-    return [half.astype(a.dtype) for half in (x * cos - y * sin, y * cos + x * sin)]
 
 
 def _norm(gain: Ref, count: int, eps: float) -> Callable[[Ref], jax.Array]:
@@ -216,7 +205,7 @@ def write_and_absorb(
             def _() -> None:
                 own = (exchange.mine.at[:, pl.ds(i * PAIRS, PAIRS)] for i in range(2))
                 a, b = (load(half, layout).astype(out.dtype) for half in own)
-                for i, half in enumerate(_turn(a, b, cos, sin)):
+                for i, half in enumerate(turn(a, b, cos, sin)):
                     store(out.at[:, head, pl.ds(rank + i * PAIRS, PAIRS)], half)
 
             plgpu.barrier_wait(has_k)

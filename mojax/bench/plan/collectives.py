@@ -82,7 +82,7 @@ def step_collectives(model: Decoder, step: StepSize, cluster: Cluster) -> list[C
     sums = {
         "embedding": 1,
         "attention": config.num_layers,
-        "MLP": config.num_layers - sparse,
+        "MLP": config.num_mlps,
         "experts": 0 if spread else sparse,
         "shared expert": sparse if config.shared_expert_size and spread else 0,
     }

@@ -97,6 +97,8 @@ def shortfall(comparison: Comparison) -> str:
     remedies = ["more GPUs"]
     if not comparison.model.quantization:
         remedies.append("--quantization fp8")
+        if comparison.model.config.num_experts:
+            remedies.append("--quantization int4")
     if closest.cache_bytes > 0 and not closest.limits.kv_cache_dtype.startswith("fp8"):
         remedies.append("--kv-cache-dtype fp8")
     if closest.cache_bytes > 0:

@@ -7,11 +7,19 @@ from flax import nnx
 from jax.sharding import AbstractMesh
 
 from mojax.models import Decoder
-from mojax.models.checkpoint.outline import formats_of, outline, parameters_of, shard_shape
+from mojax.models.checkpoint.outline import (
+    codings_of,
+    formats_of,
+    outline,
+    parameters_of,
+    shard_shape,
+)
 from mojax.models.mesh import DATA, TENSOR, obstacle
+from mojax.models.mixers import Attention, LatentAttention
 from pallas_kernels import moe
 from pallas_kernels.attention import hopper as attention
 from pallas_kernels.dispatch import needs_half_precision
+from pallas_kernels.latent_attention import hopper as latent
 
 
 class Split(NamedTuple):
@@ -32,7 +40,7 @@ class Splitter:
 
     def __init__(self, model: Decoder) -> None:
         self._model, self._formats = model, formats_of(model)
-        self._parameters = parameters_of(model)
+        self._parameters, self._codings = parameters_of(model), codings_of(model)
         first: dict[Any, int] = {}
         self._twins = [
             first.setdefault((jax.tree.structure(layer), *jax.tree.leaves(layer)), index)
@@ -50,7 +58,7 @@ class Splitter:
         (tensor, data, spread), config, count = split, self._model.config, max(self._twins) + 1
         model = outline(
             config.first_layers(count),
-            lambda path, _: self._formats.get(path),
+            lambda path, _: self._codings.get(path),
             rounds_rows=lambda path, _: self._parameters[path].rounds_rows,
             mesh=AbstractMesh((data, tensor), (DATA, TENSOR)),
             enable_expert_parallel=spread,
@@ -62,15 +70,24 @@ class Splitter:
 
 def off_kernels(model: Decoder, page_size: int) -> dict[str, str]:
     """Whether attention or the experts would leave the Mosaic kernels, and why."""
-    config, layout = model.config, model.layout
-    heads = config.num_heads // layout.size(layout.tensor)
-    kv_heads = config.num_kv_heads // layout.size(layout.kv)
-    x: Any = jax.ShapeDtypeStruct((1, config.hidden_size), model.dtype)
-    shapes = attention.lacks(config.head_dim, 1.0, page_size, heads // kv_heads)
-    reasons = {"paged_attention": needs_half_precision(x) or shapes}
+    x: Any = jax.ShapeDtypeStruct((1, model.config.hidden_size), model.dtype)
+    reasons: list[tuple[str, str | None]] = []
     for layer in dict.fromkeys(model.layers):
+        mixer = layer.attention
+        if isinstance(mixer, Attention):
+            own = mixer.layout.size
+            heads = model.config.num_heads // own(mixer.layout.tensor)
+            group = heads // (mixer.num_kv_heads // own(mixer.layout.kv))
+            shapes = attention.lacks(mixer.head_dim, 1.0, page_size, group)
+            reasons.append(("paged_attention", needs_half_precision(x) or shapes))
+        elif isinstance(mixer, LatentAttention):
+            n, p = mixer.plain_dim, mixer.rotary_dim
+            kv_up = jax.ShapeDtypeStruct((1, n + mixer.value_dim, mixer.kv_rank), model.dtype)
+            reasons.append(
+                ("paged_latent_attention", latent.lacks(n + p, kv_up, p, page_size, 1.0))
+            )
         if layer.moe is not None:
             whole = layer.moe.gate_up.get_value(), layer.moe.down.get_value()
-            own = jax.tree.map(lambda w: jax.ShapeDtypeStruct(shard_shape(w), w.dtype), whole)
-            reasons["fused_moe"] = reasons.get("fused_moe") or moe.lacks(x, *own)
-    return {operation: reason for operation, reason in reasons.items() if reason}
+            shards = jax.tree.map(lambda w: jax.ShapeDtypeStruct(shard_shape(w), w.dtype), whole)
+            reasons.append(("fused_moe", moe.lacks(x, *shards)))
+    return {operation: reason for operation, reason in reasons if reason}
