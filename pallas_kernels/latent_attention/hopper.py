@@ -119,7 +119,15 @@ def _attend_few(
     heads, _, rank = kv_up.shape
     lengths = jnp.minimum(kv_lengths, page_table.shape[1] * cache.shape[1])
     partials = attend_in_slices(
-        absorbed, cache, page_table, lengths, offsets, heads, rank=rank, **options
+        absorbed,
+        cache,
+        page_table,
+        lengths,
+        offsets,
+        heads,
+        rank=rank,
+        upcoming=(kv_up, plain_dim),
+        **options,
     )
     return merge_and_apply_values(partials, len(absorbed), kv_up, plain_dim, options["interpret"])
 

@@ -4,6 +4,7 @@ Keys take the tensor cores' 64-row side, and a *unit* the narrow side: up to 32 
 whose sums fill half of a warpgroup's registers. Two warpgroups share each block of keys.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -28,9 +29,11 @@ from ..mosaic import (
     store,
     store_transposed,
 )
+from ..prefetch import BOX
 from .hopper_feed import KEYS, LatentFeed, as_one_head, sequence_of
 
 MAX_UNIT = 32
+PREFETCHERS = 64  # blocks, of at most 128 KiB each
 WAVES = 4  # of blocks, at most. Each further one would cost over 1 µs even with nothing to do.
 
 
@@ -127,6 +130,21 @@ def attend_whole(
     return sums.reshape(q.shape)
 
 
+def _prefetch_values(kv_up: Ref, first_row: int) -> None:
+    """Short contexts leave the memory idle, and the next kernel finds no room beside this one."""
+    (heads, both, rank), block = kv_up.shape, lax.axis_index("block")
+    columns = math.gcd(rank, BOX)
+    parts = rank // columns
+
+    @pl.when((block < min(heads * parts, PREFETCHERS)) & (lax.axis_index("warpgroup") == 0))
+    def _() -> None:
+        rows, own = (
+            pl.ds(first_row, both - first_row),
+            pl.ds(lax.rem(block, parts) * columns, columns),
+        )
+        plgpu.async_prefetch(kv_up.at[lax.div(block, parts), rows, own])
+
+
 def _attend(
     q: jax.Array,
     cache: jax.Array,
@@ -139,18 +157,23 @@ def _attend(
     kv_scales: jax.Array | None,
     scale: float,
     interpret: bool,
+    upcoming: tuple[jax.Array, int] | None = None,
 ) -> list[jax.Array]:
-    """Run the first `count` tasks; or all, each into rows of its own, as `Partials`."""
+    """Run the first `count` tasks; or all, each into rows of its own, as `Partials`.
+
+    What is `upcoming` is `kv_up` and the first row of a head's Wv, which the next kernel reads.
+    """
     (units, width), is_sliced = units_of(heads), count is None
     warpgroups = min(units, 2) if is_sliced else 2
     blocks = len(tasks) if is_sliced else min(len(tasks), WAVES * multiprocessors(interpret))
     rows = len(tasks) * warpgroups if is_sliced else len(q) * units
     once = is_sliced and units <= 2 and not interpret
 
-    def body(
-        q: Ref, cache: Ref, table: Ref, tasks: Ref, count: Ref, kv_scales: Ref, *refs: Any
-    ) -> None:
-        out, *log_totals, feed, all_q, all_p, has_q, reduced = refs
+    def body(q: Ref, cache: Ref, table: Ref, tasks: Ref, *refs: Any, wait: Any = None) -> None:
+        count, kv_scales, kv_up, out, *log_totals, feed, all_q, all_p, has_q, reduced = refs
+        if upcoming is not None:
+            _prefetch_values(kv_up, upcoming[1])
+            wait()
         warpgroup, gain = lax.axis_index("warpgroup"), score_gain(scale, kv_scales)
         q_smem, p_smem = all_q.at[warpgroup], all_p.at[warpgroup]
 
@@ -168,11 +191,12 @@ def _attend(
             unit = jnp.minimum(task.first_unit + warpgroup, task.last_unit)
             length, longest = (lax.div(u, units) + task.shift for u in (unit, task.last_unit))
             sequence = sequence_of(cache, table.at[task.sequence], longest)
-            plgpu.copy_gmem_to_smem(q.at[unit], q_smem, has_q.at[warpgroup])
+            has_keys = pl.when(task.steps > 0)
+            has_keys(lambda: plgpu.copy_gmem_to_smem(q.at[unit], q_smem, has_q.at[warpgroup]))
             release = feed.start(
                 task.steps, lambda i: (sequence, (task.first_block + i) * KEYS), once
             )
-            plgpu.barrier_wait(has_q.at[warpgroup])
+            has_keys(lambda: plgpu.barrier_wait(has_q.at[warpgroup]))
 
             def step(i: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
                 sums, top, total = carry
@@ -232,11 +256,13 @@ def _attend(
         else:
             pl.loop(lax.axis_index("block"), count[0], step=blocks)(run)
 
+    kv_up = upcoming[0] if upcoming else None
     log_totals = [jax.ShapeDtypeStruct((rows, width), jnp.float32)] if is_sliced else []
     return launch(
         body,
         "absorbed_attention",
         interpret=interpret,
+        early=kv_up,
         out_type=[jax.ShapeDtypeStruct((rows, width, q.shape[2]), q.dtype), *log_totals],
         scratch_types=[
             LatentFeed.types(cache, q.dtype, warpgroups),
@@ -249,4 +275,12 @@ def _attend(
         grid_names=("block",),
         num_threads=warpgroups,
         thread_name="warpgroup",
-    )(q.reshape(-1, width, q.shape[2]), as_one_head(cache), page_table, tasks, count, kv_scales)
+    )(
+        q.reshape(-1, width, q.shape[2]),
+        as_one_head(cache),
+        page_table,
+        tasks,
+        count,
+        kv_scales,
+        kv_up,
+    )

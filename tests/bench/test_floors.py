@@ -9,7 +9,7 @@ import pytest
 from mojax.bench import floors
 from mojax.bench.ceilings import KNOWN, Ceilings
 from mojax.models.checkpoint import read_config, read_outline
-from mojax.models.checkpoint.formats import Scheme, formats_under
+from mojax.models.checkpoint.formats import Scheme, choose_scheme, formats_under
 from mojax.models.checkpoint.outline import outline
 from tests.models.test_surgery import PARTS, RICH, Average, Wrapper, change
 
@@ -38,6 +38,34 @@ def test_mixtral_on_an_h100_in_fp8():
     assert round(8192 / floors.Floors(model, H100).compute_seconds(8192), -3) == 50_000
     saved = decode_ms(model, 32) - decode_ms(model, 32, kv_cache_dtype="fp8")
     assert saved == pytest.approx(32 * 1120.5 * 32 * 2 * 8 * 128 / 3.10e9)
+
+
+def test_latent_attention_reads_one_latent_and_expands_the_heads_of_a_prompt():
+    model = read_outline(CONFIGS / "glm-4.7-flash")
+    assert [round(decode_ms(model, batch), 1) for batch in (1, 32)] == [2.3, 17.5]
+    assert round(floors.Floors(model, H100).compute_seconds(8192), 3) == 0.118
+    own = floors.Floors(model, Ceilings(1, 1))
+    [decode], [prompt] = own.attention(9, 10), own.attention(0, 4)
+    assert (decode.reading, decode.computing) == (470 * 576 * 2, 470 * 20 * 2 * (576 + 512))
+    assert prompt.computing == 470 * 20 * 2 * (256 + 256)
+
+
+def test_each_of_gemmas_layers_has_its_own_heads():
+    model = outline(read_config(CONFIGS / "gemma-4-26b-a4b").first_layers(6), dtype="bfloat16")
+    windows, full = floors.Floors(model, Ceilings(1, 1)).attention(1999, 2000)
+    assert windows[:3] == (5, 5 * 1024 * 8 * 2 * 256 * 2, 5 * 1024 * 16 * 4 * 256)
+    assert full[:3] == (1, 2000 * 2 * 2 * 512 * 2, 2000 * 16 * 4 * 512)
+
+
+def test_four_bit_experts_save_bytes_and_no_operations():
+    config = read_config(CONFIGS / "qwen3-30b-a3b").first_layers(1)
+    models = (
+        outline(config, formats_under(choose_scheme(None, name)), dtype="bfloat16")
+        for name in (None, "int4")
+    )
+    plain, int4 = (floors.Floors(model, H100).experts(8, 50)[0] for model in models)
+    assert int4.computing == plain.computing
+    assert int4.reading == pytest.approx(plain.reading * (4 + 16 / 32) / 16)
 
 
 def test_fp8_weights_that_meet_16_bit_rows_save_only_bytes():

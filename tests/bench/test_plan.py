@@ -283,6 +283,15 @@ def test_the_warnings_follow_the_format_of_the_experts(dtype, wanted):
     assert estimate(model, Split(2, 1, False)).off_kernels.get("fused_moe") == wanted
 
 
+def test_each_device_keeps_all_latents_and_is_warned_of_its_own_mixer():
+    config = checkpoint.read_config(CONFIGS / "glm-4.7-flash").first_layers(2)
+    planned = estimate(outline(config, dtype="bfloat16"), Split(2, 1, False))
+    assert planned.footprint.units.page_bytes == 2 * 32 * 576 * 2 and not planned.off_kernels
+    odd = outline(replace(config, value_dim=96), dtype="bfloat16")
+    wanted = {"paged_latent_attention": "value_dim is 96, not a multiple of 64"}
+    assert estimate(odd, Split(1, 1, False)).off_kernels == wanted
+
+
 def test_the_busiest_device_is_that_of_a_simulation():
     wanted = np.random.default_rng(0).binomial(16, 0.1, (20_000, 8))
     assert busiest(16, 0.1, 8) == pytest.approx(wanted.max(1).mean(), rel=0.01)

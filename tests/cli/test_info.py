@@ -27,9 +27,13 @@ def test_lists_the_device_the_versions_and_every_choice(tmp_path, capsys):
 
 
 @pytest.mark.slow
-def test_a_model_with_recurrent_layers(capsys):
-    assert main(["info", str(fixtures.checkpoint("qwen3_next"))]) == 0
-    assert "cached_delta_rule" in capsys.readouterr().out
+@pytest.mark.parametrize(
+    ("family", "operation"),
+    [("qwen3_next", "cached_delta_rule"), ("deepseek_v3", "paged_latent_attention")],
+)
+def test_a_model_with_another_mixer(family, operation, capsys):
+    assert main(["info", str(fixtures.checkpoint(family))]) == 0
+    assert operation in capsys.readouterr().out
 
 
 @pytest.mark.slow

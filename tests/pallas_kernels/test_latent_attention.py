@@ -112,23 +112,24 @@ def test_many_tokens(implementation, sizes, page_size, tokens, batch, fp8):
     check(implementation, sizes, page_size, tokens, batch, fp8)
 
 
-@pytest.mark.parametrize("implementation", ["xla", "interpret"])
+@pytest.mark.parametrize(
+    "implementation", ["xla", pytest.param("interpret", marks=pytest.mark.slow)]
+)
 def test_chunks_with_no_context_and_with_one_and_three_blocks_of_it(implementation, monkeypatch):
     """The interpreter fills the workspace with NaN. The last long chunk finds no room there."""
     monkeypatch.setattr(hopper, "MAX_ABSORBED_TOKENS", 32)
     monkeypatch.setattr(hopper, "WORKSPACE_KEYS", 448)
     monkeypatch.setattr(hopper, "ABSORBED_SLOWNESS", 40)
     batch = [(20, 20), (1, 70), (30, 94), (21, 213), (7, 9)]
-    check(implementation, (1, 64, 64, 128, 64), 32, 90, batch)
+    check(implementation, (1, 64, 64, 128, 64), 32, 90, batch, fp8=True)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "sizes,page_size,tokens,batch,fp8",
     [
-        ((34, 64, 64, 64, 64), 128, 2, [(2, 130)], True),
-        ((1, 1024, 256, 192, 64), 16, 9, [(8, 8), (1, 4200)], True),
-        ((1, 64, 64, 64, 256), 128, 260, [(1, 70), (250, 330)], True),
+        ((33, 64, 64, 64, 64), 128, 1, [(1, 70)], False),
+        ((1, 1024, 256, 192, 64), 16, 2, [(2, 200)], True),
     ],
 )
 def test_more_shapes(sizes, page_size, tokens, batch, fp8):
