@@ -7,15 +7,15 @@ import jax
 import jax.numpy as jnp
 
 from ..dispatch import (
-    Choice,
+    MAX_GRID,
+    Gradient,
     Implementation,
-    check_implementation,
     check_same_dtype,
     check_shapes,
-    report,
+    needs_at_most,
     select,
 )
-from . import hopper, xla
+from . import hopper, hopper_rows, xla
 from .reference import DeltaCache, DeltaInputs, DeltaWeights, GateWeights, cache_row
 
 __all__ = [
@@ -36,7 +36,7 @@ def delta_rule(
     eps: float = 1e-6,
     implementation: Implementation = "auto",
 ) -> jax.Array:
-    """Mix whole rows of tokens [B, T] into [B, T, value_heads, value_dim]. XLA runs it everywhere.
+    """Mix whole rows of tokens [B, T] into [B, T, value_heads, value_dim].
 
     q, k and v pass a causal convolution and SiLU; q and k get a length of 1, and q is divided by
     sqrt(key_dim). Neighbouring value heads share a key head. For each token, a head's state S is
@@ -50,10 +50,19 @@ def delta_rule(
     check_shapes(
         "delta_rule", b=(x.b, "batch tokens heads"), segment_ids=(segment_ids, "batch tokens")
     )
-    check_implementation(implementation)
-    report(Choice("delta_rule", "xla", "whole rows have no kernel"))
     ids = jnp.zeros(x.b.shape[:2], jnp.int32) if segment_ids is None else segment_ids
-    return xla.delta_rule(x, weights, ids, eps=eps)
+    kernel = functools.partial(hopper_rows.delta_rule, eps=eps)
+    return select(
+        "delta_rule",
+        implementation,
+        kernel=kernel,
+        portable=functools.partial(xla.delta_rule, eps=eps),
+        lacks=hopper.lacks(x, weights) or needs_at_most(MAX_GRID, rows=len(ids)),
+        gradient=Gradient(
+            lambda *arrays, interpret: (kernel(*arrays, interpret=interpret), arrays),
+            functools.partial(hopper_rows.backward, eps=eps),
+        ),
+    )(x, weights, ids)
 
 
 def cached_delta_rule(
@@ -76,7 +85,7 @@ def cached_delta_rule(
     a source, but none's target is another's source or target. In place if the cache is donated.
 
     With `gate_weights`, two matrices [value_heads, width], b and a are the rows [T, width] that
-    those project. That saves two launches in a step of few tokens.
+    those project. The kernels then need no launch of XLA's.
     """
     operation, cache = "cached_delta_rule", DeltaCache(*cache)
     for rows, w in zip(x[4:], gate_weights or ()):
@@ -100,7 +109,7 @@ def cached_delta_rule(
         implementation,
         kernel=functools.partial(hopper.cached_delta_rule, eps=eps),
         portable=functools.partial(xla.cached_delta_rule, eps=eps),
-        lacks=hopper.lacks(x, weights.k_conv.shape[1], len(sources)),
+        lacks=hopper.lacks(x, weights),
     )(x, weights, cache, offsets, sources, targets, gate_weights)
 
 

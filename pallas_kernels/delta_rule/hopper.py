@@ -1,29 +1,40 @@
 """`cached_delta_rule` on Hopper: which kernel takes which sequences."""
 
 import functools
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 
-from ..dispatch import MAX_GRID, needs_at_most, needs_half_precision
+from ..dispatch import needs_at_most, needs_half_precision
 from ..mosaic import WARPGROUP, pad_rows, whole
-from .hopper_chunks import TILE, chunks
-from .hopper_head import DIM
+from .hopper_chunks import CHUNK, Chunks
+from .hopper_gates import MAX_HEADS, project_gates
+from .hopper_head import DIM, Operands
+from .hopper_prepare import prepare
+from .hopper_scan import lanes_for, scan
 from .hopper_step import step
 from .reference import DeltaCache, DeltaInputs, DeltaWeights, GateWeights
 from .xla import project
 
-MAX_STEPPED_TOKENS = 32  # up to this many in all, the second launch is saved
+MAX_STEPPED_TOKENS = 32  # up to this many in all, the chunk kernels are not launched
 _SHORT = 4  # otherwise, only sequences of up to this many go token by token
-_MAX_TAPS = 4  # for more, shared memory runs out
+_MAX_TAPS = 4  # a chunk kernel's sequence must be longer than its history
+_MAX_SHARING = 32  # value heads of a key head; for more, shared memory runs out
 
 
-def lacks(x: DeltaInputs, taps: int, sequences: int) -> str | None:
-    if not x.k.shape[2] == x.v.shape[2] == DIM:
-        return f"key_dim and value_dim are {x.k.shape[2]} and {x.v.shape[2]}, not both {DIM}"
+def lacks(x: DeltaInputs, weights: DeltaWeights) -> str | None:
+    (key_heads, key_dim), (heads, value_dim) = x.k.shape[-2:], x.v.shape[-2:]
+    if not key_dim == value_dim == DIM:
+        return f"key_dim and value_dim are {key_dim} and {value_dim}, not both {DIM}"
+    if (taps := weights.k_conv.shape[1]) == 1:
+        return "the convolution has only one tap"
+    if len({w.dtype for w in weights[:3]}) > 1:
+        return "q_conv, k_conv and v_conv differ in dtype"
     return (
         needs_half_precision(x.q)
         or needs_at_most(_MAX_TAPS, taps=taps)
-        or needs_at_most(MAX_GRID, sequences=sequences)
+        or needs_at_most(_MAX_SHARING * key_heads, **{"value heads": heads})
     )
 
 
@@ -40,15 +51,34 @@ def cached_delta_rule(
     eps: float,
     interpret: bool,
 ) -> tuple[jax.Array, DeltaCache]:
-    tokens, is_small = len(x.z), len(x.z) <= MAX_STEPPED_TOKENS
-    if not is_small or x.b.shape[1] % WARPGROUP or x.a.shape[1] % WARPGROUP:
+    (tokens, heads, _), shape = x.z.shape, x.z.shape
+    is_small = tokens <= MAX_STEPPED_TOKENS
+    if gate_weights is not None and not _can_project(x, gate_weights, is_small):
         x, gate_weights = project(x, gate_weights), None
-    flat = jax.tree.map(lambda a: pad_rows(a.reshape(tokens, -1), 1 if is_small else TILE), x)
+    x = jax.tree.map(lambda a: pad_rows(a.reshape(tokens, -1), 1 if is_small else 2 * CHUNK), x)
     refs = jax.tree.map(jax.new_ref, whole(cache))
-    sequences = tuple(a.astype("int32") for a in (offsets, sources, targets))
-    operands = flat, weights, sequences, *refs
+    offsets, sources, targets = (a.astype("int32") for a in (offsets, sources, targets))
+    operands = Operands(x, weights, sources, targets)
+    options: dict[str, Any] = {"eps": eps, "interpret": interpret}
     longest = tokens if is_small else _SHORT
-    y = step(operands, gate_weights, longest=longest, eps=eps, interpret=interpret)
+    y = step(operands, refs, offsets, gate_weights, longest=longest, **options)
     if not is_small:
-        y = chunks(operands, y, shortest=_SHORT + 1, eps=eps, interpret=interpret)
-    return y[:tokens].reshape(x.z.shape), DeltaCache(*map(jax.freeze, refs))
+        most = tokens // CHUNK + min(len(sources), tokens // (_SHORT + 1))
+        lanes = lanes_for(len(sources), heads, interpret)
+        chunks = Chunks.cut(offsets, tokens, _SHORT + 1, most, lanes)
+        if gate_weights is None:
+            b, a = (jnp.pad(gate, [(0, CHUNK), (0, 0)]) for gate in x[4:])
+        else:
+            b, a = project_gates(x[4:], gate_weights, chunks, interpret)
+        operands = operands._replace(x=x._replace(b=b, a=a))
+        prepared = prepare(operands, refs.history, chunks, None, interpret)
+        scan(operands, refs, chunks, prepared, out := jax.new_ref(y), **options)
+        y = jax.freeze(out)
+    return y[:tokens].reshape(shape), DeltaCache(*map(jax.freeze, refs))
+
+
+def _can_project(x: DeltaInputs, weights: tuple[jax.Array, ...], is_small: bool) -> bool:
+    """Whether the kernels can project b and a. The tensor cores do so for chunks."""
+    heads = len(weights[0])
+    fits = heads % 8 == 0 and heads <= MAX_HEADS and not needs_half_precision(*x[4:], *weights)
+    return (is_small or fits) and not any(w.shape[1] % WARPGROUP for w in weights)

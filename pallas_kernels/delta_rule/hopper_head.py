@@ -1,4 +1,4 @@
-"""What both kernels do for a sequence's value head. Its three parts are q, k and v."""
+"""What the kernels do for a sequence's value head. Its three parts are q, k and v."""
 
 from typing import Any, NamedTuple
 
@@ -7,51 +7,57 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from ..mosaic import Ref, block_layout, full, load, store
+from ..mosaic import Ref, block_layout, full, load, rows_layout, store
 
 DIM = 128  # of keys and of values
 PARTS = range(3)
 VECTOR = block_layout(DIM)  # an entry a thread, so that the entries need not be neighbours
 
 
+class Operands(NamedTuple):
+    """What most of the kernels take, with the heads of q, k, v and z flattened."""
+
+    x: Any  # `DeltaInputs`
+    weights: Any  # `DeltaWeights`
+    sources: Any
+    targets: Any
+
+
 class Head(NamedTuple):
-    """The kernels' operands, with the heads of q, k, v, z and the result flattened."""
+    """The `Operands`, the cache's histories, and which head."""
 
-    x: Ref  # `DeltaInputs`
-    weights: Ref  # `DeltaWeights`
-    sequences: tuple[Ref, Ref, Ref]  # offsets, sources and targets
+    x: Ref
+    weights: Ref
+    sources: Ref
+    targets: Ref
     histories: Ref
-    states: Ref
-    out: Ref
+    number: jax.Array
 
-    @property
-    def number(self) -> jax.Array:
-        return lax.axis_index("head")
+    def after(self, heads: Any) -> "Head":
+        return self._replace(number=self.number + heads)
 
     @property
     def past(self) -> int:
         """How many earlier tokens the convolution meets."""
         return self.histories.shape[2]
 
+    @property
+    def recent(self) -> Any:
+        """The layout of a `history`."""
+        return rows_layout(self.past, DIM)
+
     def columns(self, part: int = 2) -> Any:
         """This head's channels of a part. Those of z and of the result are v's."""
         sharing = self.x.v.shape[1] // self.x[part].shape[1]
         return pl.ds(lax.div(self.number, sharing) * DIM, DIM)
 
-    def sequence(self, i: jax.Array) -> tuple[jax.Array, ...]:
-        """Its first token, the one after its last, its source and its target."""
-        offsets, sources, targets = self.sequences
-        end = jnp.minimum(offsets[i + 1], self.out.shape[0])
-        return offsets[i], end, sources[i], targets[i]
-
     def taps(self, part: int) -> list[jax.Array]:
         own = self.weights[part].at[self.columns(part)]
         return [load(own.at[:, tap], VECTOR) for tap in range(self.past + 1)]
 
-    def history(self, row: jax.Array) -> list[Ref]:
-        """q, k and v of the oldest token, then of the next."""
-        own = self.histories.at[row, self.number]
-        return [own.at[i, pl.ds(part * DIM, DIM)] for i in range(self.past) for part in PARTS]
+    def history(self, row: jax.Array, part: int) -> Ref:
+        """[past, DIM], oldest first."""
+        return self.histories.at[row, self.number, :, pl.ds(part * DIM, DIM)]
 
     def read(self, row: jax.Array, refs: list[Ref], layout: Any) -> list[jax.Array]:
         """These `refs` into a row of the cache, or zeros if there is no such row."""
@@ -67,17 +73,21 @@ class Head(NamedTuple):
             for ref, value in zip(refs, values, strict=True):
                 store(ref, value)
 
-    def gates(self, b: jax.Array, a: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """As the reference's. Near 1, the fast logarithm is too coarse for a slow decay."""
-        a_log, dt_bias = (ref[self.number].astype(jnp.float32) for ref in self.weights[3:5])
-        a = a.astype(jnp.float32) + dt_bias
-        small = jnp.exp(-jnp.abs(a))
-        series = small * (1 - small * (1 / 2 - small * (1 / 3)))
-        softplus = jnp.maximum(a, 0) + jnp.where(small < 2**-5, series, jnp.log(1 + small))
-        return jax.nn.sigmoid(b.astype(jnp.float32)), -jnp.exp(a_log) * softplus
+    def rates(self) -> list[jax.Array]:
+        """`a_log` and `dt_bias`."""
+        return [ref[self.number].astype(jnp.float32) for ref in self.weights[3:5]]
 
     def _has(self, row: jax.Array) -> jax.Array:
-        return (row >= 0) & (row < self.states.shape[0])
+        return (row >= 0) & (row < self.histories.shape[0])
+
+
+def gates_of(b: jax.Array, a: jax.Array, a_log: jax.Array, dt_bias: jax.Array) -> list[jax.Array]:
+    """As the reference's. Near 1, the fast logarithm is too coarse for a slow decay."""
+    a = a.astype(jnp.float32) + dt_bias
+    small = jnp.exp(-jnp.abs(a))
+    series = small * (1 - small * (1 / 2 - small * (1 / 3)))
+    softplus = jnp.maximum(a, 0) + jnp.where(small < 2**-5, series, jnp.log(1 + small))
+    return [jax.nn.sigmoid(b.astype(jnp.float32)), -jnp.exp(a_log) * softplus]
 
 
 def wide(ref: Ref, layout: Any) -> jax.Array:

@@ -39,7 +39,7 @@ class DeltaCache(NamedTuple):
     """A row for each saved sequence.
 
     Each value head has its own copy of the history of its q and k, so none writes what another
-    reads.
+    reads. The copies of a key head's must be equal, as they are in any row that was written.
     """
 
     history: jax.Array  # [rows, value_heads, taps - 1, 2 * key_dim + value_dim], oldest first
@@ -71,11 +71,14 @@ def taps_of(weights: DeltaWeights, x: DeltaInputs) -> jax.Array:
     return channels(*parts).astype(jnp.float32)
 
 
+def unit(x: jax.Array) -> jax.Array:
+    return x * lax.rsqrt((x * x).sum(-1, keepdims=True) + UNIT_EPS)
+
+
 def activate(convolved: jax.Array, key_dim: int) -> tuple[jax.Array, jax.Array, jax.Array]:
     """The queries, keys and values that meet the state."""
     q, k, v = jnp.split(jax.nn.silu(convolved), [key_dim, 2 * key_dim], axis=-1)
-    q, k = (x * lax.rsqrt((x * x).sum(-1, keepdims=True) + UNIT_EPS) for x in (q, k))
-    return q * key_dim**-0.5, k, v
+    return unit(q) * key_dim**-0.5, unit(k), v
 
 
 def gates(b: jax.Array, a: jax.Array, weights: DeltaWeights) -> tuple[jax.Array, jax.Array]:

@@ -98,9 +98,32 @@ def project(x: DeltaInputs, gate_weights: GateWeights) -> DeltaInputs:
     return x._replace(b=b, a=a)
 
 
-def _take(x: DeltaInputs, tokens: jax.Array) -> DeltaInputs:
+def take[T](arrays: T, tokens: jax.Array) -> T:
     """Zeros for an index past the end."""
-    return jax.tree.map(lambda part: part.at[tokens].get(mode="fill", fill_value=0), x)
+    return jax.tree.map(lambda part: part.at[tokens].get(mode="fill", fill_value=0), arrays)
+
+
+def segments(ids: jax.Array, multiple: int) -> tuple[jax.Array, jax.Array]:
+    """An order for `take` that brings each segment's tokens together, and their positions in it.
+
+    Its length is a `multiple`. Padding is replaced, as it may hold NaN.
+    """
+    padded = jnp.pad(ids.astype(int), (0, -len(ids) % multiple), constant_values=-1)
+    index = jnp.arange(len(padded))
+    padded, order = lax.sort_key_val(padded, index)
+    first = lax.cummax(jnp.where(padded != jnp.roll(padded, 1), index, 0))
+    return jnp.where(padded < 0, len(ids), order), index - first
+
+
+def convolve(x: jax.Array, taps: jax.Array, positions: jax.Array) -> jax.Array:
+    """`x` [T, heads, dim] with `taps` [taps, heads, dim], within segments and in float32."""
+
+    def earlier(by: int) -> jax.Array:
+        shifted = lax.pad(x.astype(jnp.float32), jnp.float32(0), [(by, -by, 0), *[(0, 0, 0)] * 2])
+        return jnp.where(positions[:, None, None] >= by, shifted, 0)
+
+    terms = [earlier(by) * tap for by, tap in enumerate(taps[::-1].astype(jnp.float32))]
+    return sum(terms[1:], terms[0])
 
 
 @functools.partial(jax.jit, static_argnames="eps")
@@ -117,24 +140,12 @@ def delta_rule(
 def _row(x: DeltaInputs, weights: DeltaWeights, ids: jax.Array, eps: float) -> jax.Array:
     (tokens, heads, value_dim), key_dim = x.v.shape, x.k.shape[-1]
     size = min(CHUNK, tokens)
-    # Each segment's tokens are brought together. Padding is replaced, as it may hold NaN.
-    ids = jnp.pad(ids.astype(int), (0, -tokens % size), constant_values=-1)
-    ids, order = lax.sort_key_val(ids, jnp.arange(len(ids)))
-    order = jnp.where(ids < 0, tokens, order)
-    x = _take(x, order)
-
-    def earlier(array: jax.Array, by: int, fill: int) -> jax.Array:
-        padding = [(by, -by, 0)] + [(0, 0, 0)] * (array.ndim - 1)
-        return lax.pad(array, jnp.array(fill, array.dtype), padding)
-
-    inputs = channels(*x[:3]).astype(jnp.float32)
-    convolved = sum(
-        jnp.where((earlier(ids, by, -1) == ids)[:, None, None], earlier(inputs, by, 0), 0) * tap
-        for by, tap in enumerate(taps_of(weights, x)[::-1])
-    )
+    order, positions = segments(ids, size)
+    x = take(x, order)
+    convolved = convolve(channels(*x[:3]), taps_of(weights, x), positions)
     convolved, gated, starts = jax.tree.map(
         lambda array: array.reshape(-1, size, *array.shape[1:]),
-        (convolved, gates(x.b, x.a, weights), earlier(ids, 1, -1) != ids),
+        (convolved, gates(x.b, x.a, weights), positions == 0),
     )
     chunks = _prepare(convolved, gated, starts.cumsum(1), key_dim)
 
@@ -160,11 +171,30 @@ def cached_delta_rule(
     *,
     eps: float,
 ) -> tuple[jax.Array, DeltaCache]:
-    x, result = project(x, gate_weights), (jnp.zeros_like(x.z), cache)
+    arguments = project(x, gate_weights), weights, cache, offsets, sources, targets
     if is_empty(x, sources):
-        return result
-    counts, tokens = jnp.diff(offsets), len(x.q)
-    go_on = functools.partial(_continue, x, weights, offsets, sources, targets, eps=eps)
+        return jnp.zeros_like(x.z), cache
+    # Reverse mode needs to know how long a loop is, so a derivative takes the most turns possible.
+    function = jax.custom_jvp(functools.partial(_cached, eps=eps, is_static=False))
+    function.defjvp(functools.partial(jax.jvp, functools.partial(_cached, eps=eps, is_static=True)))
+    return function(*arguments)
+
+
+def _cached(
+    x: DeltaInputs,
+    weights: DeltaWeights,
+    cache: DeltaCache,
+    offsets: jax.Array,
+    sources: jax.Array,
+    targets: jax.Array,
+    *,
+    eps: float,
+    is_static: bool,
+) -> tuple[jax.Array, DeltaCache]:
+    counts, tokens, result = jnp.diff(offsets), len(x.q), (jnp.zeros_like(x.z), cache)
+    go_on = functools.partial(
+        _continue, x, weights, offsets, sources, targets, eps=eps, is_static=is_static
+    )
     with _precision(x):
         result = go_on(result, jnp.where(counts == 1, 1, 0), 1, len(counts))
         if tokens > 1:
@@ -183,7 +213,9 @@ def _continue(
     counts: jax.Array,
     size: int,
     expected: int,
+    *,
     eps: float,
+    is_static: bool,
 ) -> tuple[jax.Array, DeltaCache]:
     """Add to `result` the sequences that have `counts`, in about `expected` chunks of `size`.
 
@@ -204,7 +236,7 @@ def _continue(
         position = start[:, None] + jnp.arange(-past, size)
         is_live = (position >= 0) & (position < counts[sequence, None])
         token = jnp.where(is_live, offsets[sequence, None] + position, tokens)
-        own = _take(x, token)
+        own = take(x, token)
         window = channels(*own[:3])
         if past:
             before = jax.vmap(lambda rows, at: rows.at[at].get(mode="clip"))(
@@ -235,4 +267,5 @@ def _continue(
 
     carry = *result, jnp.zeros(result[1].state.shape[1:], jnp.float32)
     carry = vary(carry, varying_axes((x, weights, offsets, sources, targets, result)))
-    return lax.fori_loop(0, -(-ends[-1] // at_once), turn, carry)[:2]
+    most = len(counts) if size == 1 else expected + len(counts) - 1
+    return lax.fori_loop(0, -(-(most if is_static else ends[-1]) // at_once), turn, carry)[:2]

@@ -9,6 +9,8 @@ import pytest
 
 from pallas_kernels import DeltaCache, DeltaInputs, DeltaWeights, cached_delta_rule, delta_rule
 from pallas_kernels.delta_rule import cache_row, reference
+from pallas_kernels.delta_rule.hopper_chunks import Chunks
+from pallas_kernels.delta_rule.hopper_gates import project_gates
 
 from .hopper import assert_rows_close, cases, normal
 
@@ -35,7 +37,10 @@ def step(tokens, counts, sizes=SMALL, dtype=jnp.float32, taps=4):
     sources, targets = np.choose(kind, [own, -1, 1, own]), np.where(kind == 3, -1, own)
     unread = ~np.isin(np.arange(len(counts) + 3), sources)
     parts = cache_row(*sizes[1:], taps, dtype)
-    cache = (poison(normal(len(unread), *part.shape, dtype=part.dtype), unread) for part in parts)
+    history, state = (np.array(normal(len(unread), *p.shape, dtype=p.dtype)) for p in parts)
+    sharing, shared = sizes[1] // sizes[0], slice(2 * sizes[2])
+    history[..., shared] = history[:, ::sharing, :, shared].repeat(sharing, 1)
+    cache = poison(history, unread), poison(state, unread)
     rows = (jnp.asarray(a, jnp.int32) for a in (np.cumsum([0, *counts]), sources, targets))
     return x, weights, DeltaCache(*cache), *rows
 
@@ -74,19 +79,63 @@ def assert_continues(arguments, implementation, tolerance, state_tolerance, widt
     assert_rows_close(*flat, state_tolerance)
 
 
-def test_rows_and_their_gradients_equal_the_reference_whatever_padding_holds():
-    ids = np.repeat([[3, 0, -1, 0, 1, 2, -1], [-1, 5, 5, 5, 5, 5, 5]], [2, 61, 3, 70, 1, 3, 10], 1)
-    x, weights = draw(ids.shape)
-    cotangent = normal(*x.z.shape, dtype=jnp.float32)
+def assert_rows_and_gradients(ids, x, weights, implementation, tolerance):
+    cotangent = normal(*x.z.shape, dtype=x.z.dtype)
 
-    def both(function, x):
+    @functools.partial(jax.jit, static_argnums=0)
+    def both(function, x, weights, cotangent):
         y, pull = jax.vjp(lambda x, weights: function(x, weights, segment_ids=ids), x, weights)
         return y, pull(cotangent)
 
-    got = jax.jit(both, static_argnums=0)(delta_rule, DeltaInputs(*(poison(a, ids < 0) for a in x)))
-    want = jax.jit(both, static_argnums=0)(reference.delta_rule, x)
+    poisoned = DeltaInputs(*(poison(a, ids < 0) for a in x))
+    got = both(
+        functools.partial(delta_rule, implementation=implementation), poisoned, weights, cotangent
+    )
+    # The reference keeps a state for each pair of tokens, so for large shapes XLA stands in.
+    exact = (
+        reference.delta_rule
+        if x.k.shape[-1] < 128
+        else functools.partial(delta_rule, implementation="xla")
+    )
+    want = both(exact, *jax.tree.map(lambda a: np.asarray(a, "f"), (x, weights, cotangent)))
     for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
-        assert_rows_close(np.ravel(a), np.ravel(b), 2e-5)
+        assert_rows_close(np.ravel(a), np.ravel(b), tolerance)
+
+
+def test_rows_and_their_gradients_equal_the_reference_whatever_padding_holds():
+    ids = np.repeat([[3, 0, -1, 0, 1, 2, -1], [-1, 5, 5, 5, 5, 5, 5]], [2, 61, 3, 70, 1, 3, 10], 1)
+    assert_rows_and_gradients(ids, *draw(ids.shape), "auto", 2e-5)
+
+
+@cases(
+    "heads,rows,counts",
+    interpret=[((1, 2), 1, [2, 41, 3, 70, 1, 3, 4])],
+    gpu=[((16, 32), 5, [2, 600, 3, 170, 1, 64, 60])],
+)
+def test_the_kernels_give_rows_and_their_gradients(implementation, heads, rows, counts):
+    ids = np.repeat([np.roll([3, 0, -1, 0, 1, 2, -1], row) for row in range(rows)], counts, 1)
+    arguments = draw(ids.shape, (*heads, 128, 128), jnp.bfloat16)
+    assert_rows_and_gradients(ids, *arguments, implementation, 2**-6)
+
+
+@pytest.mark.slow
+def test_the_kernels_give_gradients_for_rows_that_refill_their_stages():
+    ids = np.repeat([[0, 1, 2], [0, 0, -1]], [64, 65, 20], 1)
+    arguments = draw(ids.shape, (1, 1, 128, 128), jnp.float16, taps=2)
+    assert_rows_and_gradients(ids, *arguments, "interpret", 2**-8)
+
+
+def test_the_gradient_lowers_for_hopper_in_a_checked_shard_map():
+    mesh = jax.sharding.AbstractMesh((2,), ("data",), (jax.sharding.AxisType.Auto,))
+    x, weights = jax.eval_shape(lambda: draw((2, 100), (2, 6, 128, 128), jnp.bfloat16))
+
+    @jax.shard_map(mesh=mesh, in_specs=(jax.P("data"), jax.P()), out_specs=jax.P())
+    def loss(x, weights):
+        return jax.lax.psum(delta_rule(x, weights, implementation="mosaic").sum(), "data")
+
+    traced = jax.jit(jax.grad(loss, (0, 1))).trace(x, weights)
+    text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    assert "delta_rule_gradients" in text and "stablehlo.while" not in text
 
 
 def test_a_repeated_token_that_never_decays_stays_exact():
@@ -122,26 +171,41 @@ def test_the_step_kernel_equals_the_reference(implementation, heads, tokens, cou
 
 
 @cases(
-    "heads,tokens,counts",
-    interpret=[((1, 1), 150, [1, 5, 123, 0, 6])],
+    "heads,tokens,counts,width",
+    interpret=[((1, 1), 150, [1, 5, 123, 0, 6], None)],
     gpu=[
-        ((16, 32), 2048, [1, 1, 5, 700, 0, 4, 57, 129, 64, 1000, 6, 2, 9]),
-        ((16, 48), 300, [63, 66, 130, 7, 1, 33]),
+        ((16, 32), 2048, [1, 1, 5, 700, 0, 4, 57, 129, 64, 1000, 6, 2, 9], 2048),
+        ((16, 48), 300, [63, 66, 130, 7, 1, 33], None),
     ],
 )
-def test_the_chunk_kernel_equals_the_reference(implementation, heads, tokens, counts):
+def test_the_chunk_kernel_equals_the_reference(implementation, heads, tokens, counts, width):
     arguments = step(tokens, counts, (*heads, 128, 128), jnp.bfloat16)
-    assert_continues(arguments, implementation, 2**-6, 2**-6)
+    assert_continues(arguments, implementation, 2**-6, 2**-6, width)
+
+
+@pytest.mark.slow
+def test_the_chunk_kernels_refill_their_stages_and_read_past_the_last_token():
+    arguments = step(256, [1, 195, 60], (1, 2, 128, 128), jnp.float16, taps=3)
+    assert_continues(arguments, "interpret", 2**-8, 2**-8)
+
+
+def test_the_gates_are_projected_for_the_tiles_that_have_chunks():
+    rows, weights = (normal(192, 640), normal(192, 128)), (normal(8, 640), normal(8, 128))
+    chunks = Chunks.cut(jnp.array([0, 4, 64, 127, 129]), 192, 61, 4, 2)
+    for got, x, w in zip(project_gates(rows, weights, chunks, True), rows, weights, strict=True):
+        assert_rows_close(got[64:128], np.float32(x[64:128]) @ np.float32(w).T)
+        assert np.isnan(np.float32(got[:64])).all() and np.isnan(np.float32(got[128:])).all()
 
 
 @pytest.mark.parametrize(
-    ("tokens", "heads", "dtype", "kernels"), [(32, 32, jnp.float16, 1), (300, 48, jnp.bfloat16, 2)]
+    ("tokens", "heads", "dtype", "kernels"), [(32, 32, jnp.float16, 1), (300, 48, jnp.bfloat16, 4)]
 )
 def test_the_kernels_lower_for_hopper_with_no_loop_around_them(tokens, heads, dtype, kernels):
     arguments = step(tokens, [1], (16, heads, 128, 128), dtype)
     traced = jax.jit(functools.partial(run, width=5120, implementation="mosaic")).trace(*arguments)
     text = traced.lower(lowering_platforms=("cuda",)).as_text()
     assert text.count("custom_call @mosaic_gpu") == kernels and "stablehlo.while" not in text
+    assert "dot_general" not in text
 
 
 def test_a_donated_cache_is_not_copied():
