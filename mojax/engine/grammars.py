@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import functools
+import re
+import threading
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -15,6 +18,12 @@ if TYPE_CHECKING:
     from llguidance import LLMatcher
 
 _KEPT = 32  # compiled grammars
+_MAX_RULES = 10_000  # a chain of them can take quadratic time
+_RULE = re.compile(r'^[ \t]*[?!]?\w[^\n:"/]*:', re.MULTILINE)
+# The compiler recurses along references, by up to 1 KB a character, and an overflow would end the
+# process. Only the part of a stack that is used takes memory.
+_STACK_BYTES, _STACK_A_CHARACTER = 2**23, 2**11
+_STACK_SETTING = threading.Lock()
 # Where a grammar leaves no choice of text, the model still chooses its tokens. Otherwise a ban on
 # the usual token would leave none, and each mask could call the tokenizer, which needs the GIL.
 _OPTIONS = '%llguidance {"no_forcing": true}\n'
@@ -83,7 +92,21 @@ class Grammars:
 
 
 def _compile(tokenizer: object, lark: str) -> LLMatcher:
-    """A matcher at its start. The first mask shows more faults, and speeds up its copies."""
+    """A matcher at its start, made on a thread whose stack suits the grammar."""
+    if (rules := len(_RULE.findall(lark))) > _MAX_RULES:
+        raise ValueError(f"structured_outputs has {rules:,} rules, and the limit is {_MAX_RULES:,}")
+    with ThreadPoolExecutor(1, "mojax-grammar") as thread:
+        with _STACK_SETTING:
+            usual = threading.stack_size(_STACK_BYTES + (len(lark) * _STACK_A_CHARACTER & -(2**20)))
+            try:
+                matcher = thread.submit(_new_matcher, tokenizer, lark)
+            finally:
+                threading.stack_size(usual)
+        return matcher.result()
+
+
+def _new_matcher(tokenizer: object, lark: str) -> LLMatcher:
+    """The first mask shows more faults, and speeds up the matcher's copies."""
     from llguidance import LLMatcher, LLParserLimits
 
     limits = LLParserLimits(verbose_errors=False)

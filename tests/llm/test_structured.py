@@ -173,6 +173,12 @@ def test_bad_words_never_appear(llm):
         assert len(output.text) == 50 and not re.search("aa|c|b a", output.text)
 
 
+def test_a_long_chain_of_references_does_not_overflow_the_stack(llm):
+    links = {str(index): {"$ref": f"#/$defs/{index + 1}"} for index in range(20_000)}
+    schema = {"$defs": links | {"20000": {"type": "null"}}, "$ref": "#/$defs/0"}
+    assert answers(llm, Structured(json=schema), n=1)[0].text == "null"
+
+
 def nested(depth):
     schema = {}
     for _ in range(depth):
@@ -200,6 +206,7 @@ def nested(depth):
         ({"choice": "ab"}, "one or more strings"),
         ({"grammar": "start: other"}, "other"),
         ({"grammar": "start: " + "(" * 5000 + '"a"' + ")" * 5000}, "nest"),
+        ({"grammar": "start: r\n" + 10_000 * 'r: "a"\n'}, "the limit is 10,000"),
         ({"grammar": "what"}, "neither Lark"),
     ],
 )
