@@ -32,7 +32,7 @@ def serve(
     server: ServerFlags,
     engine: EngineFlags,
 ) -> None:
-    """Serve a model over HTTP, with OpenAI's API."""
+    """Serve a model over HTTP, with OpenAI's and Anthropic's APIs."""
     if missing := [name for name in _EXTRA if not find_spec(name)]:
         raise ValueError(
             f"serving needs {', '.join(missing)}: install the extra with pip install 'mojax[serve]'"

@@ -73,7 +73,8 @@ class Rulebook:
         return self._rules[key]
 
     def _compile(self, params: SamplingParams) -> Rules:
-        matcher, allowed, phrases = None, None, {}  # type: ignore[var-annotated]
+        matcher = allowed = None
+        phrases: dict[int, list[list[int]]] = {}
         if params.structured_outputs:
             matcher = self.grammars.compile(params.structured_outputs.lark())
         if params.allowed_token_ids or params.bad_words:
