@@ -20,8 +20,10 @@ _SKIP_LISTS = ("modules_to_not_convert", "ignored_layers", "ignore", "exclude_mo
 def stated_scheme(settings: Settings, modelopt: Settings) -> Scheme | None:
     """The scheme of a config.json and of the hf_quant_config.json beside it, which may be empty."""
     section = settings.section(next(filter(settings.has, SECTIONS), SECTIONS[0]))
-    dtype = settings.text("dtype", settings.text("torch_dtype", "bfloat16"))
-    scheme = _scheme_of(section, modelopt, dtype.removeprefix("torch."))
+    # compressed-tensors makes its scales in the model's dtype.
+    stated = str(settings.values.get("dtype") or settings.values.get("torch_dtype"))
+    dtype = next((x for x in ("float16", "float32") if stated in (x, f"torch.{x}")), "bfloat16")
+    scheme = _scheme_of(section, modelopt, dtype)
     if scheme and not _can_read(scheme, family_of(settings).published):
         raise ValueError(
             f"{settings.text('model_type')} checkpoints in {scheme.format.removesuffix('_block')} "
