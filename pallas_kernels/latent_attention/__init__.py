@@ -18,7 +18,7 @@ from ..kv_cache import check_cache_dtype, scales_for
 from ..linear import check_weights, linear
 from ..quantized import Weight
 from . import hopper, hopper_write, reference, xla
-from .reference import NewLatents, Rotation
+from .reference import NewLatents, Rotation, Sequences
 
 _AXES = "pages page_size width"  # of the cache
 
@@ -103,7 +103,7 @@ def paged_latent_attention(
         portable=functools.partial(_portable_paged, scale=scale),
         lacks=hopper.lacks(q.shape[2], kv_up, 2 * rotation[0].shape[1], cache.shape[1], scale)
         or lacks_grid(len(q)),
-    )(q, cache, kv_up, rotation, *sequences, scales_for(name, cache, kv_scales))
+    )(q, cache, kv_up, rotation, sequences, scales_for(name, cache, kv_scales))
 
 
 def project_and_attend(
@@ -191,7 +191,7 @@ def _new_latents(
 
 def _sequences(
     operation: str, cache: jax.Array, table: jax.Array, lengths: jax.Array, offsets: jax.Array
-) -> tuple[jax.Array, ...]:
+) -> Sequences:
     check_shapes(
         operation,
         cache=(cache, _AXES),
@@ -199,7 +199,7 @@ def _sequences(
         kv_lengths=(lengths, "sequences"),
         query_offsets=(offsets, str(len(table) + 1)),
     )
-    return tuple(array.astype(jnp.int32) for array in (table, lengths, offsets))
+    return table.astype(jnp.int32), lengths.astype(jnp.int32), offsets.astype(jnp.int32)
 
 
 def _scale(q: Any, scale: float | None) -> float:

@@ -23,7 +23,7 @@ from .hopper_absorbed import attend_in_slices, attend_whole, units_of
 from .hopper_expand import expand
 from .hopper_feed import KEYS
 from .hopper_heads import ROTARY, TOKENS, absorb, apply_values, merge_and_apply_values
-from .reference import NewLatents, Rotation, expanded_dim, pad_heads, rotate
+from .reference import NewLatents, Rotation, Sequences, expanded_dim, pad_heads, rotate
 
 MAX_SLICED_TOKENS = 32  # up to here, many blocks share a token's keys
 MAX_ABSORBED_TOKENS = 256  # up to here, expanding would not repay its launches
@@ -88,7 +88,7 @@ def project_and_attend(
     query: tuple[jax.Array, jax.Array],
     q_up: jax.Array,
     kv_up: jax.Array,
-    sequences: tuple[jax.Array, jax.Array, jax.Array],
+    sequences: Sequences,
     *,
     scale: float,
     eps: float,
@@ -102,7 +102,7 @@ def project_and_attend(
     )
     options = {"kv_scales": new.kv_scales, "scale": scale, "interpret": interpret}
     plain_dim = len(q_up) // len(kv_up) - ROTARY
-    out = _attend_few(absorbed, cache, kv_up, plain_dim, *sequences, **options)
+    out = _attend_few(absorbed, cache, kv_up, plain_dim, sequences, **options)
     return out[: len(new.slots)], cache
 
 
@@ -111,12 +111,10 @@ def _attend_few(
     cache: jax.Array,
     kv_up: jax.Array,
     plain_dim: int,
-    page_table: jax.Array,
-    kv_lengths: jax.Array,
-    offsets: jax.Array,
+    sequences: Sequences,
     **options: Any,
 ) -> jax.Array:
-    heads, _, rank = kv_up.shape
+    (heads, _, rank), (page_table, kv_lengths, offsets) = kv_up.shape, sequences
     lengths = jnp.minimum(kv_lengths, page_table.shape[1] * cache.shape[1])
     partials = attend_in_slices(
         absorbed,
@@ -138,9 +136,7 @@ def paged_latent_attention(
     cache: jax.Array,
     kv_up: jax.Array,
     rotation: Rotation,
-    page_table: jax.Array,
-    kv_lengths: jax.Array,
-    offsets: jax.Array,
+    sequences: Sequences,
     kv_scales: jax.Array | None,
     *,
     scale: float,
@@ -154,9 +150,9 @@ def paged_latent_attention(
     q, angles = jax.tree.map(lambda x: pad_rows(x, 8 if is_few else TOKENS), (q, rotation))
     if is_few:
         absorbed = absorb(q, angles, kv_up, plain_dim, jnp.ones(len(q), bool), interpret)
-        arrays = cache, kv_up, plain_dim, page_table, kv_lengths, offsets
-        return _attend_few(absorbed, *arrays, **options)[:tokens]
+        return _attend_few(absorbed, cache, kv_up, plain_dim, sequences, **options)[:tokens]
 
+    page_table, kv_lengths, offsets = sequences
     dim, longest = expanded_dim(key_dim, value_dim), page_table.shape[1] * cache.shape[1]
     kv_lengths, out = jnp.minimum(kv_lengths, longest), None
     pages = min(_workspace_keys(tokens, heads, dim) // KEYS, len(page_table) * -(-longest // KEYS))

@@ -15,6 +15,7 @@ from ..linear.xla import einsum
 from ..norm.reference import rms_norm
 
 type Rotation = tuple[jax.Array, jax.Array]  # cos and sin, [T, p / 2]
+type Sequences = tuple[jax.Array, jax.Array, jax.Array]  # page table, lengths, query offsets
 
 
 class NewLatents(NamedTuple):
@@ -85,9 +86,7 @@ def paged_latent_attention(
     cache: jax.Array,
     kv_up: jax.Array,
     rotation: Rotation,
-    page_table: jax.Array,
-    kv_lengths: jax.Array,
-    query_offsets: jax.Array,
+    sequences: Sequences,
     kv_scales: jax.Array | None = None,
     *,
     scale: float,
@@ -98,5 +97,5 @@ def paged_latent_attention(
     pages = jnp.stack([pad_heads(k, dim), pad_heads(v, dim)], axis=2)
     pages = jnp.moveaxis(pages.reshape(*cache.shape[:2], *pages.shape[1:]), 1, 3)
     q = pad_heads(rotate(q, rotation), dim)
-    out = paged_attention(q, pages, page_table, kv_lengths, query_offsets, scale=scale)
+    out = paged_attention(q, pages, *sequences, scale=scale)
     return out[:, :, : v.shape[2]]

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 
 from ..attention.xla import paged_attention
 from ..linear.xla import einsum
-from .reference import Rotation, rotate
+from .reference import Rotation, Sequences, rotate
 
 
 def paged_latent_attention(
@@ -13,9 +13,7 @@ def paged_latent_attention(
     cache: jax.Array,
     kv_up: jax.Array,
     rotation: Rotation,
-    page_table: jax.Array,
-    kv_lengths: jax.Array,
-    query_offsets: jax.Array,
+    sequences: Sequences,
     kv_scales: jax.Array | None = None,
     *,
     scale: float,
@@ -26,7 +24,7 @@ def paged_latent_attention(
     k_up, v_up = jnp.split(kv_up, [plain_dim], axis=1)
     absorbed = jnp.concatenate([_by_head("htd,hdr->htr", plain, k_up), turned], axis=2)
     sums = paged_attention(
-        absorbed, cache[:, None, None], page_table, kv_lengths, query_offsets,
+        absorbed, cache[:, None, None], *sequences,
         kv_scales=None if kv_scales is None else kv_scales[:1].repeat(2), scale=scale, window=None,
     )  # fmt: skip
     return _by_head("htr,hdr->htd", sums[:, :, :rank], v_up)

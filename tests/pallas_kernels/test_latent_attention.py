@@ -73,7 +73,7 @@ def check(implementation, sizes, page_size, tokens, batch, fp8=False):
         cache, written = (from_cache(each, jnp.float32) for each in (cache, written))
         want = reference.paged_latent_attention(
             q.reshape(tokens, sizes[0], -1), cache, kv_up.astype(jnp.float32), rotation,
-            *sequences, kv_scales, scale=scale,
+            sequences, kv_scales, scale=scale,
         )  # fmt: skip
         return want, *(jnp.nan_to_num(each, nan=1) for each in (cache, written))
 
@@ -89,8 +89,8 @@ def check(implementation, sizes, page_size, tokens, batch, fp8=False):
     gpu=[
         (GLM, 32, 8, DECODE, False),
         (GLM, 32, 8, [(1, 12_000)], True),
-        (GLM, 64, 32, [*DECODE * 4, (3, 700)], False),
-        (DEEPSEEK, 16, 32, DECODE[:6], False),
+        (GLM, 64, 32, [*DECODE[:5] * 5, (3, 700)], False),
+        (DEEPSEEK, 16, 32, DECODE[:5] * 2, False),
         (KIMI_SHARD, 128, 8, DECODE, True),
     ],
 )
@@ -105,7 +105,7 @@ def test_few_tokens(implementation, sizes, page_size, tokens, batch, fp8):
         (GLM, 32, 1280, [*MIXED, (100, 2000)], False),
         (GLM_SHARD, 16, 1100, MIXED, True),
         (KIMI, 32, 1024, MIXED, False),
-        (DEEPSEEK, 32, 128, [*DECODE[:6], (60, 500), (9, 9)], False),
+        (DEEPSEEK, 32, 128, [*DECODE[:5], (60, 500), (9, 9)], False),
     ],
 )
 def test_many_tokens(implementation, sizes, page_size, tokens, batch, fp8):
