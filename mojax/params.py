@@ -135,6 +135,11 @@ class SamplingParams:
             setattr(self, name, value)
         self._check_combinations()
 
+    @property
+    def has_mask(self) -> bool:
+        """Whether the host limits the choice of each token."""
+        return bool(self.structured_outputs or self.allowed_token_ids or self.bad_words)
+
     def clone(self) -> Self:
         """A checked copy, which shares no list or dict with this one."""
         return replace(self)

@@ -17,7 +17,7 @@ from mojax.async_llm.jobs import Job
 from mojax.options import EngineArgs
 from mojax.outputs import RequestOutput
 from mojax.params import RequestOutputKind, SamplingParams
-from mojax.questions import Question, Reader, ask, own_params
+from mojax.questions import Reader, ask, own_params
 from mojax.text.prompts import Conversation, PromptLike
 
 if TYPE_CHECKING:
@@ -69,7 +69,7 @@ class AsyncLLM:
         Cancelling the reader, or closing or dropping the iterator, ends the request.
         """
         [params] = own_params(sampling_params, 1, self._llm.sampling_defaults)
-        return self._outputs(partial(self._ask, prompt, params), params, request_id)
+        return self._outputs(prompt, params, request_id)
 
     def chat(
         self,
@@ -80,7 +80,7 @@ class AsyncLLM:
     ) -> AsyncGenerator[RequestOutput, None]:
         """`generate` for one conversation, with the options of `LLM.chat`."""
         [params] = own_params(sampling_params, 1, self._llm.sampling_defaults)
-        return self._outputs(partial(self._ask, messages, params, options), params, request_id)
+        return self._outputs(messages, params, request_id, options)
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
         """End one request or several. Each yields a last output with `finish_reason="abort"`."""
@@ -135,14 +135,8 @@ class AsyncLLM:
 
         await self.driver.call(order)
 
-    def _ask(self, given: Any, params: SamplingParams, chat: dict | None = None) -> Question:
-        engine = self._llm.engine
-        question = ask(given, params, engine.tokenizer, chat)
-        engine.check(question.prompt, question.params)
-        return question
-
     async def _outputs(
-        self, prepare: Callable[[], Question], params: SamplingParams, request_id: str | None
+        self, given: Any, params: SamplingParams, request_id: str | None, chat: dict | None = None
     ) -> AsyncGenerator[RequestOutput, None]:
         request_id = uuid.uuid4().hex if request_id is None else request_id
         if request_id in self._jobs:
@@ -150,8 +144,10 @@ class AsyncLLM:
         self._jobs[request_id] = own = object()
         arrival, kind = time.perf_counter(), params.output_kind
         try:
-            threads = self._compiler if params.structured_outputs else None
-            question = await asyncio.get_running_loop().run_in_executor(threads, prepare)
+            engine, loop = self._llm.engine, asyncio.get_running_loop()
+            question = await asyncio.to_thread(ask, given, params, engine.tokenizer, chat)
+            if question.params.has_mask:  # slow ones wait apart, and leave the others their threads
+                await loop.run_in_executor(self._compiler, engine.check, *question[:2])
             streamed = kind != RequestOutputKind.FINAL_ONLY
             with self.driver.running(
                 [question.prompt], question.params, streamed=streamed, arrival=arrival

@@ -65,7 +65,7 @@ class Rulebook:
 
     def rules(self, params: SamplingParams) -> Rules | None:
         """Compile the rules of these parameters, if they have any. Any thread may call it."""
-        if not (params.structured_outputs or params.allowed_token_ids or params.bad_words):
+        if not params.has_mask:
             return None
         if (key := id(params)) not in self._rules:
             self._rules[key] = self._compile(params)

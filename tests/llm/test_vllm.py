@@ -120,6 +120,13 @@ def test_overrides_reach_the_model_and_its_save_but_not_its_folder(tmp_path):
         LLM(llm.model, hf_overrides={"rms_norm_eps": 1})
 
 
+def test_overrides_extend_the_context_with_yarn():
+    yarn = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 64}
+    overrides = {"rope_parameters": yarn | {"rope_theta": 1e6}, "max_model_len": 512}
+    llm = LLM(fixtures.checkpoint("qwen3_moe"), hf_overrides=overrides)
+    assert llm.model.config.rope.theta == 1e6 and llm.stats()["max_model_len"] == 512
+
+
 def test_a_script_takes_the_steps_itself(llm, monkeypatch):
     monkeypatch.setattr("mojax.llm_engine.LLM", lambda model, **options: llm)
     engine, jobs = LLMEngine.from_engine_args(EngineArgs(model="any")), ["a", "b", "c"]

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from mojax import LLM, SamplingParams, load
 from mojax.engine import sizing
-from mojax.models.checkpoint import loader
+from mojax.models.checkpoint import readers
 from tests import fixtures
 
 PROMPTS = [[1, 2, 3], list(range(20, 31)), [7]]
@@ -42,8 +42,8 @@ def main(port, rank, file):
         heartbeat_timeout_seconds=10,
     )
     sizing.CPU_LADDER = ()
-    read, read_shard = [], loader.read_shard
-    loader.read_shard = lambda *a, **o: read.append(shard := read_shard(*a, **o)) or shard
+    read, read_shard = [], readers.read_shard
+    readers.read_shard = lambda *a, **o: read.append(shard := read_shard(*a, **o)) or shard
 
     llm = engine(data_parallel_size=2, tensor_parallel_size=2, enable_expert_parallel=True)
     say([[device.process_index for device in row] for row in llm.model.mesh.devices])

@@ -70,9 +70,9 @@ def test_generation_equals_one_devices(layout, options):
     assert stats["free_pages"] == stats["total_pages"] == layout[0] * 8
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("layout", "options"),
-    [((3, 1), {}), pytest.param((2, 4, True), {"fully_sharded": True}, marks=pytest.mark.slow)],
+    ("layout", "options"), [((3, 1), {}), ((2, 4, True), {"fully_sharded": True})]
 )
 def test_masks_hold_on_some_replicas_as_on_one_device(layout, options):
     params = [each.clone() for each in PARAMS]

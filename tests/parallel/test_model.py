@@ -114,7 +114,7 @@ def test_the_host_reads_one_shard_at_a_time_and_each_once(monkeypatch):
         read.append(read_shard(*arguments, **options))
         return read[-1]
 
-    monkeypatch.setattr("mojax.models.checkpoint.loader.read_shard", spy)
+    monkeypatch.setattr("mojax.models.checkpoint.readers.read_shard", spy)
     leaves = jax.tree.leaves(mojax.load(fixtures.checkpoint("mixtral"), mesh=make_mesh(2, 4)))
     assert sum(x.size for x in read) == sum(x.size for x in leaves)
     assert max(x.size for x in read) == max(x.size for x in leaves) // 4
