@@ -20,7 +20,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from ..mosaic import Ref, full, launch, operand, store, store_transposed
+from ..mosaic import PER_ROW, Ref, full, launch, operand, store, store_transposed
 from .hopper_chunks import (
     CHUNK,
     ERASED,
@@ -192,11 +192,16 @@ def _differentiate(inputs: list[Ref], positions: Ref, squares: list[Ref], out: G
     publish(d_overlaps, visible(both, positions, itself=False))
 
     d_q = product(d_scores, k, gated(product(d_reads, state), gates, KEPT, 0))
-    publish(out.q, d_q)
     total = dot(d_q, q)
+    publish(out.q, d_q)
+
+    def add_half(half: jax.Array, kept: jax.Array) -> jax.Array:
+        own = pl.ds(half * HALF, HALF)
+        return kept + dot(state[own].astype(jnp.float32), d_state.at[own])
+
+    kept = lax.fori_loop(0, 2, add_half, full((HALF,), 0, PER_ROW)) * gates[KEPT, CHUNK - 1]
     d_k = gated(product(u, d_state), gates, LASTING, 0)
-    kept = [dot(a[...].astype(jnp.float32), b) for a, b in zip(halves(state), halves(d_state))]
-    store(out.last_total, dot(d_k, k) + (kept[0] + kept[1]) * gates[KEPT, CHUNK - 1])
+    store(out.last_total, dot(d_k, k) + kept)
     d_k = product(transposed(d_overlaps), k, product(transposed(d_scores), q, d_k))
     reading = product(d_overlaps, k, -gated(product(y, state), gates, ERASED, 0))
     store(out.total, total + dot(reading - d_k, k))

@@ -19,8 +19,8 @@ class Operands(NamedTuple):
 
     x: Any  # `DeltaInputs`
     weights: Any  # `DeltaWeights`
-    sources: Any
-    targets: Any
+    sources: Any = None  # whole rows have no cache
+    targets: Any = None
 
 
 class Head(NamedTuple):
@@ -39,7 +39,7 @@ class Head(NamedTuple):
     @property
     def past(self) -> int:
         """How many earlier tokens the convolution meets."""
-        return self.histories.shape[2]
+        return self.weights.k_conv.shape[1] - 1
 
     @property
     def recent(self) -> Any:

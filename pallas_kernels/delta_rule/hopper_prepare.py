@@ -62,7 +62,7 @@ class _Chunk(NamedTuple):
     start: jax.Array
     is_first: jax.Array
     tokens: jax.Array  # that its sequence has left
-    source: jax.Array
+    sequence: jax.Array
     positions: Ref | None  # [CHUNK]
 
     def keep(self, values: jax.Array, layout: Any, first: Any = 0) -> jax.Array:
@@ -75,7 +75,7 @@ def prepare(
 ) -> Prepared:
     """b and a have rows to the end of every chunk.
 
-    With `positions` [chunks, CHUNK], a sequence has several segments, and starts anew at each 0.
+    With `positions` [chunks, CHUNK], a sequence has no history, and starts anew at each 0.
     """
     x, taps = operands.x, operands.weights.k_conv.shape[1]
     key_heads, heads, dtype = x.k.shape[1] // DIM, x.v.shape[1] // DIM, x.k.dtype
@@ -93,7 +93,7 @@ def prepare(
         def _() -> None:
             start, begin, end, sequence = chunks(number)
             own = None if positions is None else positions.at[number]
-            chunk = _Chunk(number, start, start == begin, end - start, first.sources[sequence], own)
+            chunk = _Chunk(number, start, start == begin, end - start, sequence, own)
             # The two phases have the same shared memory.
             pl.run_scoped(
                 functools.partial(_convolve_all, first, chunk, out, shared),
@@ -143,8 +143,10 @@ def _convolve_all(first: Head, chunk: _Chunk, out: Prepared, shared: _Shared, in
         @pl.when(chunk.is_first)
         def _() -> None:
             copy(0)
-            [history] = head.read(chunk.source, [head.history(chunk.source, part)], head.recent)
-            store(inputs.at[stage, pl.ds(0, past)], history)
+            if chunk.positions is None:
+                row = head.sources[chunk.sequence]
+                [history] = head.read(row, [head.history(row, part)], head.recent)
+                store(inputs.at[stage, pl.ds(0, past)], history)
 
     def convolve(slot: Any, target: Ref, scale: Any) -> None:
         plgpu.barrier_wait(shared.fetched.at[slot % 2])

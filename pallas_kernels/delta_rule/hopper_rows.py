@@ -16,7 +16,7 @@ from .hopper_chunks import CHUNK, STRENGTH, Chunks, Prepared
 from .hopper_head import DIM, Operands
 from .hopper_prepare import prepare
 from .hopper_scan import lanes_for, scan
-from .reference import DeltaCache, DeltaInputs, DeltaWeights, cache_row, gated_norm, gates, unit
+from .reference import DeltaInputs, DeltaWeights, gated_norm, gates, unit
 
 
 class _Rows(NamedTuple):
@@ -47,17 +47,12 @@ class _Rows(NamedTuple):
 
     def prepare(
         self, x: DeltaInputs, weights: DeltaWeights, interpret: bool
-    ) -> tuple[Operands, DeltaCache, Chunks, Prepared]:
+    ) -> tuple[Operands, Chunks, Prepared]:
         (rows, length), (tokens, heads, _) = self.order.shape, x.v.shape
-        nowhere, offsets = jnp.full(rows, -1), jnp.arange(rows + 1) * length
-        operands = Operands(
-            jax.tree.map(lambda a: a.reshape(tokens, -1), x), weights, *[nowhere] * 2
-        )
-        parts = cache_row(heads, DIM, DIM, weights.k_conv.shape[1], x.k.dtype)
-        unused = DeltaCache._make(jax.new_ref(jnp.zeros((1, *p.shape), p.dtype)) for p in parts)
-        chunks = Chunks.cut(offsets, tokens, 1, tokens // CHUNK, lanes_for(rows, heads, interpret))
-        prepared = prepare(operands, unused.history, chunks, self.positions, interpret)
-        return operands, unused, chunks, prepared
+        operands = Operands(jax.tree.map(lambda a: a.reshape(tokens, -1), x), weights)
+        offsets, lanes = jnp.arange(rows + 1) * length, lanes_for(rows, heads, interpret)
+        chunks = Chunks.cut(offsets, tokens, 1, tokens // CHUNK, lanes)
+        return operands, chunks, prepare(operands, None, chunks, self.positions, interpret)
 
 
 @functools.partial(jax.jit, static_argnames=("eps", "interpret"))
@@ -66,7 +61,7 @@ def delta_rule(
 ) -> jax.Array:
     rows = _Rows.of(segment_ids)
     x = rows.gather(x)
-    y = scan(*rows.prepare(x, weights, interpret), None, eps=eps, interpret=interpret)
+    y = scan(*rows.prepare(x, weights, interpret), eps=eps, interpret=interpret)
     return rows.restore(y.reshape(x.z.shape))
 
 

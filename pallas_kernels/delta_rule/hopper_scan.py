@@ -14,7 +14,17 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from ..mosaic import Ref, ceil_div, launch, load, multiprocessors, spread, store, store_transposed
+from ..mosaic import (
+    Ref,
+    ceil_div,
+    full,
+    launch,
+    load,
+    multiprocessors,
+    spread,
+    store,
+    store_transposed,
+)
 from .hopper_chunks import (
     CHUNK,
     ERASED,
@@ -23,6 +33,7 @@ from .hopper_chunks import (
     ROWS,
     SLAB,
     Chunks,
+    Place,
     Prepared,
     gated,
     halves,
@@ -96,7 +107,7 @@ def own_half() -> Any:
     return pl.ds(lax.axis_index("warpgroup") * HALF, HALF)
 
 
-def specialize(feed: Callable[[], None], multiply: Callable[[], Any]) -> None:
+def specialize(feed: Callable[[], None], multiply: Callable[[], None]) -> None:
     """Give the three warpgroups their parts, and the registers that those need."""
 
     @pl.when(lax.axis_index("warpgroup") == 2)
@@ -127,12 +138,25 @@ def advance(state: jax.Array, stage: Prepared) -> tuple[jax.Array, jax.Array, ja
     return state, written, reads.astype(dtype)
 
 
+class _Lane(NamedTuple):
+    """A block's chunks, one for each turn."""
+
+    head: Head
+    chunks: Chunks
+    first: jax.Array
+    turns: jax.Array
+    ring: Ring
+
+    def place(self, turn: Any) -> Place:
+        return self.chunks(self.first + turn)
+
+
 def scan(
     operands: Operands,
-    cache: DeltaCache,
     chunks: Chunks,
     prepared: Prepared,
-    out: Ref | None,
+    cache: DeltaCache | None = None,
+    out: Ref | None = None,
     *,
     eps: float,
     interpret: bool,
@@ -141,59 +165,13 @@ def scan(
     z, lanes = operands.x.z, len(chunks.bounds) - 1
 
     def body(operands: Operands, chunks: Chunks, prepared: Prepared, *refs: Any) -> None:
-        histories, states, out, ring, z_smem, z_ready = refs
-        lane = lax.axis_index("lane")
-        head, first = Head(*operands, histories, lax.axis_index("head")), chunks.bounds[lane]
-        count = chunks.bounds[lane + 1] - first
-
-        def feed() -> None:
-            def finish(turn: jax.Array, stage: Prepared) -> None:
-                own = chunks(first + turn)
-                upcoming = chunks(first + jnp.minimum(turn + 1, count - 1)).start
-
-                @pl.loop(0, CHUNK // SLAB)
-                def _(slab: jax.Array) -> None:
-                    plgpu.barrier_wait(z_ready.at[slab])
-                    reads, start = (
-                        stage.values.at[pl.ds(slab * SLAB, SLAB)],
-                        own.start + slab * SLAB,
-                    )
-                    _finish(head, reads, z_smem.at[slab], out, start, own.end, eps)
-                    plgpu.commit_smem()
-                    pl.when(turn + 1 < count)(lambda: fetch_z(upcoming, slab))
-
-                pl.when(own.start + CHUNK >= own.end)(
-                    lambda: _save_history(head, own.sequence, own.end)
-                )
-
-            def fetch_z(start: jax.Array, slab: jax.Array) -> None:
-                source = head.x.z.at[pl.ds(start + slab * SLAB, SLAB), head.columns()]
-                plgpu.copy_gmem_to_smem(source, z_smem.at[slab], z_ready.at[slab])
-
-            @pl.when(count > 0)
-            def _() -> None:
-                pl.loop(0, CHUNK // SLAB)(lambda slab: fetch_z(chunks(first).start, slab))
-
-            ring.feed(count, lambda turn: prepared.of(first + turn, head.number), finish)
-
-        def one_chunk(turn: jax.Array, state: jax.Array) -> jax.Array:
-            def action(stage: Prepared) -> jax.Array:
-                after, _, reads = advance(state, stage)
-                store_transposed(stage.values, reads, swizzled=True)
-                return after
-
-            return ring.take(turn, action)
-
-        def one_sequence(turn: jax.Array) -> jax.Array:
-            start, _, end, sequence = chunks(first + turn)
-            source, target = head.sources[sequence], head.targets[sequence]
-            before, after = (states.at[row, head.number, own_half()] for row in (source, target))
-            [state] = head.read(source, [before], plgpu.Layout.WGMMA)
-            last = turn + ceil_div(end - start, CHUNK)
-            head.write(target, [after], [lax.fori_loop(turn, last, one_chunk, state)])
-            return last
-
-        specialize(feed, lambda: lax.while_loop(lambda t: t < count, one_sequence, jnp.int32(0)))
+        histories, states, out, ring, *z_slabs = refs
+        head, lane = Head(*operands, histories, lax.axis_index("head")), lax.axis_index("lane")
+        first = chunks.bounds[lane]
+        own = _Lane(head, chunks, first, chunks.bounds[lane + 1] - first, ring)
+        specialize(
+            lambda: _feed(own, prepared, *z_slabs, out=out, eps=eps), lambda: _multiply(own, states)
+        )
 
     return launch(
         body,
@@ -205,11 +183,63 @@ def scan(
             plgpu.SMEM((CHUNK // SLAB, SLAB, DIM), z.dtype),
             plgpu.Barrier(num_barriers=CHUNK // SLAB),
         ],
-        grid=(lanes, cache.state.shape[1]),
+        grid=(lanes, z.shape[1] // DIM),
         grid_names=("lane", "head"),
         num_threads=3,
         thread_name="warpgroup",
-    )(operands, chunks, prepared, *cache, *([] if out is None else [out]))
+    )(operands, chunks, prepared, *(cache or (None, None)), *([] if out is None else [out]))
+
+
+def _multiply(lane: _Lane, states: Ref | None) -> None:
+    head = lane.head
+
+    def one_chunk(turn: jax.Array, state: jax.Array) -> jax.Array:
+        def action(stage: Prepared) -> jax.Array:
+            after, _, reads = advance(state, stage)
+            store_transposed(stage.values, reads, swizzled=True)
+            return after
+
+        return lane.ring.take(turn, action)
+
+    def one_sequence(turn: jax.Array) -> jax.Array:
+        start, _, end, sequence = lane.place(turn)
+        last = turn + ceil_div(end - start, CHUNK)
+        if states is None:
+            lax.fori_loop(turn, last, one_chunk, full((HALF, DIM), 0))
+            return last
+        source, target = head.sources[sequence], head.targets[sequence]
+        before, after = (states.at[row, head.number, own_half()] for row in (source, target))
+        [state] = head.read(source, [before], plgpu.Layout.WGMMA)
+        head.write(target, [after], [lax.fori_loop(turn, last, one_chunk, state)])
+        return last
+
+    lax.while_loop(lambda turn: turn < lane.turns, one_sequence, jnp.int32(0))
+
+
+def _feed(lane: _Lane, prepared: Prepared, z: Ref, ready: Ref, *, out: Ref, eps: float) -> None:
+    """The stages leave room for only one chunk of `z`, so each slab of it is refilled at once."""
+    head, each_slab = lane.head, pl.loop(0, CHUNK // SLAB)
+
+    def fetch_z(start: jax.Array, slab: jax.Array) -> None:
+        source = head.x.z.at[pl.ds(start + slab * SLAB, SLAB), head.columns()]
+        plgpu.copy_gmem_to_smem(source, z.at[slab], ready.at[slab])
+
+    def finish(turn: jax.Array, stage: Prepared) -> None:
+        own, upcoming = lane.place(turn), lane.place(jnp.minimum(turn + 1, lane.turns - 1))
+
+        @each_slab
+        def _(slab: jax.Array) -> None:
+            plgpu.barrier_wait(ready.at[slab])
+            reads = stage.values.at[pl.ds(slab * SLAB, SLAB)]
+            _finish(head, reads, z.at[slab], out, own.start + slab * SLAB, own.end, eps)
+            plgpu.commit_smem()
+            pl.when(turn + 1 < lane.turns)(lambda: fetch_z(upcoming.start, slab))
+
+        if head.histories is not None:
+            pl.when(own.start + CHUNK >= own.end)(lambda: _save_history(head, own))
+
+    pl.when(lane.turns > 0)(lambda: each_slab(lambda slab: fetch_z(lane.place(0).start, slab)))
+    lane.ring.feed(lane.turns, lambda turn: prepared.of(lane.first + turn, head.number), finish)
 
 
 def _finish(
@@ -230,8 +260,8 @@ def _finish(
             store(out.at[token, head.columns()], load(z.at[token - start], VECTOR))
 
 
-def _save_history(head: Head, sequence: jax.Array, end: jax.Array) -> None:
+def _save_history(head: Head, last: Place) -> None:
     """Only now, as the first chunk was prepared from it. The sequence is longer than it is."""
-    target, tokens = head.targets[sequence], pl.ds(end - head.past, head.past)
-    last = [load(head.x[part].at[tokens, head.columns(part)], head.recent) for part in PARTS]
-    head.write(target, [head.history(target, part) for part in PARTS], last)
+    target, tokens = head.targets[last.sequence], pl.ds(last.end - head.past, head.past)
+    inputs = [load(head.x[part].at[tokens, head.columns(part)], head.recent) for part in PARTS]
+    head.write(target, [head.history(target, part) for part in PARTS], inputs)

@@ -125,17 +125,18 @@ def test_the_kernels_give_gradients_for_rows_that_refill_their_stages():
     assert_rows_and_gradients(ids, *arguments, "interpret", 2**-8)
 
 
-def test_the_gradient_lowers_for_hopper_in_a_checked_shard_map():
+def test_the_gradient_lowers_for_hopper_in_a_loop_within_a_checked_shard_map():
     mesh = jax.sharding.AbstractMesh((2,), ("data",), (jax.sharding.AxisType.Auto,))
     x, weights = jax.eval_shape(lambda: draw((2, 100), (2, 6, 128, 128), jnp.bfloat16))
 
     @jax.shard_map(mesh=mesh, in_specs=(jax.P("data"), jax.P()), out_specs=jax.P())
     def loss(x, weights):
-        return jax.lax.psum(delta_rule(x, weights, implementation="mosaic").sum(), "data")
+        mix = functools.partial(delta_rule, weights=weights, implementation="mosaic")
+        return jax.lax.psum(jax.lax.map(mix, jax.tree.map(lambda a: a[None], x)).sum(), "data")
 
     traced = jax.jit(jax.grad(loss, (0, 1))).trace(x, weights)
     text = traced.lower(lowering_platforms=("cuda",)).as_text()
-    assert "delta_rule_gradients" in text and "stablehlo.while" not in text
+    assert "delta_rule_gradients" in text and "dot_general" not in text
 
 
 def test_a_repeated_token_that_never_decays_stays_exact():
