@@ -7,6 +7,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from mojax.cli.chat import Effort, Tools, chat_options
 from mojax.cli.flags import EngineFlags, Model, SamplingFlags, System
 from mojax.cli.terminal import Progress, print_answer, read_interruptibly
 
@@ -17,6 +18,8 @@ def generate(
     *,
     raw: Annotated[bool, Option("--raw", help="Continue the text, with no chat template.")] = False,
     system: System = None,
+    tools: Tools = None,
+    reasoning_effort: Effort = None,
     as_json: Annotated[
         bool, Option("--json", help="Print the whole result as JSON, token ids included.")
     ] = False,
@@ -33,8 +36,12 @@ def generate(
     """Stream the answer to one prompt."""
     if not as_json and (n, logprobs, prompt_logprobs) != (1, None, None):
         raise ValueError("--n, --logprobs and --prompt-logprobs need --json")
-    if raw and system is not None:
-        raise ValueError("--system needs the chat template, which --raw turns off")
+    options = chat_options(tools, reasoning_effort)
+    needs_chat = system is not None or bool(options)
+    if raw and needs_chat:
+        raise ValueError(
+            "--system, --tools and --reasoning-effort need the chat template, which --raw turns off"
+        )
     more = {"n": n, "logprobs": logprobs, "prompt_logprobs": prompt_logprobs}
     sampling.params({}, **more)  # a bad flag does not wait for the model
     if prompt == "-":
@@ -52,12 +59,12 @@ def generate(
         messages = [] if system is None else [{"role": "system", "content": system}]
         messages.append({"role": "user", "content": prompt})
         tokenizer = need_tokenizer(llm.engine.tokenizer, "a text prompt")
-        as_chat = not raw and (system is not None or tokenizer.has_chat_template)
+        as_chat = not raw and (needs_chat or tokenizer.has_chat_template)
         if not as_json:
-            print_answer(llm, messages if as_chat else prompt, params, progress)
+            print_answer(llm, messages if as_chat else prompt, params, progress, **options)
             return
         if as_chat:
-            [result] = llm.chat(messages, params, use_tqdm=False)
+            [result] = llm.chat(messages, params, use_tqdm=False, **options)
         else:
             [result] = llm.generate(prompt, params, use_tqdm=False)
     print(json.dumps(dataclasses.asdict(result), default=lambda array: array.tolist()), flush=True)

@@ -2,17 +2,20 @@
 
 import _thread
 import contextlib
+import dataclasses
+import json
 import queue
 import sys
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, TextIO
 
 import rich.progress
 from rich.console import Console
 
 if TYPE_CHECKING:
     from mojax import LLM, SamplingParams
+    from mojax.text.parsing import Parts
 
 _STAGES = {"download": "Downloading", "load": "Loading", "compile": "Compiling"}
 _SIGNAL_CHECK_SECONDS = 0.1
@@ -109,25 +112,34 @@ class Progress:
         self.quiet = False
 
 
-def print_answer(llm: "LLM", prompt: Any, params: "SamplingParams", progress: Progress) -> str:
-    """Stream an answer to stdout, close with its speed, and return its text."""
+def print_answer(
+    llm: "LLM", prompt: Any, params: "SamplingParams", progress: Progress, **options: Any
+) -> "Parts":
+    """Stream the answer to a text, or to a chat with these options, and close with its speed.
+
+    A thought goes to stderr. Words go to stdout, and so do calls, each as a line of JSON.
+    """
+    from mojax.text.parsing import Parts
 
     def reading() -> tuple[int, float]:
         """Tokens so far, and a clock that stands still during compilation."""
         return llm.stats()["generated_tokens"], time.perf_counter() - progress.busy_seconds
 
-    text = ""
+    seen: list[Parts] = []
+    lines = _Lines()
     start = first = reading()
-    try:
-        with contextlib.closing(llm.stream(prompt, params)) as pieces:
-            for piece in filter(None, pieces):
-                if not text:
-                    first, progress.quiet = reading(), True
-                text += piece
-                print(piece, end="", flush=True)
-    finally:
-        if text:
-            print(flush=True)
+    is_text = isinstance(prompt, str)
+    stream = llm.stream(prompt, params) if is_text else llm.stream_parts(prompt, params, **options)
+    with contextlib.closing(stream), contextlib.closing(lines):
+        for new in stream:
+            if not seen:
+                first, progress.quiet = reading(), True
+            seen.append(parts := Parts(None, new, []) if isinstance(new, str) else new)
+            lines.write(sys.stderr, parts.reasoning)
+            lines.write(sys.stdout, parts.content)
+            for call in parts.tool_calls:
+                lines.close()
+                print(json.dumps(dataclasses.asdict(call)), flush=True)
     end = reading()
 
     # The speed is that of decoding, unless the whole answer came at once.
@@ -136,4 +148,27 @@ def print_answer(llm: "LLM", prompt: Any, params: "SamplingParams", progress: Pr
     tokens = end[0] - start[0]
     limit = " (the --max-tokens limit)" if tokens >= (params.max_tokens or float("inf")) else ""
     note(f"{tokens} token{'' if tokens == 1 else 's'}{limit}, {speed:.1f} tok/s")
-    return text
+    return Parts(
+        "".join(parts.reasoning or "" for parts in seen) or None,
+        "".join(parts.content for parts in seen),
+        [call for parts in seen for call in parts.tool_calls],
+    )
+
+
+class _Lines:
+    """Ends a line before another stream writes, since a terminal shows both."""
+
+    def __init__(self) -> None:
+        self._open: TextIO | None = None
+
+    def write(self, stream: TextIO, text: str | None) -> None:
+        if text:
+            if stream is not self._open:
+                self.close()
+            self._open = stream
+            print(text, end="", file=stream, flush=True)
+
+    def close(self) -> None:
+        stream, self._open = self._open, None
+        if stream:
+            print(file=stream, flush=True)

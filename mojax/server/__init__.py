@@ -1,4 +1,4 @@
-"""An OpenAI-compatible server around an `LLM`: see `process.serve`.
+"""A server of OpenAI's and Anthropic's APIs around an `AsyncLLM`: see `process.serve`.
 
 All of it but `server_options` needs the extra `serve`.
 """

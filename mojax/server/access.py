@@ -13,14 +13,16 @@ from mojax.server.server_options import ServerOptions, split_authority
 
 
 def find_key(headers: Headers, keys: Sequence[str]) -> int:
-    """Which of the keys a request bears."""
-    scheme, _, given = headers.get("authorization", "").partition(" ")
-    sent = given.strip().encode("latin-1")
-    matches = [hmac.compare_digest(sent, key.strip().encode()) for key in keys]
-    if scheme.lower() != "bearer" or not any(matches):
-        message = "the API key is missing or wrong: send it as 'Authorization: Bearer KEY'"
-        raise ApiError(401, message, code="invalid_api_key")
-    return matches.index(True)
+    """Which of the keys a request bears, in OpenAI's header or in Anthropic's."""
+    scheme, _, bearer = headers.get("authorization", "").partition(" ")
+    for given in bearer * (scheme.lower() == "bearer"), headers.get("x-api-key", ""):
+        sent = given.strip().encode("latin-1")
+        if any(matches := [hmac.compare_digest(sent, key.strip().encode()) for key in keys]):
+            return matches.index(True)
+    message = (
+        "the API key is missing or wrong: send 'Authorization: Bearer KEY' or 'x-api-key: KEY'"
+    )
+    raise ApiError(401, message, code="invalid_api_key")
 
 
 class BrowserGuard:
@@ -50,7 +52,7 @@ class BrowserGuard:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         refusal = self._refusal(Headers(scope=scope), scope["server"][0])
-        await (refusal.response() if refusal else self._app)(scope, receive, send)
+        await (refusal.response(scope) if refusal else self._app)(scope, receive, send)
 
     def _refusal(self, headers: Headers, address: str) -> ApiError | None:
         host = headers.get("host", "localhost")  # HTTP/1.0 needs none

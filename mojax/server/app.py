@@ -10,13 +10,16 @@ from starlette.exceptions import HTTPException
 from mojax.server.access import find_key
 from mojax.server.errors import ApiError
 from mojax.server.exchange import Exchange, Service
-from mojax.server.replies import ChatReply, CompletionReply
+from mojax.server.messages_api import MessagesReply
+from mojax.server.queries import CountTokens, Detokenize, Query, Tokenize
+from mojax.server.replies import ChatReply, CompletionReply, Reply
+from mojax.server.responses_api import ResponsesReply
 
 
 def make_app(service: Service) -> FastAPI:
-    """OpenAI's endpoints under /v1, and the operator's beside them."""
+    """The clients' endpoints, which need a key, and the operator's beside them."""
     app = FastAPI(openapi_url=None)
-    app.include_router(_openai_routes(service))
+    app.include_router(_client_routes(service))
     for kind in (ApiError, HTTPException, Exception):
         app.add_exception_handler(kind, _error_response)
 
@@ -38,28 +41,33 @@ def make_app(service: Service) -> FastAPI:
     return app
 
 
-def _openai_routes(service: Service) -> APIRouter:
+def _client_routes(service: Service) -> APIRouter:
     keys, worker, started = service.options.api_key, service.worker, int(time.time())
 
     async def check_key(request: Request) -> None:
         if keys:
             request.state.key = find_key(request.headers, keys)
 
-    routes = APIRouter(prefix="/v1", dependencies=[Depends(check_key)])
+    routes = APIRouter(dependencies=[Depends(check_key)])
 
-    @routes.post("/chat/completions")
-    async def chat_completions() -> Response:
-        return Exchange(service, ChatReply)
+    def add(path: str, kind: type[Reply] | type[Query]) -> None:
+        @routes.post(path)
+        async def exchange() -> Response:
+            return Exchange(service, kind)
 
-    @routes.post("/completions")
-    async def completions() -> Response:
-        return Exchange(service, CompletionReply)
+    add("/v1/chat/completions", ChatReply)
+    add("/v1/completions", CompletionReply)
+    add("/v1/responses", ResponsesReply)
+    add("/v1/messages", MessagesReply)
+    add("/v1/messages/count_tokens", CountTokens)
+    add("/tokenize", Tokenize)
+    add("/detokenize", Detokenize)
 
-    @routes.get("/models")
+    @routes.get("/v1/models")
     async def models() -> dict[str, Any]:
         return {"object": "list", "data": [await model(service.model_name)]}
 
-    @routes.get("/models/{name:path}")
+    @routes.get("/v1/models/{name:path}")
     async def model(name: str) -> dict[str, Any]:
         worker.check_ready()
         service.check_model(name)
@@ -77,10 +85,12 @@ def _openai_routes(service: Service) -> APIRouter:
 
 async def _error_response(request: Request, error: Exception) -> Response:
     if isinstance(error, ApiError):
-        return error.response()
+        return error.response(request.scope)
     if not isinstance(error, HTTPException):
-        return ApiError(500, "the server failed on this request: see its log").response()
+        return ApiError(500, "the server failed on this request: see its log").response(
+            request.scope
+        )
     message = f"{request.method} {request.scope['path']}: {error.detail}"
-    response = ApiError(error.status_code, message).response()
+    response = ApiError(error.status_code, message).response(request.scope)
     response.headers.update(error.headers or {})
     return response

@@ -1,10 +1,16 @@
-"""Errors in the shape that OpenAI's clients read."""
+"""Errors in the shape that OpenAI's clients read, or on its paths Anthropic's."""
 
 from typing import Any
 
 from starlette.responses import JSONResponse
+from starlette.types import Scope
 
 _MAX_MESSAGE = 500  # characters: a message may quote a value of any size
+_ANTHROPIC_PATH = "/v1/messages"
+_KINDS = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_ANTHROPIC_KINDS = _KINDS | {
+    404: "not_found_error", 413: "request_too_large", 500: "api_error", 503: "overloaded_error",
+}  # fmt: skip
 
 
 class ApiError(Exception):
@@ -20,8 +26,7 @@ class ApiError(Exception):
 
     def body(self) -> dict[str, Any]:
         """The JSON of a response, or of a stream's last event."""
-        kinds = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
-        kind = kinds.get(self.status, "invalid_request_error")
+        kind = _KINDS.get(self.status, "invalid_request_error")
         return {
             "error": {
                 "message": str(self),
@@ -31,7 +36,12 @@ class ApiError(Exception):
             }
         }
 
-    def response(self) -> JSONResponse:
+    def anthropic_body(self) -> dict[str, Any]:
+        """The same in Anthropic's protocol."""
+        kind = _ANTHROPIC_KINDS.get(self.status, "invalid_request_error")
+        return {"type": "error", "error": {"type": kind, "message": str(self)}}
+
+    def response(self, scope: Scope) -> JSONResponse:
         """The whole response. Its headers tell a client whether to try again."""
         headers = {
             401: {"www-authenticate": "Bearer"},
@@ -39,7 +49,9 @@ class ApiError(Exception):
             500: {"x-should-retry": "false"},
             503: {"retry-after": "1"},
         }
-        return JSONResponse(self.body(), self.status, headers.get(self.status))
+        is_anthropic = scope.get("path", "").startswith(_ANTHROPIC_PATH)
+        body = self.anthropic_body() if is_anthropic else self.body()
+        return JSONResponse(body, self.status, headers.get(self.status))
 
 
 def _printable(text: str) -> str:

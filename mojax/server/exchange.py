@@ -1,4 +1,4 @@
-"""One completion request, from its bytes to the last event of its reply.
+"""One request, from its bytes to the last event of its reply.
 
 This speaks ASGI itself. It has to hear of a disconnect at every stage, streamed or not, and a
 framework's layers would cost time at each token.
@@ -6,7 +6,9 @@ framework's layers would cost time at each token.
 
 import asyncio
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
@@ -16,7 +18,8 @@ from mojax.params import SamplingParams
 from mojax.server.errors import ApiError
 from mojax.server.metrics import Metrics
 from mojax.server.protocol import Body
-from mojax.server.replies import Reply
+from mojax.server.queries import Query
+from mojax.server.replies import Reply, encode_gently
 from mojax.server.server_options import ServerOptions
 from mojax.server.worker import Worker
 from mojax.text.prompts import Prompt
@@ -45,6 +48,8 @@ class Service:
         # and no small request waits behind them. The tokenizer lets go of the GIL; JSON does not.
         self.small_bodies = ThreadPoolExecutor(2, "mojax-read")
         self.large_bodies = ThreadPoolExecutor(1, "mojax-read-large")
+        # A schema can take seconds to compile, and only other schemas wait for that.
+        self.schemas = ThreadPoolExecutor(4, "mojax-schema")
         self.large_replies = ThreadPoolExecutor(1, "mojax-write")
 
     def check_model(self, name: str | None) -> None:
@@ -57,7 +62,7 @@ class Service:
 class Exchange(Response):
     """A response that reads its own request."""
 
-    def __init__(self, service: Service, kind: type[Reply]) -> None:
+    def __init__(self, service: Service, kind: type[Reply] | type[Query]) -> None:
         super().__init__()
         self._service = service
         self._kind = kind
@@ -80,7 +85,7 @@ class Exchange(Response):
             pass
         except ApiError as error:
             self._status = error.status
-            await error.response()(scope, receive, send)
+            await error.response(scope)(scope, receive, send)
         except Exception:
             self._status = 500
             raise
@@ -106,42 +111,60 @@ class Exchange(Response):
         raise ApiError(413, message, code="request_too_large")
 
     async def _answer(self, data: bytes, scope: Scope, receive: Receive, send: Send) -> None:
-        service, loop = self._service, asyncio.get_running_loop()
+        service, kind = self._service, self._kind
         threads = service.large_bodies if len(data) > _LARGE_BODY else service.small_bodies
+        if issubclass(kind, Query):
+            with service.worker.preparing():
+                text = await _checked(threads, self._query, kind, data)
+            await Response(text, media_type="application/json")(scope, receive, send)
+            self._status = 200
+            return
         arrival, key = time.perf_counter(), scope["state"].get("key")
         with service.worker.preparing():
-            body, prompts, params = await loop.run_in_executor(threads, self._prepare, data, key)
+            body, prompts, params = await _checked(threads, self._prepare, kind.BODY, data, key)
+            if body.needs_compiling(params):
+                params = await _checked(service.schemas, self._compile, body, prompts, params)
         with service.worker.running(prompts, params, streamed=body.stream, arrival=arrival) as job:
             scope["state"]["job"] = job
             name, tokenizer = service.model_name, service.worker.engine.tokenizer
-            reply = self._kind(body, job, name, tokenizer)
+            reply = kind(body, job, name, tokenizer)
             if job.streamed:
                 await self._stream(reply, send)
                 return
             await job.changed.wait()
         if job.error:
-            response: Response = job.error.response()
+            response: Response = job.error.response(scope)
         else:
             response = Response(await self._write(reply), media_type="application/json")
         await response(scope, receive, send)
         self._status = response.status_code
 
-    def _prepare(self, data: bytes, key: int | None) -> tuple[Body, list[Prompt], SamplingParams]:
-        """Parse, check and tokenize, on a thread."""
+    def _query(self, kind: type[Query], data: bytes) -> str:
+        body = kind.BODY.parse(data)
+        self._service.check_model(body.model)
+        return encode_gently(kind(self._service.worker).answer(body))
+
+    def _prepare(
+        self, kind: type[Body], data: bytes, key: int | None
+    ) -> tuple[Body, list[Prompt], SamplingParams]:
+        """Parse, check and tokenize."""
         service, worker = self._service, self._service.worker
-        body = self._kind.BODY.parse(data)
+        body = kind.parse(data)
         service.check_model(body.model)
-        try:
-            params = body.params(worker.sampling_defaults, worker.longest_answer)
-            max_model_len, salt = worker.engine.limits.max_model_len, body.salt(key)
-            prompts = body.prompts(worker.engine.tokenizer, max_model_len)
-            prompts = [prompt._replace(cache_salt=salt) for prompt in prompts]
-            params = body.fit_logprobs(params, prompts, max_model_len)
-            for prompt in prompts:
-                worker.engine.check(prompt, params)
-        except ValueError as error:
-            raise ApiError(400, str(error)) from None
+        params = body.params(worker.sampling_defaults, worker.longest_answer)
+        max_model_len, salt = worker.engine.limits.max_model_len, body.salt(key)
+        prompts = body.prompts(worker.engine.tokenizer, max_model_len)
+        prompts = [prompt._replace(cache_salt=salt) for prompt in prompts]
+        params = body.fit_logprobs(params, prompts, max_model_len)
+        if not body.needs_compiling(params):
+            self._compile(body, prompts, params)
         return body, prompts, params
+
+    def _compile(self, body: Body, prompts: list[Prompt], params: SamplingParams) -> SamplingParams:
+        params = body.bind(params)
+        for prompt in prompts:
+            self._service.worker.engine.check(prompt, params)
+        return params
 
     async def _stream(self, reply: Reply, send: Send) -> None:
         """While `send` waits for a slow reader the job goes on, and the next chunk is longer."""
@@ -164,6 +187,14 @@ class Exchange(Response):
             return reply.write(spans)
         written = self._service.large_replies.submit(reply.write, spans, large=True)
         return await asyncio.wrap_future(written)
+
+
+async def _checked[T](threads: ThreadPoolExecutor, work: Callable[..., T], *arguments: Any) -> T:
+    """Work on a thread, whose ValueError is the client's fault."""
+    try:
+        return await asyncio.get_running_loop().run_in_executor(threads, work, *arguments)
+    except ValueError as error:
+        raise ApiError(400, str(error)) from None
 
 
 async def _cancel_on_disconnect(work: asyncio.Task[None], receive: Receive) -> None:

@@ -26,7 +26,7 @@ _COUNTERS = {
     "generated_tokens": "Tokens sampled.",
     "preemptions": "Answers set back for lack of pages.",
     "steps": "Steps of the engine.",
-    "compilations": "Programs compiled or loaded; constant after the warm-up.",
+    "compilations": "Programs compiled or loaded; after the warm-up, only for a first mask.",
 }
 
 

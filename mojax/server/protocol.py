@@ -7,87 +7,92 @@ import hashlib
 import json
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+from pydantic import Field, field_validator
 
-from mojax.params import MAX_LOGPROBS, MAX_STOP_TOKEN_IDS, SamplingParams
+from mojax.params import MAX_BAD_WORDS, MAX_LOGPROBS, MAX_STOP_TOKEN_IDS, SamplingParams
 from mojax.server.errors import ApiError
+from mojax.server.fields import Fields, Json, RequestBody, need
+from mojax.structured import StructuredOutputsParams
 from mojax.text import Tokenizer
-from mojax.text.messages import MAX_DEPTH, MAX_VALUES
-from mojax.text.prompts import Prompt, read_conversation, read_prompt, split_prompts
+from mojax.text.messages import function_call
+from mojax.text.prompts import Prompt, read_prompt, split_prompts
+from mojax.text.turns import Turn, read_turn
 
 MAX_CHOICES = 128  # prompts times n
 MAX_REPLY_LOGPROBS = 1_000_000  # about a gigabyte, while the reply is written
 MAX_STOPS = 16
 MAX_STOP_LENGTH = 256  # characters
 
-# These change no answer.
-_IGNORED = {
-    "include_obfuscation",
-    "metadata",
-    "parallel_tool_calls",
-    "prediction",
-    "prompt_cache_options",
-    "prompt_cache_retention",
-    "service_tier",
-    "store",
-}
-# What we lack, with the values that do not ask for it.
-_HARMLESS: dict[str, list[Any]] = {
-    "annotations": [[]],
-    "best_of": [1],
-    "echo": [False],
-    "function_call": ["none", "auto"],
-    "functions": [[]],
-    "modalities": [["text"]],
-    "response_format": [{"type": "text"}],
-    "suffix": [""],
-    "tool_calls": [[]],
-    "tool_choice": ["none", "auto"],
-    "tools": [[]],
-}
+_TURN_OPTIONS = (
+    "tools", "tool_choice", "parallel_tool_calls", "reasoning_effort", "add_generation_prompt",
+    "continue_final_message",
+)  # fmt: skip
 _TopCount = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
-_Stop = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
+Stop = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
 
 
-class _Object(BaseModel):
-    model_config = ConfigDict(strict=True)
-
-    @classmethod
-    def read(cls, fields: Any, path: str = "") -> Self:
-        """Check a JSON object. `path` says where in the body it is."""
-        if not isinstance(fields, dict):
-            where = path.rstrip(".") or None
-            raise ApiError(400, f"{where or 'the body'} must be a JSON object", param=where)
-        known, given = cls.model_fields, {}
-        for name, value in fields.items():
-            if value is None or name in _IGNORED:
-                continue
-            if name in known:
-                given[name] = value
-            elif value not in _HARMLESS.get(name, ()):
-                message = f"{path}{name} is not supported by this server"
-                raise ApiError(400, message, code="unsupported_parameter", param=path + name)
-        try:
-            return cls.model_validate(given)
-        except ValidationError as error:
-            first = error.errors(include_input=False)[0]
-            name = f"{path}{first['loc'][0]}"
-            raise ApiError(400, f"{name}: {first['msg']}", param=name) from None
-
-
-class _StreamOptions(_Object):
+class _StreamOptions(Fields):
     include_usage: bool = False
 
 
-class _Message(_Object):
-    role: Literal["system", "developer", "user", "assistant"]
+class _Structured(Fields):
+    """vLLM's `structured_outputs`."""
+
+    json_: Any = Field(None, alias="json")
+    regex: Any = None
+    choice: Any = None
+    grammar: Any = None
+    json_object: bool | None = None
+    disable_any_whitespace: bool = False
+    whitespace_pattern: Any = None
+
+
+class _Format(Fields):
+    """`response_format`, whose schema some protocols nest in `json_schema`."""
+
+    IGNORED = Fields.IGNORED | {"name", "description", "strict"}
+
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: Json = Field({})
+    schema_: Json | None = Field(None, alias="schema")
+
+
+class _Function(Fields):
+    IGNORED = Fields.IGNORED | {"parsed_arguments"}
+
+    name: str
+    arguments: str | Json = ""
+
+
+class _Call(Fields):
+    IGNORED = Fields.IGNORED | {"index"}
+
+    id: str = ""
+    type: Literal["function"] = "function"
+    function: Json
+
+
+class _Message(Fields):
+    IGNORED = Fields.IGNORED | {"parsed", "provider_specific_fields"}
+
+    role: Literal["system", "developer", "user", "tool"]
     content: Any
     name: str | None = None
+    tool_call_id: str | None = None
 
 
-class _Sampling(_Object):
+class _Answer(_Message):
+    role: Literal["assistant"]  # type: ignore[assignment]
+    content: Any = ""
+    refusal: str | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: list[Any] = Field([])
+
+
+class _Sampling(Fields):
     """The fields that `SamplingParams` takes as they are."""
 
     n: int = 1
@@ -97,13 +102,16 @@ class _Sampling(_Object):
     min_p: float | None = None
     seed: int | None = None
     min_tokens: int | None = None
-    stop: list[_Stop] = Field([], max_length=MAX_STOPS, fail_fast=True)
+    stop: list[Stop] = Field([], max_length=MAX_STOPS, fail_fast=True)
     stop_token_ids: list[int] = Field([], max_length=MAX_STOP_TOKEN_IDS, fail_fast=True)
     ignore_eos: bool | None = None
     repetition_penalty: float | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     logit_bias: Any = None
+    allowed_token_ids: list[int] | None = Field(None, fail_fast=True)
+    bad_words: list[Stop] = Field([], max_length=MAX_BAD_WORDS, fail_fast=True)
+    include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
 
     @field_validator("stop", mode="before")
@@ -112,10 +120,9 @@ class _Sampling(_Object):
         return [stop] if isinstance(stop, str) else stop
 
 
-class Body(_Sampling):
-    """What both endpoints take."""
+class Body(_Sampling, RequestBody):
+    """What every endpoint that generates takes."""
 
-    model: str | None = None
     stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()
     return_token_ids: bool = False
@@ -123,19 +130,8 @@ class Body(_Sampling):
     prompt_cache_key: str | int | None = None
     safety_identifier: str | int | None = None
     user: str | int | None = None
-
-    @classmethod
-    def parse(cls, data: bytes) -> Self:
-        """Read a request's bytes."""
-        try:
-            fields = json.loads(data)
-            _check_nesting(fields)
-        except RecursionError:
-            message = f"the body's JSON is nested more than {MAX_DEPTH} deep"
-            raise ApiError(400, message) from None
-        except ValueError as error:
-            raise ApiError(400, f"the body is not valid JSON: {error}") from None
-        return cls.read(fields)
+    response_format: Json | None = None
+    structured_outputs: Json | None = None
 
     @field_validator("stream_options", mode="before")
     @classmethod
@@ -156,7 +152,15 @@ class Body(_Sampling):
         if length and longest:
             length = min(length, longest)
         fields["max_tokens"] = length
-        return SamplingParams(**fields)
+        return SamplingParams(**fields, structured_outputs=self._structure())
+
+    def bind(self, params: SamplingParams) -> SamplingParams:
+        """The parameters with the grammar of the whole reply, once `prompts` has been called."""
+        return params
+
+    def needs_compiling(self, params: SamplingParams) -> bool:
+        """Whether the answer has a mask, whose making can be slow."""
+        return bool(params.structured_outputs or params.bad_words or params.allowed_token_ids)
 
     def salt(self, key: int | None) -> str:
         """Names the prefix cache of a client that bore this key. JSON keeps the parts apart."""
@@ -194,7 +198,25 @@ class Body(_Sampling):
 
     def _scoring(self) -> dict[str, int | None]:
         """The log-probs that it asks for, as `SamplingParams` takes them."""
-        raise NotImplementedError
+        return {}
+
+    def _format(self) -> tuple[Any, str]:
+        """The protocol's own field for the answer's format, and its name."""
+        return self.response_format, "response_format"
+
+    def _structure(self) -> StructuredOutputsParams | None:
+        given, name = self._format()
+        form = _Format.read({"type": "text"} if given is None else given, f"{name}.")
+        if self.structured_outputs is not None:
+            if form.type != "text":
+                raise ApiError(400, f"give {name} or structured_outputs, not both", param=name)
+            fields = _Structured.read(self.structured_outputs, "structured_outputs.")
+            return StructuredOutputsParams(**{k.rstrip("_"): value for k, value in fields})
+        if form.type != "json_schema":
+            return StructuredOutputsParams(json_object=True) if form.type != "text" else None
+        if not isinstance(schema := form.json_schema.get("schema", form.schema_), dict):
+            raise ApiError(400, f"{name} needs a schema, as a JSON object", param=name)
+        return StructuredOutputsParams(json=schema)
 
     def _check_choices(self, prompts: int) -> None:
         if prompts * self.n > MAX_CHOICES:
@@ -229,11 +251,42 @@ class CompletionBody(Body):
             message = "prompt must be a string, a list of token ids, or a non-empty list of either"
             raise ApiError(400, message, param="prompt")
         if self.echo or any(isinstance(prompt, str) for prompt in prompts):
-            _need(tokenizer, "echo" if self.echo else "a text prompt")
+            need(tokenizer, "echo" if self.echo else "a text prompt")
         return [read_prompt(prompt, tokenizer, max_model_len) for prompt in prompts]
 
 
-class ChatBody(Body):
+class TurnBody(Body):
+    """A conversation in any protocol. `turn` is there once `prompts` has been called."""
+
+    chat_template_kwargs: Json = Field({})
+    _turn: Turn
+
+    @property
+    def turn(self) -> Turn:
+        return self._turn
+
+    def conversation(self) -> tuple[list[Json], Json]:
+        """The messages as `read_turn` takes them, and its options."""
+        raise NotImplementedError
+
+    def prompts(self, tokenizer: Tokenizer | None, max_model_len: int) -> list[Prompt]:
+        self._check_choices(1)
+        need(tokenizer, "a chat")
+        messages, options = self.conversation()
+        # Many templates print any role as it is, for a model that knows only the older name.
+        messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
+        options |= {"chat_template_kwargs": self.chat_template_kwargs}
+        self._turn = read_turn(messages, tokenizer, max_model_len=max_model_len, **options)
+        return [self._turn.prompt]
+
+    def bind(self, params: SamplingParams) -> SamplingParams:
+        return self._turn.bind(params)
+
+    def needs_compiling(self, params: SamplingParams) -> bool:
+        return self._turn.binds_calls or super().needs_compiling(params)
+
+
+class ChatBody(TurnBody):
     """`POST /v1/chat/completions`."""
 
     messages: list[Any] = Field(min_length=1)
@@ -241,7 +294,12 @@ class ChatBody(Body):
     max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
     top_logprobs: _TopCount = 0
-    chat_template_kwargs: dict[str, Any] = Field({})
+    tools: list[Json] = Field([], fail_fast=True)
+    tool_choice: str | Json | None = None
+    parallel_tool_calls: bool = True
+    reasoning_effort: str | None = None
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
 
     @property
     def length(self) -> int | None:
@@ -252,37 +310,18 @@ class ChatBody(Body):
             raise ApiError(400, "top_logprobs needs logprobs=true", param="top_logprobs")
         return {"logprobs": self.top_logprobs if self.logprobs else None}
 
-    def prompts(self, tokenizer: Tokenizer | None, max_model_len: int) -> list[Prompt]:
-        self._check_choices(1)
-        _need(tokenizer, "a chat")
-        messages = []
-        for index, fields in enumerate(self.messages):
-            given = _Message.read(fields, f"messages[{index}].")
-            # Many templates print any role as it is, for a model that knows only the older name.
-            role = "system" if given.role == "developer" else given.role
-            named = {} if given.name is None else {"name": given.name}
-            messages.append({"role": role, "content": given.content, **named})
-        return [read_conversation(messages, tokenizer, self.chat_template_kwargs, max_model_len)]
+    def conversation(self) -> tuple[list[Json], Json]:
+        messages = [_message(each, f"messages[{n}].") for n, each in enumerate(self.messages)]
+        return messages, {name: getattr(self, name) for name in _TURN_OPTIONS}
 
 
-def _check_nesting(fields: Any) -> None:
-    """Refuse more than a chat may hold. If too deep, raise as the parser does at its own limit."""
-    level: list[Any] = [[fields]]
-    room = MAX_VALUES
-    for _ in range(MAX_DEPTH + 1):
-        level = [
-            value
-            for outer in level
-            for value in (outer.values() if isinstance(outer, dict) else outer)
-            if isinstance(value, (list, dict))
-        ]
-        if (room := room - len(level)) < 0:
-            message = f"the body has too many values: more than {MAX_VALUES:,} lists and objects"
-            raise ApiError(400, message)
-    if level:
-        raise RecursionError
-
-
-def _need(tokenizer: Tokenizer | None, purpose: str) -> None:
-    if tokenizer is None:
-        raise ApiError(400, f"{purpose} needs a tokenizer, and this server takes only token ids")
+def _message(fields: Any, path: str) -> Json:
+    is_answer = isinstance(fields, dict) and fields.get("role") == "assistant"
+    message = dict((_Answer if is_answer else _Message).read(fields, path))
+    calls = []
+    for index, each in enumerate(message.get("tool_calls", ())):
+        call = _Call.read(each, f"{path}tool_calls[{index}].")
+        function = _Function.read(call.function, f"{path}tool_calls[{index}].function.")
+        calls.append(function_call(call.id, function.name, function.arguments))
+    message["tool_calls"] = calls or None
+    return {key: value for key, value in message.items() if value is not None}

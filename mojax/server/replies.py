@@ -1,4 +1,4 @@
-"""A job's tokens as OpenAI's JSON: one object, or the events of a stream.
+"""A job's tokens as JSON, here that of OpenAI's completions: an object, or a stream's events.
 
 A chunk is written for every token of every stream, so these are plain dicts and strings.
 """
@@ -10,45 +10,33 @@ import uuid
 from typing import Any, ClassVar
 
 from mojax.async_llm.jobs import Choice, Job, Span
-from mojax.outputs import TokenLogprobs
+from mojax.outputs import TokenLogprobs, ToolCall
 from mojax.server.errors import ApiError
+from mojax.server.fields import Json
 from mojax.server.protocol import Body, ChatBody, CompletionBody
 from mojax.text import TextStream, Tokenizer
+from mojax.text.messages import function_call
+from mojax.text.parsing import Parts
+from mojax.text.turns import Turn
 
-Json = dict[str, Any]
-
-_ENCODER = json.JSONEncoder(separators=(",", ":"), check_circular=False)
+ENCODER = json.JSONEncoder(separators=(",", ":"), check_circular=False)
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity
 # The work of writing a reply, counted in token ids. A large one takes some milliseconds.
-_LOGPROB_WORK, _LARGE = 50, 50_000
+_PARSING_WORK, _LOGPROB_WORK, _LARGE = 10, 50, 50_000
 
 
 class Reply:
-    """What the two endpoints share. A subclass lays out the choices."""
+    """Writes a job's tokens in one protocol."""
 
     BODY: ClassVar[type[Body]]
-    NAMES: ClassVar[tuple[str, str, str]]  # the id's prefix, the object, a stream's object
 
     def __init__(self, body: Any, job: Job, model: str, tokenizer: Tokenizer | None) -> None:
         self.job = job
         self._tokenizer = tokenizer
         self._params = job.choices[0].request.answer.params
-        self._with_ids = body.return_token_ids
-        self._with_usage = body.stream_options.include_usage
-        self._echo = isinstance(body, CompletionBody) and body.echo
-        self._prompt_only = self._echo and body.max_tokens == 0
         scores = self._params.logprobs
-        self._token_work = 1 if scores is None else _LOGPROB_WORK * (1 + scores)
-        self._prompt_work = max(self._token_work, _LOGPROB_WORK) if self._echo else 1
-        prefix, whole, chunk = self.NAMES
-        self._head = {
-            "id": f"{prefix}-{uuid.uuid4().hex}",
-            "object": chunk if job.streamed else whole,
-            "created": int(time.time()),
-            "model": model,
-        }
-        usage = {"usage": None} if self._with_usage else {}
-        self._event_start = f'data: {_ENCODER.encode(self._head | usage)[:-1]},"choices":['
+        self._token_work = _PARSING_WORK if scores is None else _LOGPROB_WORK * (1 + scores)
+        self._prompt_work = 1
 
     def is_large(self, spans: list[Span]) -> bool:
         """Whether writing these spans would hold up the event loop."""
@@ -60,7 +48,63 @@ class Reply:
 
     def write(self, spans: list[Span], *, large: bool = False) -> str:
         """The spans' events, or the whole reply if it is not streamed."""
-        encode = _encode_gently if large else _ENCODER.encode
+        raise NotImplementedError
+
+    def ending(self, error: ApiError | None) -> str:
+        """A stream's last events."""
+        raise NotImplementedError
+
+
+class PartsReader:
+    """Parses one choice of a chat as it grows."""
+
+    def __init__(self, turn: Turn, choice: Choice) -> None:
+        self.num_calls = 0
+        self._turn, self._choice = turn, choice
+        self._parser = turn.parser(choice.request.answer.params)
+        self._has_thought = False
+
+    def read(self, span: Span) -> Parts:
+        """What the span adds."""
+        choice, start, stop, finish_reason = span
+        answer = choice.request.answer
+        text = "".join(answer.pieces[start:stop])
+        parts = self._parser.feed(answer.token_ids[start:stop], text, finish_reason)
+        self.num_calls += len(parts.tool_calls)
+        self._has_thought |= bool(parts.reasoning)
+        return parts
+
+    def thought_tokens(self) -> int:
+        """How many of the tokens so far were thought."""
+        token_ids = self._choice.request.answer.token_ids[: self._choice.count]
+        return self._turn.count_thought(token_ids) if self._has_thought else 0
+
+
+class _Completions(Reply):
+    """What OpenAI's two kinds of completions share. A subclass lays out the choices."""
+
+    NAMES: ClassVar[tuple[str, str, str]]  # the id's prefix, the object, a stream's object
+
+    def __init__(self, body: Any, job: Job, model: str, tokenizer: Tokenizer | None) -> None:
+        super().__init__(body, job, model, tokenizer)
+        self._with_ids = body.return_token_ids
+        self._with_usage = body.stream_options.include_usage
+        self._echo = isinstance(body, CompletionBody) and body.echo
+        self._prompt_only = self._echo and body.max_tokens == 0
+        if self._echo:
+            self._prompt_work = max(self._token_work, _LOGPROB_WORK)
+        prefix, whole, chunk = self.NAMES
+        self._head = {
+            "id": f"{prefix}-{uuid.uuid4().hex}",
+            "object": chunk if job.streamed else whole,
+            "created": int(time.time()),
+            "model": model,
+        }
+        usage = {"usage": None} if self._with_usage else {}
+        self._event_start = f'data: {ENCODER.encode(self._head | usage)[:-1]},"choices":['
+
+    def write(self, spans: list[Span], *, large: bool = False) -> str:
+        encode = encode_gently if large else ENCODER.encode
         if not self.job.streamed:
             choices = [self._choice(span) for span in spans]
             return encode(self._head | {"choices": choices, "usage": self._usage()})
@@ -68,13 +112,12 @@ class Reply:
         return "".join([f"{self._event_start}{event}]}}\n\n" for event in events])
 
     def ending(self, error: ApiError | None) -> str:
-        """A stream's last events."""
         last = None
         if error:
             last = error.body()
         elif self._with_usage:
             last = self._head | {"choices": [], "usage": self._usage()}
-        return (f"data: {_ENCODER.encode(last)}\n\n" if last else "") + "data: [DONE]\n\n"
+        return (f"data: {ENCODER.encode(last)}\n\n" if last else "") + "data: [DONE]\n\n"
 
     def _chunks(self, span: Span) -> list[Json]:
         return [self._choice(span)]
@@ -84,8 +127,8 @@ class Reply:
         answer = choice.request.answer
         if self._prompt_only:
             stop, finish_reason = 0, "length"
-        result = self._content(choice, start, stop)
-        result["index"], result["finish_reason"] = choice.index, finish_reason
+        result: Json = {"index": choice.index, "finish_reason": finish_reason}
+        result |= self._content(Span(choice, start, stop, finish_reason))
         if finish_reason:
             result["stop_reason"] = answer.stop_reason if stop else None
         if self._with_ids or self._tokenizer is None:
@@ -94,8 +137,8 @@ class Reply:
             result["prompt_token_ids"] = choice.prompt.token_ids
         return result
 
-    def _content(self, choice: Choice, start: int, stop: int) -> Json:
-        """The text and the log-probs of tokens `start:stop`."""
+    def _content(self, span: Span) -> Json:
+        """The text and the log-probs of a span."""
         raise NotImplementedError
 
     def _usage(self) -> Json:
@@ -122,11 +165,16 @@ class Reply:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
 
-class ChatReply(Reply):
+class ChatReply(_Completions):
     """`chat.completion`."""
 
     BODY = ChatBody
     NAMES = ("chatcmpl", "chat.completion", "chat.completion.chunk")
+
+    def __init__(self, body: Any, job: Job, model: str, tokenizer: Tokenizer | None) -> None:
+        super().__init__(body, job, model, tokenizer)
+        self._readers = [PartsReader(body.turn, choice) for choice in job.choices]
+        self._thinks = bool(body.turn.markup.thought)
 
     def _chunks(self, span: Span) -> list[Json]:
         if span.start:
@@ -135,15 +183,35 @@ class ChatReply(Reply):
         role = {"index": span.choice.index, "delta": delta, "logprobs": None, "finish_reason": None}
         return [role, self._choice(span)]
 
-    def _content(self, choice: Choice, start: int, stop: int) -> Json:
+    def _content(self, span: Span) -> Json:
+        choice, start, stop, _ = span
         answer, logprobs = choice.request.answer, None
         if self._params.logprobs is not None:
             pairs = zip(answer.token_ids[start:stop], answer.logprobs[start:stop])
             logprobs = {"content": [self._scored(*pair) for pair in pairs]}
-        text = "".join(answer.pieces[start:stop])
-        if self.job.streamed:
-            return {"delta": {"content": text}, "logprobs": logprobs}
-        return {"message": {"role": "assistant", "content": text}, "logprobs": logprobs}
+        reader, is_streamed = self._readers[choice.index], self.job.streamed
+        reasoning, content, calls = reader.read(span)
+        said: Json = {"content": content}
+        if not is_streamed:
+            said = {"role": "assistant", "content": content or (None if calls else "")}
+        if reasoning or (self._thinks and not is_streamed):
+            said["reasoning"] = reasoning
+        if calls:
+            said["tool_calls"] = [
+                function_call(call.id, call.name, arguments_text(call))
+                | ({"index": index} if is_streamed else {})
+                for index, call in enumerate(calls, reader.num_calls - len(calls))
+            ]
+        result = {"delta" if is_streamed else "message": said, "logprobs": logprobs}
+        if span.finish_reason == "stop" and reader.num_calls:
+            return result | {"finish_reason": "tool_calls"}
+        return result
+
+    def _usage(self) -> Json:
+        if not self._thinks:
+            return super()._usage()
+        thought = sum(reader.thought_tokens() for reader in self._readers)
+        return super()._usage() | {"completion_tokens_details": {"reasoning_tokens": thought}}
 
     def _scored(self, token: int, scores: TokenLogprobs) -> Json:
         def describe(token: int) -> Json:
@@ -154,7 +222,7 @@ class ChatReply(Reply):
         return describe(token) | {"top_logprobs": [describe(each) for each in top]}
 
 
-class CompletionReply(Reply):
+class CompletionReply(_Completions):
     """`text_completion`."""
 
     BODY = CompletionBody
@@ -165,7 +233,8 @@ class CompletionReply(Reply):
         self._cursors: dict[Choice, tuple[TextStream, int]] = {}
         self._echoes: dict[Choice, tuple[str, list[int]]] = {}  # by each prompt's first choice
 
-    def _content(self, choice: Choice, start: int, stop: int) -> Json:
+    def _content(self, span: Span) -> Json:
+        choice, start, stop, _ = span
         answer = choice.request.answer
         echoing, first = self._echo and not start, self.job.first_of(choice)
         if echoing and first not in self._echoes:
@@ -232,12 +301,17 @@ class CompletionReply(Reply):
         return offsets
 
 
+def arguments_text(call: ToolCall) -> str:
+    """A call's arguments, which travel as JSON inside a string."""
+    return json.dumps(call.arguments, ensure_ascii=False)
+
+
 def _finite(logprob: float) -> float:
     return logprob if logprob > _LOWEST_LOGPROB else _LOWEST_LOGPROB
 
 
-def _encode_gently(value: Json) -> str:
+def encode_gently(value: Json) -> str:
     """In Python, which lets other threads run meanwhile. The C encoder does not."""
     text = io.StringIO()  # `join` would first hold every number and comma as an object
-    text.writelines(_ENCODER.iterencode(value))
+    text.writelines(ENCODER.iterencode(value))
     return text.getvalue()

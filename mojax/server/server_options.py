@@ -23,7 +23,7 @@ class ServerOptions:
 
     api_key: Annotated[
         list[str] | None,
-        Option(help="A key for clients of /v1. Repeatable; or set MOJAX_API_KEY, a key a line."),
+        Option(help="A key for clients. Repeatable; or set MOJAX_API_KEY, a key a line."),
     ] = None
     metrics_key: Annotated[
         str | None, Option(help="A key for /metrics; or set MOJAX_METRICS_KEY.")

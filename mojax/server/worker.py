@@ -146,11 +146,7 @@ class Worker(Listener):
         try:
             llm = self._load()
             self.engine, self.vocab_size = llm.engine, llm.model.config.vocab_size
-            # At a first schema this would hold the GIL, and so every stream, for half a second.
-            grammars = threading.Thread(target=self.engine.rulebook.warmup, daemon=True)
-            grammars.start()
             llm.warmup()
-            grammars.join()
             self.sampling_defaults = llm.sampling_defaults
             if self._caps_answers:
                 self.longest_answer = self.sampling_defaults.get("max_tokens")
@@ -160,6 +156,8 @@ class Worker(Listener):
             gc.freeze()
             self._tell(self._opened)
             self._tell(on_ready)
+            # At a first schema this would hold the GIL, and so every stream, for half a second.
+            self.engine.rulebook.warmup()
         except BaseException as error:
             self.engine_failed(error)
 

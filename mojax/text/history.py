@@ -11,7 +11,7 @@ from typing import Any
 
 from mojax.text.calls import write_calls
 from mojax.text.markup import CallFormat
-from mojax.text.messages import THOUGHTS, Message
+from mojax.text.messages import THOUGHTS, Message, function_call
 from mojax.text.templating import ROLES, Chat
 from mojax.text.tokenizer import Tokenizer
 from mojax.text.tools import function_of
@@ -23,8 +23,7 @@ _USER, _SYSTEM = {"role": "user", "content": "a"}, {"role": "system", "content":
 
 
 def _loop(count: int = 1, **fields: str) -> list[Message]:
-    function = {"name": "f", "arguments": {"a": 1}}
-    calls = [{"id": f"{n:09}", "type": "function", "function": function} for n in range(count)]
+    calls = [function_call(f"{n:09}", "f", {"a": 1}) for n in range(count)]
     results = [{"role": "tool", "tool_call_id": call["id"], "content": _RESULT} for call in calls]
     return [_USER, {"role": "assistant", "tool_calls": calls, **fields}, *results]
 
@@ -41,6 +40,7 @@ _TRIALS: dict[str, tuple[list[Message], dict[str, Any]]] = {
     "words": (_loop(content=_WORDS), {}),
     "words and thought": (_loop(content=_WORDS, reasoning="b"), {}),
     "two systems": ([_SYSTEM, _SYSTEM, _USER], {}),
+    "late system": ([_USER, {"role": "assistant", "content": "a"}, _SYSTEM, _USER], {}),
     "system and results": ([_SYSTEM, *_loop()], {}),
 }
 
@@ -60,6 +60,11 @@ class History:
         """The messages to render, from escaped ones. It may change the tools in `variables`."""
         roles = [ROLES.get(message["role"], message["role"]) for message in messages]
         count = next((n for n, role in enumerate(roles) if role != "system"), len(roles))
+        if "system" in roles[count:] and not self._shows("late system"):
+            messages = [
+                message | {"role": "user"} if n > count and roles[n] == "system" else message
+                for n, message in enumerate(messages)
+            ]
         if count > 1 and not self._shows("two systems"):
             text = _joined(*(message["content"] for message in messages[:count]))
             messages = [messages[0] | {"content": text}, *messages[count:]]
@@ -71,6 +76,7 @@ class History:
             variables["tools"] = list(map(_filled, variables["tools"]))
         if not any("tool_calls" in message for message in messages):
             return messages
+        messages = list(map(_wrapped, messages))
         if form.ids:
             messages = _with_ids(messages, form.ids)
         if not self._shows("calls"):
@@ -111,6 +117,15 @@ def _filled(tool: Mapping[str, Any]) -> dict[str, Any]:
     given = {key: value for key, value in function_of(tool).items() if value is not None}
     function = {"description": "", "parameters": _NO_PARAMETERS} | given
     return {"type": "function", "function": function}
+
+
+def _wrapped(message: Message) -> Message:
+    """Many templates read a call only under the key `function`."""
+    calls = [
+        x if "function" in x else function_call(x.get("id", ""), x["name"], x["arguments"])
+        for x in message.get("tool_calls", ())
+    ]
+    return message | {"tool_calls": calls} if calls else message
 
 
 def _with_listing(messages: list[Message], tools: list[Any], form: CallFormat) -> list[Message]:

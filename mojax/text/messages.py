@@ -8,6 +8,8 @@ import reprlib
 from collections.abc import Mapping
 from typing import Any
 
+from mojax.outputs import ToolCall
+
 Message = dict[str, Any]
 
 THOUGHTS = "reasoning_content", "thinking", "reasoning"  # transformers takes the first for all
@@ -52,6 +54,11 @@ def read_variables(given: Any) -> dict[str, Any]:
         if not isinstance(items, list) or not all(isinstance(item, Mapping) for item in items):
             raise ValueError(f"{name} must be a list of objects, got {reprlib.repr(items)}")
     return variables
+
+
+def function_call(call_id: str, name: str, arguments: str | Mapping[str, Any]) -> dict[str, Any]:
+    """A call as OpenAI's chats and most templates have it."""
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
 def with_json_arguments(message: Message) -> Message:
@@ -149,6 +156,8 @@ def _text(content: Any, place: str) -> str:
 
 def _call(call: Any, place: str) -> dict[str, Any]:
     """A template would encode arguments that are JSON text a second time."""
+    if isinstance(call, ToolCall):
+        call = function_call(call.id, call.name, call.arguments)
     function = (call.get("function") or call) if isinstance(call, Mapping) else None
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
         raise ValueError(f"{place} has a tool call with no 'name': {reprlib.repr(call)}")

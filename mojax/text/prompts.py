@@ -1,6 +1,5 @@
 """Turns the prompts and parameters that `LLM` accepts into checked lists."""
 
-import functools
 import reprlib
 from collections.abc import Mapping, Sequence
 from numbers import Number
@@ -9,7 +8,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mojax.params import SamplingParams
-from mojax.text.templating import Chat
 from mojax.text.tokenizer import Tokenizer
 
 PromptLike = str | Sequence[int] | np.ndarray | Mapping[str, Any]
@@ -71,32 +69,6 @@ def read_prompt(
         refuse_huge(prompt, tokenizer, max_model_len)
         return Prompt(prompt, tokenizer.encode(prompt))
     return Prompt(None, _token_ids(prompt))
-
-
-def read_conversation(
-    messages: Any,
-    tokenizer: Tokenizer | None,
-    template_kwargs: Mapping[str, Any] | None,
-    max_model_len: int | None = None,
-) -> Prompt:
-    """Render a chat with its template. With `max_model_len`, the work that it takes is bounded.
-
-    `template_kwargs` has the template's variables, such as `tools`, and may have
-    `add_generation_prompt` or `continue_final_message`.
-    """
-    tokenizer = need_tokenizer(tokenizer, "a chat")
-    if not is_conversation(messages):
-        raise ValueError(
-            "messages must be a list of {'role': ..., 'content': ...}, "
-            f"not {reprlib.repr(messages)}"
-        )
-    variables = {} if template_kwargs is None else template_kwargs
-    if isinstance(variables, Mapping):
-        is_open = variables.get("continue_final_message")
-        variables = {"add_generation_prompt": not is_open, **variables}
-    check = functools.partial(refuse_huge, tokenizer=tokenizer, max_model_len=max_model_len)
-    chat = Chat(tokenizer, messages, variables, check_length=check if max_model_len else None)
-    return Prompt(chat.control.unescape(chat.escaped), chat.control.encode(chat.escaped).tolist())
 
 
 def check_prompt(prompt: Prompt, vocab_size: int, max_model_len: int) -> None:

@@ -1,6 +1,8 @@
 """A chat's next turn: its prompt, the grammar that binds its reply, and that reply's parser."""
 
+import bisect
 import functools
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -34,12 +36,17 @@ class Turn:
     offer: Offer
     forbids_calls: bool
 
+    @property
+    def binds_calls(self) -> bool:
+        """Whether the tools need a grammar, even if the answer does not."""
+        is_strict = any(tool.is_strict for tool in self.offer.tools.values())
+        return is_strict or self.offer.is_required or self.forbids_calls
+
     def bind(self, params: SamplingParams) -> SamplingParams:
         """The parameters, with one grammar for their `structured_outputs` and for the calls."""
         answer, offer = params.structured_outputs, self.offer
-        is_strict = offer.is_required or any(tool.is_strict for tool in offer.tools.values())
         has_more = offer.tools or (self.markup.thought and self.place != "answer")
-        if not (has_more if answer else is_strict or self.forbids_calls):
+        if not (has_more if answer else self.binds_calls):
             return params
         expression = answer.expression if answer else None
         grammar = reply_grammar(self.markup, self.place, offer, expression)
@@ -59,6 +66,14 @@ class Turn:
     ) -> Parts:
         """The parts of a whole answer."""
         return self.parser(params).feed(token_ids, text, finish_reason)
+
+    def count_thought(self, token_ids: Sequence[int]) -> int:
+        """How many tokens of an answer that has a thought lead up to that thought's end."""
+        assert self.markup.thought
+        pieces, close = list(map(self.tokenizer.token_bytes, token_ids)), self.markup.thought.close
+        thought, tag, _ = b"".join(pieces).partition(close.encode())
+        ends = list(itertools.accumulate(map(len, pieces)))
+        return min(bisect.bisect_left(ends, len(thought + tag)) + 1, len(pieces))
 
 
 def read_turn(
@@ -117,12 +132,18 @@ def read_turn(
     return Turn(prompt, tokenizer, markup, place, offer, bool(listed) and not offer.tools)
 
 
+def check_effort(effort: Any) -> str:
+    """Refuse what is no `reasoning_effort`."""
+    if effort not in EFFORTS:
+        raise ValueError(f"reasoning_effort must be one of {', '.join(EFFORTS)}: {effort!r:.80}")
+    return effort
+
+
 def _effort(
     effort: Any, thought: ThoughtFormat | None, history: History, given: Mapping[str, Any]
 ) -> dict[str, Any]:
     """The template's variables for the nearest effort that the model has."""
-    if effort not in EFFORTS:
-        raise ValueError(f"reasoning_effort must be one of {', '.join(EFFORTS)}: {effort!r:.80}")
+    check_effort(effort)
     known = (thought and thought.efforts) or EFFORTS
     nearest = sorted(
         (x for x in known if x != "none" or effort == "none"),

@@ -1,4 +1,5 @@
 import dataclasses
+import functools
 import inspect
 import io
 import json
@@ -7,9 +8,12 @@ import re
 import pytest
 
 import mojax
+from mojax import streams
 from mojax.cli import main
 from mojax.cli.flags import EngineFlags
+from mojax.questions import ask
 from tests.cli.tiny import LIMIT_OPTIONS, LIMITS, write_model
+from tests.server.simulated import CALLS, THOUGHT, WORDS, SimulatedLLM
 from tests.text.tiny import BOS, EOS
 
 ALWAYS_A = ["--logit-bias", "65=100", "--max-tokens", "3"]
@@ -31,11 +35,12 @@ def prompts(shared_llm, monkeypatch):
     """Has the commands use one compiled engine, and collects the prompts that they stream."""
     seen = []
 
-    def stream(prompt, params):
+    def stream(method, prompt, params, **options):
         seen.append(prompt)
-        return LLM.stream(shared_llm, prompt, params)
+        return method(shared_llm, prompt, params, **options)
 
-    monkeypatch.setattr(shared_llm, "stream", stream)
+    for name in "stream", "stream_parts":
+        monkeypatch.setattr(shared_llm, name, functools.partial(stream, getattr(LLM, name)))
     monkeypatch.setattr(mojax, "LLM", lambda *arguments, **options: shared_llm)
     return seen
 
@@ -126,6 +131,23 @@ def test_ctrl_c_drops_an_answer_and_the_chat_goes_on(folder, prompts, shared_llm
     assert shared_llm.stats()["free_pages"] == shared_llm.stats()["total_pages"]
 
 
+def test_chat_shows_thoughts_apart_and_takes_the_results_of_calls(tmp_path, monkeypatch, capsys):
+    llm = SimulatedLLM(family="qwen", step_ms=0)
+
+    def stream_parts(messages, params, **options):
+        return streams.parts(llm.engine, ask(messages, params, llm.engine.tokenizer, options))
+
+    llm.stream_parts = stream_parts
+    monkeypatch.setattr(mojax, "LLM", lambda *arguments, **options: llm)
+    (tools := tmp_path / "tools.json").write_text('[{"name": "weather"}]', encoding="utf-16")
+    type_in(monkeypatch, "Is it warm?\nhot\ncold\n")
+    assert main(["chat", "model", "--tools", str(tools), "--reasoning-effort", "high"]) == 0
+    out, err = capsys.readouterr()
+    words, *calls, answer = out.splitlines()
+    assert (words, answer, err.count(f"{THOUGHT}\n")) == (WORDS, "It is hot and cold.", 2)
+    assert [(call["name"], call["arguments"]) for call in map(json.loads, calls)] == CALLS
+
+
 def test_chat_needs_a_template(tmp_path, capsys):
     write_model(tmp_path, chat_template=None)
     assert main(["chat", str(tmp_path), "--load-format", "dummy"]) == 1
@@ -141,6 +163,10 @@ def test_chat_needs_a_template(tmp_path, capsys):
         (["Hi", "--logit-bias", "[bold]"], "ID=BIAS, such as 13=-5.0, got '[bold]'"),
         (["Hi", "--n=2"], "need --json"),
         (["Hi", "--raw", "--system", "S"], "--raw"),
+        (["Hi", "--raw", "--reasoning-effort", "low"], "--raw"),
+        (["Hi", "--reasoning-effort", "huge"], "reasoning_effort must be"),
+        (["Hi", "--tools", __file__], "test_commands.py: Expecting value"),
+        (["Hi", "--tools", "missing.json"], "missing.json"),
         (["Hi", "--max-num-seqs=0"], "max_num_seqs"),
         (["Hi", "--implementation=mosaic"], "'mosaic' needs a Hopper GPU"),
     ],

@@ -24,7 +24,9 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="package")
 def shared_server(folder):
     with start_server(folder) as server:
-        yield server.ready()
+        assert server.ready().fetch("/v1/completions", {"prompt": [1]})[0] == 200
+        assert "Compiling" not in server.later_log
+        yield server.compile_masks()
 
 
 @pytest.fixture
@@ -32,7 +34,7 @@ def server(shared_server):
     """`mojax serve`. No test may leave a page held, cause a compilation or cause a traceback."""
     yield shared_server
     shared_server.wait_until_idle()
-    after_warmup = shared_server.log.partition("Ready: ")[2]
+    after_warmup = shared_server.later_log
     assert "Compiling" not in after_warmup and "Traceback" not in after_warmup, after_warmup
 
 
@@ -63,3 +65,17 @@ def simulation(shared_simulation):
     yield shared_simulation
     shared_simulation.wait_until_idle()
     assert "Traceback" not in shared_simulation.log
+
+
+@pytest.fixture(scope="package")
+def shared_agent():
+    with Server.simulated({"family": "qwen", "step_ms": 0}) as server:
+        yield server.ready()
+
+
+@pytest.fixture
+def agent(shared_agent):
+    """A server whose model thinks, calls tools and tells their results, as Qwen3 writes those."""
+    yield shared_agent
+    shared_agent.wait_until_idle()
+    assert "Traceback" not in shared_agent.log

@@ -28,6 +28,7 @@ class Server:
 
     def __init__(self, *arguments, env=None):
         self._folder = tempfile.TemporaryDirectory()
+        self._compiled_until = 0
         self._log = Path(self._folder.name) / "log"
         env = {k: v for k, v in os.environ.items() if not re.match("MOJAX_.*_KEY", k)} | (env or {})
         with self._log.open("w") as log:
@@ -70,12 +71,30 @@ class Server:
         self.wait_for("Ready: ")
         return self
 
+    def compile_masks(self):
+        """A server leaves that to the first request with a mask. Then it compiles nothing more."""
+        assert self.fetch("/v1/completions", {"prompt": [1], "allowed_token_ids": [1]})[0] == 200
+        self._compiled_until = len(self.log)
+        return self
+
+    @property
+    def later_log(self):
+        """What came after `Ready`, less what `compile_masks` caused."""
+        return self.log[self._compiled_until :].split("Ready: ")[-1]
+
     def client(self, api_key="none"):
         import openai
 
         direct = openai.DefaultHttpxClient(trust_env=False)
         options = {"max_retries": 0, "timeout": PATIENCE, "http_client": direct}
         return openai.OpenAI(base_url=f"{self.url}/v1", api_key=api_key, **options)
+
+    def anthropic(self, api_key="none"):
+        import anthropic
+
+        direct = anthropic.DefaultHttpxClient(trust_env=False)
+        options = {"max_retries": 0, "timeout": PATIENCE, "http_client": direct}
+        return anthropic.Anthropic(base_url=self.url, api_key=api_key, **options)
 
     def send(self, path, body=None, headers=None):
         """Send a request, and return its connection with the response unread."""
@@ -117,6 +136,10 @@ def finish(connection):
         kind, text = response.headers["content-type"], response.read().decode()
     finally:
         connection.close()
+    if text.startswith("event: "):
+        events = re.findall(r"^event: (.*)\ndata: (.*)\n\n", text, re.MULTILINE)
+        assert all(_strict(data)["type"] == name for name, data in events)
+        return response.status, [_strict(data) for _, data in events]
     if kind.startswith("text/event-stream"):
         *events, done, rest = text.split("\n\n")
         assert (done, rest) == ("data: [DONE]", "")

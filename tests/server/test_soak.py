@@ -7,6 +7,7 @@ import random
 from collections import Counter
 
 import aiohttp
+import jsonschema
 import pytest
 
 from mojax import SamplingParams
@@ -22,7 +23,14 @@ MALFORMED = [
     {"prompt": "a", "temperature": -1},
     {"prompt": "a", "tools": [{}]},
     {"prompt": "a", "model": "other"},
+    {"prompt": "a", "structured_outputs": {"regex": "("}},
+    {
+        "prompt": "a",
+        "response_format": {"type": "json_schema", "json_schema": {"schema": {"$ref": 1}}},
+    },
 ]
+CHAT = [{"role": "user", "content": "a"}]
+NO_SPACES = dict.fromkeys(b" \t\r\n", -100)
 
 
 def make_prompts(rng):
@@ -47,6 +55,7 @@ class Soak:
     async def run(self, count):
         kinds = [self.leave] * (count // 5) + [self.malformed] * (count // 10)
         kinds += [self.sampled] * (count // 10) + [self.poisoned] * (count // 50)
+        kinds += [self.bound] * (count // 10) + [self.calling] * (count // 25)
         kinds += [self.greedy] * (count - len(kinds))
         self.rng.shuffle(kinds)
 
@@ -101,8 +110,35 @@ class Soak:
         body, _ = self.draw(temperature=0.9, logit_bias={POISON: -100}, **options)
         assert {len(ids) for ids, _, _ in await self.answers(body)} == {body["max_tokens"]}
 
+    def schema(self):
+        """One of more than the engine keeps compiled."""
+        number = {"type": "integer", "minimum": 0, "maximum": self.rng.randrange(100)}
+        closed = {"required": ["n"], "additionalProperties": False}
+        return {"type": "object", "properties": {"n": number}, **closed}
+
+    async def bound(self):
+        form = {"type": "json_schema", "json_schema": {"schema": (schema := self.schema())}}
+        body, _ = self.draw(
+            temperature=1, max_tokens=16, logit_bias=NO_SPACES, response_format=form
+        )
+        for _, text, reason in await self.answers(body):
+            assert reason == "stop"
+            jsonschema.validate(json.loads(text), schema)
+
+    async def calling(self):
+        """The tiny model has room for only the barest of tools."""
+        name, stream = self.rng.choice("fgh"), self.rng.random() < 0.5
+        body = {"messages": CHAT, "max_tokens": 100, "logit_bias": NO_SPACES}
+        body |= {"tools": [{"name": name}], "tool_choice": name, "stream": stream}
+        async with self.post(body) as response:
+            assert response.status == 200
+            data = await response.text()
+        made = json.dumps({"name": name, "arguments": "{}"}, separators=(",", ":"))
+        assert data.count(made) == 1 and '"finish_reason":"tool_calls"' in data
+
     async def leave(self):
         body, _ = self.draw(max_tokens=100, ignore_eos=True)
+        body |= self.rng.choice([{}, {"structured_outputs": {"regex": "[a-z]*"}}])
         # At once, while queued, or after the first tokens.
         seconds = self.rng.choice([0.002, 0.05, None] if body["stream"] else [0.002, 0.05, 0.3])
         with contextlib.suppress(TimeoutError):
@@ -126,12 +162,12 @@ def test_soak(folder, llm):
     limits = {"max_num_seqs": 32, "max_num_batched_tokens": 64}
     with start_server(folder, **limits) as server:
         soak, resident = Soak(server.url, llm), []
-        start = server.ready().metrics()
+        start = server.ready().compile_masks().metrics()
         for _ in range(ROUNDS):
             asyncio.run(soak.run(REQUESTS // ROUNDS))
             end = server.wait_until_idle()
             resident.append(round(end["process_resident_memory_bytes"] / 2**20, 1))
-        after_warmup = server.log.partition("Ready: ")[2]
+        after_warmup = server.later_log
     totals = {
         name: value for name, value in end.items() if "_total" in name and "expert" not in name
     }

@@ -22,6 +22,7 @@ LIMITS = {
 }
 _PREAMBLE = "{% if refuse %}{{ raise_exception('Not today') }}{% endif %}"
 _PREAMBLE += "{% if tools %}{{ tools | tojson(indent=4) }}{% endif %}"
+_PREAMBLE += "{# Calls are <tool_call>, a name and arguments, and </tool_call>. #}"
 
 
 def write_model(folder):

@@ -13,7 +13,7 @@ import tokenizers
 from mojax.loading import find_tokenizer
 from mojax.text import Tokenizer
 from mojax.text import tokenizer as module
-from mojax.text.prompts import read_conversation
+from mojax.text.turns import read_turn
 from tests.text.tiny import BOS, EOS, from_backend, sentencepiece, write_tokenizer
 
 
@@ -72,7 +72,7 @@ def test_files_with_bom_and_crlf(tmp_path):
     for path in tmp_path.iterdir():
         path.write_bytes(codecs.BOM_UTF8 + path.read_bytes().replace(b"\n", b"\r\n"))
     chat = [{"role": "user", "content": ""}]
-    assert read_conversation(chat, Tokenizer.from_folder(tmp_path), None).token_ids == list(b"a\nb")
+    assert read_turn(chat, Tokenizer.from_folder(tmp_path)).prompt.token_ids == list(b"a\nb")
 
 
 def test_missing_tokenizer(tmp_path):
@@ -166,7 +166,7 @@ def test_a_long_text_is_encoded_in_windows_as_it_is_whole(tmp_path, monkeypatch,
 
 def test_a_character_that_pads_is_still_text(tmp_path):
     tokenizer = Tokenizer.from_folder(write_tokenizer(tmp_path, pad_token="!"))
-    ids = read_conversation([{"role": "user", "content": "Hi!"}], tokenizer, None).token_ids
+    ids = read_turn([{"role": "user", "content": "Hi!"}], tokenizer).prompt.token_ids
     for each in tokenizer, tokenizer.pretrained:
         assert each.decode(ids, skip_special_tokens=True) == "user: Hi!assistant: "
     assert tokenizer.pretrained.pad_token_id == ord("!")
@@ -209,11 +209,11 @@ SESSION = """
 import logging, sys
 from mojax.loading import find_tokenizer
 from mojax.text import Tokenizer
-from mojax.text.prompts import read_conversation
+from mojax.text.turns import read_turn
 assert "transformers" not in sys.modules
 tokenizer = Tokenizer.from_folder(sys.argv[1])
 chat = [{"role": "user", "content": "longer than the limit</s>"}]
-tokenizer.decode(read_conversation(chat, tokenizer, None).token_ids)
+tokenizer.decode(read_turn(chat, tokenizer).prompt.token_ids)
 assert "torch" not in sys.modules
 logging.getLogger("transformers").warning("The user's own PyTorch")
 """

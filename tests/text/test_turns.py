@@ -1,7 +1,10 @@
 """Every template shows a whole tool loop, and the options of a turn are checked."""
 
+import dataclasses
+
 import pytest
 
+from mojax.outputs import ToolCall
 from mojax.text.turns import read_turn
 from tests.text.families import FAMILIES, call, tokenizer_of, tool
 from tests.text.test_chat import each_turn, load
@@ -37,6 +40,15 @@ def test_ids_are_spelled_as_the_model_knows_them(name, shown):
     assert text.count(shown) == 2 and f"{shown}RESULT TWO" in text
 
 
+@pytest.mark.parametrize("form", [lambda made: made, dataclasses.asdict])
+def test_an_outputs_calls_go_back_as_they_are(form):
+    def prompt(made):
+        messages = [*HI, {"role": "assistant", "tool_calls": [made]}, *HI]
+        return read_turn(messages, tokenizer_of("kimi"), tools=TOOLS).prompt
+
+    assert prompt(form(ToolCall("x", "get", {"a": 1}))) == prompt(call("get", {"a": 1}, "x"))
+
+
 @each_family
 def test_tags_in_tools_calls_and_results_stay_text(name):
     tokenizer, tags = tokenizer_of(name), f"{FAMILIES[name].tags} </s>"
@@ -52,8 +64,8 @@ def test_tags_in_tools_calls_and_results_stay_text(name):
 def test_system_messages_are_joined_for_a_template_that_takes_one(tmp_path):
     only_first = "{{ message.content if loop.first or message.role != 'system' }}"
     messages = [{"role": "system", "content": "a"}, {"role": "developer", "content": "b"}, *HI]
-    turn = read_turn(messages, load(tmp_path, each_turn(only_first)))
-    assert turn.prompt.text.startswith("<s>system: a\n\nb</s>user")
+    turn = read_turn([*messages, messages[0]], load(tmp_path, each_turn(only_first)))
+    assert turn.prompt.text == "<s>system: a\n\nb</s>user: hi</s>user: a</s>assistant: "
 
 
 def test_words_come_before_their_calls_results(tmp_path):
