@@ -19,7 +19,7 @@ from ..dispatch import needs_at_most, needs_half_precision, needs_multiple
 from ..mosaic import pad_rows, round_up, whole
 from ..quantized import Quantized, Weight
 from . import hopper_write
-from .hopper_absorbed import attend_in_slices, attend_whole, units_of
+from .hopper_absorbed import Slices, attend_in_slices, attend_whole, slice_keys, units_of
 from .hopper_expand import expand
 from .hopper_feed import KEYS
 from .hopper_heads import ROTARY, TOKENS, absorb, apply_values, merge_and_apply_values
@@ -97,12 +97,13 @@ def project_and_attend(
     """All that lies between the latents and the heads' results, in three launches."""
     x, kv, rotation = jax.tree.map(lambda x: pad_rows(x, 8), (query[0], new.kv, new.rotation))
     padded = new._replace(kv=kv, slots=pad_rows(new.slots, 8, -1), rotation=rotation)
+    slices = slice_keys(len(x), len(kv_up), cache.shape[1], sequences, interpret)
     cache, absorbed = hopper_write.write_and_absorb(
-        cache, padded, x, query[1], q_up, kv_up, eps=eps, interpret=interpret
+        cache, padded, x, query[1], q_up, kv_up, slices.first_slots, eps=eps, interpret=interpret
     )
     options = {"kv_scales": new.kv_scales, "scale": scale, "interpret": interpret}
     plain_dim = len(q_up) // len(kv_up) - ROTARY
-    out = _attend_few(absorbed, cache, kv_up, plain_dim, sequences, **options)
+    out = _attend_few(absorbed, cache, kv_up, plain_dim, sequences[0], slices, **options)
     return out[: len(new.slots)], cache
 
 
@@ -111,21 +112,13 @@ def _attend_few(
     cache: jax.Array,
     kv_up: jax.Array,
     plain_dim: int,
-    sequences: Sequences,
+    page_table: jax.Array,
+    slices: Slices,
     **options: Any,
 ) -> jax.Array:
-    (heads, _, rank), (page_table, kv_lengths, offsets) = kv_up.shape, sequences
-    lengths = jnp.minimum(kv_lengths, page_table.shape[1] * cache.shape[1])
+    (heads, _, rank), upcoming = kv_up.shape, (kv_up, plain_dim)
     partials = attend_in_slices(
-        absorbed,
-        cache,
-        page_table,
-        lengths,
-        offsets,
-        heads,
-        rank=rank,
-        upcoming=(kv_up, plain_dim),
-        **options,
+        absorbed, cache, page_table, slices, heads, rank=rank, upcoming=upcoming, **options
     )
     return merge_and_apply_values(partials, len(absorbed), kv_up, plain_dim, options["interpret"])
 
@@ -146,13 +139,14 @@ def paged_latent_attention(
     (tokens, heads, key_dim), (_, both, rank) = q.shape, kv_up.shape
     plain_dim, value_dim = key_dim - ROTARY, both - key_dim + ROTARY
     options: dict[str, Any] = {"kv_scales": kv_scales, "scale": scale, "interpret": interpret}
-    is_few = tokens <= MAX_SLICED_TOKENS
+    (page_table, kv_lengths, offsets), is_few = sequences, tokens <= MAX_SLICED_TOKENS
     q, angles = jax.tree.map(lambda x: pad_rows(x, 8 if is_few else TOKENS), (q, rotation))
     if is_few:
         absorbed = absorb(q, angles, kv_up, plain_dim, jnp.ones(len(q), bool), interpret)
-        return _attend_few(absorbed, cache, kv_up, plain_dim, sequences, **options)[:tokens]
+        slices = slice_keys(len(q), heads, cache.shape[1], sequences, interpret)
+        few = _attend_few(absorbed, cache, kv_up, plain_dim, page_table, slices, **options)
+        return few[:tokens]
 
-    page_table, kv_lengths, offsets = sequences
     dim, longest = expanded_dim(key_dim, value_dim), page_table.shape[1] * cache.shape[1]
     kv_lengths, out = jnp.minimum(kv_lengths, longest), None
     pages = min(_workspace_keys(tokens, heads, dim) // KEYS, len(page_table) * -(-longest // KEYS))

@@ -31,6 +31,7 @@ from ..mosaic import (
 )
 from ..prefetch import BOX
 from .hopper_feed import KEYS, LatentFeed, as_one_head, sequence_of
+from .reference import Sequences
 
 MAX_UNIT = 32
 PREFETCHERS = 64  # blocks, of at most 128 KiB each
@@ -52,6 +53,14 @@ class Task(NamedTuple):
     shift: Any  # the keys that a token sees, less its flat index
     first_block: Any
     steps: Any
+
+
+class Slices(NamedTuple):
+    """Few tokens' keys, cut for one wave of blocks."""
+
+    tasks: jax.Array
+    owners: jax.Array  # [slices]: a token, or -1
+    first_slots: jax.Array  # [slices, copies]: where each page of a first block starts, or -1
 
 
 class Partials(NamedTuple):
@@ -78,19 +87,14 @@ def deal(counts: jax.Array, size: int) -> tuple[jax.Array, Callable[[jax.Array],
     return place - pick(starts), pick
 
 
-def attend_in_slices(
-    q: jax.Array,
-    cache: jax.Array,
-    page_table: jax.Array,
-    kv_lengths: jax.Array,
-    offsets: jax.Array,
-    heads: int,
-    **options: Any,
-) -> Partials:
-    """For few tokens: one wave of blocks, of which each token gets its keys' share."""
-    units = units_of(heads)[0]
-    pairs, token = -(-units // 2), jnp.arange(len(q), dtype=jnp.int32)
-    slices = 128 if pairs == 1 and not options["interpret"] else 64
+def slice_keys(
+    tokens: int, heads: int, page_size: int, sequences: Sequences, interpret: bool
+) -> Slices:
+    """Each token gets a share of the slices that is about its share of the keys."""
+    units, (page_table, kv_lengths, offsets) = units_of(heads)[0], sequences
+    pairs, token = -(-units // 2), jnp.arange(tokens, dtype=jnp.int32)
+    slices = 128 if pairs == 1 and not interpret else 64
+    kv_lengths = jnp.minimum(kv_lengths, page_table.shape[1] * page_size)
     owns = (offsets[:-1] <= token[:, None]) & (token[:, None] < offsets[1:])
     lengths = jnp.where(owns, kv_lengths - offsets[1:] + token[:, None] + 1, 0).sum(1)
     blocks = (jnp.maximum(lengths, 0) + KEYS - 1) // KEYS
@@ -102,9 +106,23 @@ def attend_in_slices(
     last = unit + min(units - 1, 1)
     task = Task(pick(owns.argmax(1)), unit, last, pick(lengths - token), first, end - first)
     tasks = jnp.stack([jnp.broadcast_to(x, unit.shape).T.ravel() for x in task], axis=1)
-    sums, log_totals = _attend(q, cache, page_table, tasks, None, heads, **options)
-    shape = slices, q.shape[1]
-    return Partials(sums.reshape(*shape, -1), log_totals.reshape(shape), pick(token + 1) - 1)
+    key = first[:, None] * KEYS + jnp.arange(0, KEYS, page_size, dtype=jnp.int32)
+    page = page_table.at[task.sequence[:, None], key // page_size].get(mode="clip")
+    slots = jnp.where(key < pick(lengths)[:, None], page * page_size + key % page_size, -1)
+    return Slices(tasks, pick(token + 1) - 1, slots)
+
+
+def attend_in_slices(
+    q: jax.Array,
+    cache: jax.Array,
+    page_table: jax.Array,
+    slices: Slices,
+    heads: int,
+    **options: Any,
+) -> Partials:
+    sums, log_totals = _attend(q, cache, page_table, slices.tasks, None, heads, **options)
+    shape = len(slices.owners), q.shape[1]
+    return Partials(sums.reshape(*shape, -1), log_totals.reshape(shape), slices.owners)
 
 
 def attend_whole(

@@ -16,6 +16,7 @@ from ..mosaic import (
     Ref,
     launch,
     load,
+    multiprocessors,
     operand,
     rows_layout,
     spread,
@@ -24,7 +25,9 @@ from ..mosaic import (
     tile_layout,
     whole,
 )
+from ..prefetch import BOX
 from ..streaming import copy_in
+from .hopper_feed import KEYS
 from .hopper_heads import PAIRS, absorbed_type, load_turned, product, turn
 from .reference import NewLatents
 
@@ -104,6 +107,29 @@ def write_latents(
     return jax.freeze(cache_ref), outs[0] if query else None
 
 
+def _prefetch(rows: Ref, first: Any, columns: int) -> None:
+    """Start to bring some columns of up to `BOX` rows into L2."""
+    for start in range(0, columns, BOX):
+        plgpu.async_prefetch(rows.at[:, pl.ds(first + start, min(BOX, columns - start))])
+
+
+def _page_prefetch(cache: Ref, slots: Ref, block: jax.Array, blocks: int) -> Callable[[], None]:
+    """Load a block's one or two rows of `slots`. The result prefetches their pages."""
+    (count, copies), (page_size, width) = slots.shape, cache.shape[1:]
+    rows = [block + first for first in range(0, min(count, 2 * blocks), blocks)]
+    own = [(row, slots[jnp.minimum(row, count - 1), i]) for row in rows for i in range(copies)]
+
+    def prefetch(slot: jax.Array) -> None:
+        keys = pl.ds(lax.rem(slot, page_size), KEYS // copies)
+        _prefetch(cache.at[lax.div(slot, page_size), keys], 0, width)
+
+    def prefetch_all() -> None:
+        for row, slot in own:
+            pl.when((row < count) & (slot >= 0))(functools.partial(prefetch, slot))
+
+    return prefetch_all
+
+
 def write_and_absorb(
     cache: jax.Array,
     new: NewLatents,
@@ -111,6 +137,7 @@ def write_and_absorb(
     gain: jax.Array,
     q_up: jax.Array,
     kv_up: jax.Array,
+    upcoming: jax.Array,
     *,
     eps: float,
     interpret: bool,
@@ -118,6 +145,7 @@ def write_and_absorb(
     """The cache and the absorbed queries, from their latents `x` [T, Q] for a multiple of 8 tokens.
 
     A cluster takes a head. The blocks of some more clusters each write one token.
+    Once the weights have arrived the memory is idle, so the pages at the `upcoming` slots follow.
     """
     (tokens, q_rank), (heads, both, rank) = x.shape, kv_up.shape
     tiles, columns = len(q_up) // heads // 64, rank // SPLITS
@@ -139,6 +167,7 @@ def write_and_absorb(
         gain: Ref,
         q_up: Ref,
         kv_up: Ref,
+        upcoming: Ref,
         out: Ref,
         *refs: Ref,
         wait: Callable[[], None],
@@ -181,12 +210,28 @@ def write_and_absorb(
                 target = k_smem.at[pl.ds(tile * 64, 64)]
                 fetch_tile(kv_up, head * (both // 64) + tile, split * columns, target, has_k)
 
+            @pl.when(split < tiles)
+            def _() -> None:
+                rows = q_up.at[pl.ds((head * tiles + split) * PAIRS, PAIRS)]
+                for i in range(2):
+                    _prefetch(rows, i * q_rank + stages * DEPTH, q_rank - stages * DEPTH)
+
+        if tokens > 8 and heads * SPLITS <= multiprocessors(interpret):
+            # These blocks do not fit beside the kernel before, so only the first half start early.
+            @pl.when((late := head + (heads + 1) // 2) < heads)
+            def _() -> None:
+                rows = q_up.at[pl.ds((late * tiles + split) * PAIRS, PAIRS)]
+                pl.when(split < tiles)(lambda: _prefetch(rows, 0, 2 * q_rank))
+                wk = kv_up.at[pl.ds(late * (both // 2), plain_tiles * PAIRS)]
+                _prefetch(wk, split * 2 * columns, 2 * columns)
+
         wait()
 
         @pl.when(head < heads)
         def _() -> None:
             exchange = Exchange.open(buffer, barrier, head, SPLITS, interpret)
             pl.when(split < tiles)(lambda: plgpu.copy_gmem_to_smem(x, x_smem, has_x))
+            prefetch_pages = _page_prefetch(cache, upcoming, head * SPLITS + split, heads * SPLITS)
             layout = tile_layout(PAIRS)
             cos, sin = (load(part, layout) for part in writer.new.rotation)
 
@@ -196,6 +241,7 @@ def write_and_absorb(
                 store_transposed(exchange.mine, pl.run_scoped(project, acc))
 
             exchange.sync()
+            prefetch_pages()
             plain = [load(exchange.of(tile), tile_layout(64)) for tile in range(plain_tiles)]
             for tile, entries in enumerate(plain):
                 store(q_smem.at[:, pl.ds(tile * 64, 64)], entries.astype(out.dtype))
@@ -237,5 +283,5 @@ def write_and_absorb(
         grid_names=("head",),
         cluster=(SPLITS,),
         cluster_names=("split",),
-    )(cache_ref, _Writer.of(new), x, gain, *joined)
+    )(cache_ref, _Writer.of(new), x, gain, *joined, upcoming)
     return jax.freeze(cache_ref), absorbed
