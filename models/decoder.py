@@ -266,7 +266,10 @@ class Decoder(nnx.Module):
 
         def call(index: int, layer: Layer, *arguments: Any) -> tuple[fused.Stream, Routed | None]:
             context, own = plan.take(index, contexts, entries)
-            stream, own, routed = _jitted_layer(self.layout, layer, *arguments, context, own)
+            # The last layer gets some too, so that it is traced as the others are.
+            upcoming = fused.first_weights(self.layers[(index + 1) % len(self.layers)])
+            arguments = *arguments, context, own, upcoming
+            stream, own, routed = _jitted_layer(self.layout, layer, *arguments)
             plan.put(index, own, entries)
             return stream, routed
 

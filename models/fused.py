@@ -3,7 +3,7 @@
 A layer's last kernel also applies the next layer's first norm, so `Stream` carries both.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -41,6 +41,7 @@ _CALLS: dict[type, Any] = {
         Head,
     )
 }
+_WEIGHT_TYPES = ("bfloat16", "float16", "float8_e4m3fn", "uint32")
 
 
 class Stream(NamedTuple):
@@ -59,8 +60,22 @@ def first_norm(part: Any) -> RMSNorm | None:
     return norm if _is_stock(norm, RMSNorm) else None
 
 
+def first_weights(layer: Any) -> list[jax.Array]:
+    """The two largest arrays that a layer reads before its mixer's output: worth prefetching."""
+    if not _is_stock(layer, Layer):
+        return []
+    later = {id(x) for x in jax.tree.leaves(getattr(layer.attention, "out", None))}
+    own = [x for x in jax.tree.leaves(layer.attention) if id(x) not in later and jnp.ndim(x) > 1]
+    return sorted((x for x in own if x.dtype.name in _WEIGHT_TYPES), key=lambda x: -x.size)[:2]
+
+
 def call_layer(
-    layer: Any, stream: Stream, next_norm: RMSNorm | None, context: Context, cache: Any
+    layer: Any,
+    stream: Stream,
+    next_norm: RMSNorm | None,
+    context: Context,
+    cache: Any,
+    upcoming: Sequence[jax.Array] = (),
 ) -> tuple[Stream, Any, Routed | None]:
     """`layer(stream.value, context, cache)`, in fewer launches."""
     if _is_sandwich(layer):
@@ -76,7 +91,7 @@ def call_layer(
             stream, weights, routed = _route(layer, stream.value, branch, context)
             x = stream.through(layer.mlp_norm)
             stream = _experts(
-                layer.moe, stream.value, x, weights, routed.ids, context, next_norm, scale
+                layer.moe, stream.value, x, weights, routed.ids, context, next_norm, scale, upcoming
             )
         else:
             stream = _add(stream.value, branch, layer.mlp_norm, scale)
@@ -128,13 +143,18 @@ def _sandwich(
         weights = Sandwich((), layer.post_attention_norm.weight[...], None, after)
         factors = (1.0, 1.0, branch.shape[1] ** -0.5)[: len(after)]
         value, x, *sparse = step(stream.value, [branch], weights, factors=factors)
-        branch, routed = call_and_report(layer.mlp, x, context)
-        branches, each = [branch], []
-        if moe is not None:
+        if moe is None:
+            branch, routed = call_and_report(layer.mlp, x, context)
+            branches, each = [branch], []
+        else:
+            rows, router_input = sparse
             chosen, routed = settle(
-                moe.router, moe.router(sparse[1]), context.is_live, context.replay
+                moe.router, moe.router(router_input), context.is_live, context.replay
             )
-            branches.append(moe.experts(sparse[0], chosen, routed.ids, context.num_tokens))
+            # The router goes first, so that the MLP's weights arrive while it chooses.
+            x, ids = jax.lax.optimization_barrier((x, routed.ids))
+            branch, routed = layer.mlp(x), routed._replace(ids=ids)
+            branches = [branch, moe.experts(rows, chosen, ids, context.num_tokens)]
             each = gains(layer.post_mlp_norm, layer.post_moe_norm)
         scale = jax.lax.stop_gradient(layer.output_scale[...])
         after = gains(next_norm if next_norm and next_norm.eps == own.eps else None)
@@ -191,6 +211,7 @@ def _experts(
     context: Context,
     norm: RMSNorm | None,
     scale: float,
+    upcoming: Sequence[jax.Array],
 ) -> Stream:
     """The experts' weighted sum, the addition and the next norm."""
     count, shared, tensor = context.num_tokens, moe.shared, moe.layout.tensor
@@ -199,7 +220,8 @@ def _experts(
         stream = stream if shared is None or along else add(stream, shared(x), scale)
         both = moe_add_rms_norm(
             x, *moe.matrices(ids, count), weights, ids, stream, norm.weight[...],
-            eps=norm.eps, scale=scale, num_tokens=count, shared=along, **moe.options(),
+            eps=norm.eps, scale=scale, num_tokens=count, shared=along, upcoming=upcoming,
+            **moe.options(),
         )  # fmt: skip
         return Stream(*both)
     if shared is not None and not moe.layout.experts and _is_split_alike(shared, tensor):

@@ -60,7 +60,7 @@ class Router(nnx.Module):
         self.selection_bias = (
             Frozen(jnp.zeros(num_experts, jnp.float32)) if selection_bias else None
         )
-        self.expert_scale = ones((num_experts,), dtype) if expert_scale else None
+        self.expert_scale = ones((num_experts,), jnp.float32) if expert_scale else None
 
     @property
     def rule(self) -> RoutingRule:

@@ -15,6 +15,7 @@ from jax.typing import DTypeLike
 
 from .compat import inline_ptx, tiled_layout
 from .dispatch import target_device
+from .prefetch import prefetch_evenly
 
 type Ref = Any  # Pallas has no public type for a reference with transforms
 
@@ -42,7 +43,13 @@ READ_EARLY = "read early by "
 
 
 def launch(
-    body: Callable[..., None], name: str, *, interpret: bool, early: Any = None, **options: Any
+    body: Callable[..., None],
+    name: str,
+    *,
+    interpret: bool,
+    early: Any = None,
+    upcoming: Any = (),
+    **options: Any,
 ) -> Any:
     """`plgpu.kernel`. The interpreter looks for races, and fills unwritten memory with NaN.
 
@@ -50,6 +57,7 @@ def launch(
 
     Given weights to read `early`, the body also gets a function `wait`. Before it has called that,
     a thread may read only those, and what the kernels that made its operands have read.
+    A kernel that overlaps the one before prefetches what is `upcoming` while it waits.
     """
     known = None if interpret else hazards.value
     signals = known is not None and name not in known.read_by_xla
@@ -57,13 +65,16 @@ def launch(
     if waits_late:
         checkpoint_name(early, READ_EARLY + name)
 
-    def wait() -> None:
-        # This makes the launch a dependent one, set up while the kernel before it ends.
-        plgpu.griddepcontrol_wait()
-        if signals:
-            plgpu.griddepcontrol_launch_dependents()
+    upcoming = () if known is None else upcoming
 
-    def dependent_body(*refs: Ref) -> None:
+    def dependent_body(upcoming: Any, *refs: Ref) -> None:
+        def wait() -> None:
+            prefetch_evenly(upcoming, options)
+            # This makes the launch a dependent one, set up while the kernel before it ends.
+            plgpu.griddepcontrol_wait()
+            if signals:
+                plgpu.griddepcontrol_launch_dependents()
+
         if not (interpret or waits_late):
             wait()
         body(*refs, **({} if early is None else {"wait": wait if waits_late else lambda: None}))
@@ -77,7 +88,9 @@ def launch(
         ),
         **options,
     )
-    return lambda *operands: kernel(*(x if isinstance(x, jax.Ref) else whole(x) for x in operands))
+    return lambda *operands: kernel(
+        *(x if isinstance(x, jax.Ref) else whole(x) for x in (upcoming, *operands))
+    )
 
 
 def whole[T](arrays: T) -> T:

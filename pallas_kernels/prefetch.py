@@ -1,14 +1,17 @@
-"""Bringing the first experts' weights into L2 while routing leaves the memory idle.
+"""Bringing weights into L2 while short kernels leave the memory idle.
 
-Each of two kernels takes a part: one gains only from as much as its own work hides.
+A prefetch is only a hint, so it needs no wait. It gains only as much as idle time hides.
 """
 
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
 import jax
+from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-
-from .mosaic import Ref
-from .quantized import Weight
 
 # From here on the first experts are nearly always chosen, and the kernels last long enough.
 PREFETCHING_CHOICES = 1024
@@ -17,15 +20,17 @@ BY_SCATTER, BY_ROUTER = 0, 1  # the parts
 BOX = 256  # the most rows, and columns, of one copy
 
 
-def worth_prefetching(gate_up: Weight | None, choices: float) -> jax.Array | None:
-    """The operand for `prefetch`, if so many choices of experts gain from it."""
-    if gate_up is None or choices < PREFETCHING_CHOICES:
-        return None
-    values = jax.tree.leaves(gate_up)[0]
+def _boxed(weight: Any) -> jax.Array | None:
+    values = jax.tree.leaves(weight)[0]
     return None if values.size % BOX else values.reshape(-1, BOX)
 
 
-def prefetch(upcoming: Ref | None, part: int, block: jax.Array, blocks: int) -> None:
+def worth_prefetching(gate_up: Any, choices: float) -> jax.Array | None:
+    """The operand for `prefetch`, if so many choices of experts gain from it."""
+    return None if gate_up is None or choices < PREFETCHING_CHOICES else _boxed(gate_up)
+
+
+def prefetch(upcoming: Any, part: int, block: jax.Array, blocks: int) -> None:
     """Start to fetch this block's share of a part, as far as the weights reach."""
     if upcoming is None:
         return
@@ -33,3 +38,39 @@ def prefetch(upcoming: Ref | None, part: int, block: jax.Array, blocks: int) -> 
     first = part * rows
     if (share := min(BOX, min(rows, upcoming.shape[0] - first) // blocks)) > 0:
         plgpu.async_prefetch(upcoming.at[pl.ds(first + block * share, share)])
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Upcoming:
+    """The first `rows` of an array of `BOX` columns."""
+
+    array: Any
+    rows: int = field(metadata={"static": True})
+
+
+def first_bytes(weights: Sequence[Any], size: int) -> list[Upcoming]:
+    """For `launch`: so much of these weights, taken in turn."""
+    found = []
+    for array in map(_boxed, weights):
+        if array is not None and (rows := min(len(array), size // (BOX * array.dtype.itemsize))):
+            found.append(Upcoming(array, rows))
+            size -= rows * BOX * array.dtype.itemsize
+    return found
+
+
+def prefetch_evenly(upcoming: Sequence[Upcoming], kernel: Mapping[str, Any]) -> None:
+    """Each block of a `kernel`, which is `launch`'s options, starts to fetch its share."""
+    if not upcoming:
+        return
+    names = *kernel["grid_names"], *kernel.get("cluster_names", ())
+    blocks = math.prod((*kernel["grid"], *kernel.get("cluster", ())))
+
+    @pl.when(lax.axis_index(kernel["thread_name"]) == 0 if "thread_name" in kernel else True)
+    def _() -> None:
+        for each in upcoming:
+            pieces = pl.cdiv(each.rows, blocks * BOX)
+            size = each.rows // (blocks * pieces)
+            for piece in range(pieces if size else 0):
+                first = (piece * blocks + lax.axis_index(names)) * size
+                plgpu.async_prefetch(each.array.at[pl.ds(first, size)])

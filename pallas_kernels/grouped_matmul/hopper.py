@@ -128,6 +128,7 @@ def multiply_groups(
     dtype: DTypeLike | None = None,
     last: Weight | None = None,
     starts_early: bool = False,
+    upcoming: Any = (),
     interpret: bool,
 ) -> Any:
     """Multiply each group of rows of `x` [M, K] by its matrix in `w` [G, N, K] (or [G, K, N]).
@@ -139,7 +140,7 @@ def multiply_groups(
     `shared_rows`: every group is all of `x`, and the result is [G * M, N].
     `last`: the matrix [1, N, K] of group G, in the format of `w`. It has no bias.
     `starts_early`: it plans and fetches weights before it waits for `x`, which must come from a
-    kernel that read the same groups.
+    kernel that read the same groups. `upcoming` is for `launch`.
 
     Quantized weights and a `bias` [G, N] need `spaced`. FP8 weights take `Rounded` rows, with the
     result's `dtype`; or, if the tiles have one consumer, 16-bit rows that it rounds. Those that are
@@ -289,6 +290,7 @@ def multiply_groups(
         name,
         interpret=interpret,
         early=matrices if starts_early else None,
+        upcoming=upcoming,
         out_type=epilogue.out_types if epilogue else out,
         scratch_types=[
             product.scratch(x_dtype),

@@ -1,6 +1,7 @@
 """The experts of a sparse layer."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -61,7 +62,7 @@ def fused_moe(
         portable=functools.partial(_portable, activation=activation),
         lacks=lacks(x, gate_up, down),
         gradient=_gradient(gate_up, down, biases, activation, fill=fill),
-    )(*arrays, None)
+    )(*arrays, None, ())
 
 
 def moe_add_rms_norm(
@@ -76,6 +77,7 @@ def moe_add_rms_norm(
     num_tokens: jax.Array | int | None = None,
     biases: Biases = (None, None),
     shared: Shared | None = None,
+    upcoming: Sequence[Weight] = (),
     activation: Activation = None,
     fill: float = 1.0,
     eps: float,
@@ -85,6 +87,7 @@ def moe_add_rms_norm(
     """`fused_moe`, then `add_rms_norm` of its result to `stream`, with one launch fewer.
 
     A `shared` expert must be like the others, which then have no biases. It runs in their launches.
+    Weights that are `upcoming` may be prefetched.
     """
 
     def portable(*arrays: Any) -> tuple[jax.Array, jax.Array]:
@@ -103,8 +106,10 @@ def moe_add_rms_norm(
         kernel=functools.partial(hopper.fused_moe, activation=activation, **options),
         portable=portable,
         lacks=lacks(x, gate_up, down),
-        gradient=None if shared else _gradient(gate_up, down, biases, activation, **options),
-    )(*arrays, shared, stream, norm_weight)
+        gradient=None
+        if shared or upcoming
+        else _gradient(gate_up, down, biases, activation, **options),
+    )(*arrays, shared, tuple(upcoming), stream, norm_weight)
 
 
 def activate_rows(
@@ -190,6 +195,7 @@ def _portable(
     count: jax.Array,
     biases: Biases,
     shared: Shared | None,
+    upcoming: Any,
     *,
     activation: Activation,
 ) -> jax.Array:

@@ -6,7 +6,7 @@ was chosen gets them all, and the sum picks out the rows that count.
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -32,7 +32,7 @@ from ..mosaic import (
     store,
 )
 from ..norm.hopper import add_and_norm
-from ..prefetch import worth_prefetching
+from ..prefetch import PREFETCHING_CHOICES, first_bytes, worth_prefetching
 from ..quantized import Weight
 from ..quantized.activations import is_widened, takes_fp8
 from ..quantized.hopper_fp8 import round_rows
@@ -42,6 +42,7 @@ from .hopper_permute import rows_needed, scatter
 from .shared import Shared
 
 HANDFUL = 8
+IDLE_BYTES = 16 * 10**6  # what the memory can deliver while the experts are chosen and planned
 
 
 def _chosen_groups(ids: jax.Array, num_tokens: jax.Array, experts: int, shared: bool) -> Groups:
@@ -91,6 +92,7 @@ def fused_moe(
     num_tokens: jax.Array,
     biases: tuple[jax.Array | None, jax.Array | None] = (None, None),
     shared: Shared | None = None,
+    upcoming: Sequence[Weight] = (),
     *stream_and_gain: jax.Array,
     activation: Activation = None,
     fill: float = 1.0,
@@ -125,6 +127,8 @@ def fused_moe(
     multiply: Callable[..., Any] = functools.partial(
         multiply_groups, spaced=True, dtype=x.dtype, interpret=interpret
     )
+    certain = [*(shared[:2] if shared else ()), *upcoming]
+    is_idle = fill * expert_ids.size < PREFETCHING_CHOICES
     # The gate's rows, then up's.
     last_up, last_down = (shared.gate_up[None], shared.down[None]) if shared else (None, None)
     gate_up, last_up, bias = jax.tree.map(
@@ -133,7 +137,7 @@ def fused_moe(
     rows = multiply(
         rows, gate_up, groups, up_tiles, name="experts_gate_up", gated=True, shared_rows=unsorted,
         bias=bias, activation=functools.partial(_activate, activation),
-        last=last_up,
+        last=last_up, upcoming=first_bytes(certain, IDLE_BYTES if is_idle else 0),
     )  # fmt: skip
     if takes_fp8(down) and not early:  # the matmul rounds fewer itself
         rows = round_rows(rows, interpret)

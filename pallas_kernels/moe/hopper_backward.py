@@ -121,6 +121,7 @@ def _forward(
     num_tokens: jax.Array,
     no_biases: tuple[None, None],
     no_shared: None,
+    nothing_upcoming: tuple[()],
     *stream_and_gain: jax.Array,
     fill: float,
     eps: float,
@@ -166,7 +167,7 @@ def _backward(
         d_stream_and_gain = d_total, d_gain
         dy = (scale * d_total.astype(jnp.float32)).astype(saved.x.dtype)
     gradients = _experts_backward(saved, dy, fill, interpret)
-    return *gradients, None, None, (None, None), None, *d_stream_and_gain
+    return *gradients, None, None, (None, None), None, (), *d_stream_and_gain
 
 
 def _experts_backward(

@@ -16,6 +16,7 @@ from .rule import LOWEST, SIGMOID_EPS, PerExpert, RoutingRule, sortable
 MAX_EXPERTS = 512  # a warp holds a token's logits in its registers
 FUSED_EXPERTS = 256  # the most rows of one bulk copy
 FUSED_TOKENS = 256  # every 8 tokens read all of the router's weights again
+STAGED_BYTES = 200 * 1024
 _TAKEN = -(2**31)
 
 
@@ -120,6 +121,9 @@ def _route_few(
 ) -> list[jax.Array]:
     experts = len(w)
     tiles = choose_tiles(8, x.shape[1], rows=round_up(experts, 64), slice_size=64 * 128)
+    # Few blocks read the weights, so each stage that has to be refilled costs the memory's latency.
+    room = STAGED_BYTES // (2 * tiles.depth * (tiles.rows + 8))
+    tiles = tiles._replace(stages=min(x.shape[1] // tiles.splits // tiles.depth, room))
 
     def epilogue(share: Share, *refs: Ref) -> Callable[[Total], None]:
         loaded = load_vectors(refs[:-3])
