@@ -23,6 +23,7 @@ from pallas_kernels.kv_cache import FP8_CACHE
 
 from .context import Paged
 from .sharding import Axes, Layout
+from .tree import modules_in
 
 _MOST_WASTE = 1 / 8  # of the cache, for groups and pages that are too small to fill its arrays
 
@@ -62,7 +63,7 @@ def _page(kind: Full) -> Full:
 
 def kind_of(layer: nnx.Module) -> Kind | None:
     """What the outermost module of a layer that has `keeps` says, so wrappers need not."""
-    found = {path: part.keeps for path, part in nnx.iter_modules(layer) if hasattr(part, "keeps")}
+    found = {path: part.keeps for path, part in modules_in(layer) if hasattr(part, "keeps")}
     outermost = [p for p in found if not any(p[:n] in found for n in range(len(p)))]
     if len(outermost) > 1:
         names = " and ".join(".".join(map(str, path)) for path in outermost)

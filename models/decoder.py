@@ -30,6 +30,7 @@ from .moe import moe_in
 from .quantized import quantization_of
 from .routing import Routed, Routing, summarize
 from .sharding import Layout, gather_weights
+from .tree import modules_in
 from .vocabulary import Finish, Head, Vocabulary, vocabulary_in
 
 PAGE_SIZE = 32
@@ -119,7 +120,7 @@ class Decoder(nnx.Module):
     @property
     def dtype(self) -> jnp.dtype:
         """That of the residual stream, whatever dtype the user's own modules have."""
-        parts = itertools.chain(nnx.iter_modules(self.embedding), nnx.iter_modules(self))
+        parts = itertools.chain(modules_in(self.embedding), modules_in(self))
         weights = (part.weight for _, part in parts if isinstance(part, Vocabulary | Linear))
         return jnp.dtype(next(weights, jax.tree.leaves(self.embedding)[0]).dtype)
 

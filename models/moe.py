@@ -24,6 +24,7 @@ from .expert_parallel import send_to_experts
 from .router import Router, settle
 from .routing import Routed, Routing, summarize, without_padding
 from .sharding import Layout, Roles, Sharded
+from .tree import modules_in
 
 
 class SharedExpert(MLP):
@@ -238,7 +239,7 @@ class MoE(Sharded):
 
 def moe_in(module: nnx.Module) -> MoE | None:
     """The experts of a layer or of a feed-forward module, however they are wrapped."""
-    return next((part for _, part in nnx.iter_modules(module) if isinstance(part, MoE)), None)
+    return next((part for _, part in modules_in(module) if isinstance(part, MoE)), None)
 
 
 @dataclass

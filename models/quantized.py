@@ -15,6 +15,7 @@ from pallas_kernels.quantized.weight import FP8_BLOCK
 
 from .changes import Frozen
 from .sharding import Roles, Sharded
+from .tree import modules_in
 
 
 class QuantizedWeight(Sharded):
@@ -54,7 +55,7 @@ def quantization_of(module: nnx.Module) -> str | None:
 
     Where 4 bits are mixed with FP8, it is theirs, which sorts last.
     """
-    parts = (part for _, part in nnx.iter_modules(module) if isinstance(part, QuantizedWeight))
+    parts = (part for _, part in modules_in(module) if isinstance(part, QuantizedWeight))
     return max((part.format.removesuffix("_block") for part in parts), default=None)
 
 

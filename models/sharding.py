@@ -15,6 +15,7 @@ from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionS
 from jax.typing import DTypeLike
 
 from .changes import Changes, apply_changes, is_variable, variables, with_changes
+from .tree import modules_in
 
 type Axes = tuple[str, ...]  # of the mesh
 type Roles = tuple[str | None, ...]  # of a parameter's dimensions: keys of `Layout.spec`'s table
@@ -78,7 +79,7 @@ class Layout:
         """Give a new module this layout, and move its parameters to their shards."""
         if self.mesh is None:
             return module
-        for _, part in nnx.iter_modules(module):
+        for _, part in modules_in(module):
             if isinstance(part, Sharded):
                 part.layout = self
         for variable, spec in zip(*variables_and_specs(module), strict=True):
@@ -172,7 +173,7 @@ def gather_weights[M: nnx.Module](module: M, layout: Layout, after: jax.Array | 
         return jax.tree.map(lambda x: all_gather(x, layout.data, dimension), variable)
 
     whole = jax.tree.map(gather, module, is_leaf=is_variable)
-    for _, part in nnx.iter_modules(whole):  # so that a part does not gather its own again
+    for _, part in modules_in(whole):  # so that a part does not gather its own again
         if isinstance(part, Sharded):
             part.layout = replace(part.layout, fully_sharded=False)
     return whole
@@ -231,7 +232,7 @@ def _pad_rows(x: jax.Array, multiple: int, fill: int) -> jax.Array:
 def _owners(module: nnx.Module) -> dict[int, tuple[Layout, Roles]]:
     return {
         id(getattr(part, name)): (part.layout, roles)
-        for _, part in nnx.iter_modules(module)
+        for _, part in modules_in(module)
         if isinstance(part, Sharded)
         for name, roles in part.roles.items()
         if getattr(part, name) is not None

@@ -20,6 +20,7 @@ from pallas_kernels.quantized.weight import is_four_bits
 
 from .basic import normal
 from .sharding import Roles, Sharded, all_gather, index, psum
+from .tree import modules_in
 
 MAX_CHUNK = 2048  # tokens whose logits `logprobs` holds at a time
 _NEVER = -1e30  # a padding row's logit; -inf would give NaN on a device that has no other rows
@@ -112,7 +113,7 @@ class Head(Vocabulary):
 
 def vocabulary_in(module: nnx.Module) -> Vocabulary | None:
     """The table of an embedding, however that is wrapped."""
-    return next((x for _, x in nnx.iter_modules(module) if isinstance(x, Vocabulary)), None)
+    return next((x for _, x in modules_in(module) if isinstance(x, Vocabulary)), None)
 
 
 @jax.custom_jvp

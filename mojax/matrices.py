@@ -10,6 +10,7 @@ from mojax.models import Config
 from mojax.models.checkpoint.outline import parameters_of, shard_shape, share_bytes
 from mojax.models.moe import moe_in
 from mojax.models.offload import on_host
+from mojax.models.tree import modules_in
 from pallas_kernels.quantized.activations import takes_fp8
 
 
@@ -32,7 +33,7 @@ def matrices_of(module: nnx.Module, config: Config) -> list[Matrix]:
     stacks, choices = [], 0
     if (moe := moe_in(module)) is not None:
         stacks = [moe.gate_up, moe.down]
-        stated = (getattr(part, "experts_per_token", 0) for _, part in nnx.iter_modules(moe))
+        stated = (getattr(part, "experts_per_token", 0) for _, part in modules_in(moe))
         choices = max(stated) or config.experts_per_token  # a user's router need not say
     found = []
     for path, parameter in parameters_of(module).items():
@@ -60,5 +61,5 @@ def matrices_of(module: nnx.Module, config: Config) -> list[Matrix]:
 
 def scratch_bytes(module: nnx.Module, tokens: int) -> int:
     """The memory of a step that no matrix's width shows, where a part has `scratch_bytes`."""
-    parts = (part for _, part in nnx.iter_modules(module) if hasattr(part, "scratch_bytes"))
+    parts = (part for _, part in modules_in(module) if hasattr(part, "scratch_bytes"))
     return max((part.scratch_bytes(tokens) for part in parts), default=0)

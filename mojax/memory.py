@@ -16,7 +16,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from mojax import compat
-from mojax.matrices import matrices_of
+from mojax.matrices import matrices_of, scratch_bytes
 from mojax.models import Decoder
 from mojax.models.cache import CachePlan
 from mojax.models.checkpoint.outline import (
@@ -160,6 +160,7 @@ def step_bytes(model: Decoder, tokens: int, rows: int) -> int:
     """The temporary memory of a step of a replica's `tokens`, which gives `rows` of logits."""
     columns = max(_columns(model, layer) for layer in set(model.layers))
     layers = int(_MARGIN * tokens * model.dtype.itemsize * columns)
+    layers += max(scratch_bytes(layer, tokens) for layer in set(model.layers))
     logits = _LOGITS_COPIES * rows * model.config.vocab_size * 4
     # The layers are done with their memory before the logits need theirs.
     own = max(layers, logits) + _FIXED_BYTES

@@ -25,6 +25,7 @@ from ..moe import moe_in
 from ..offload import host_sharding
 from ..quantized import QuantizedWeight
 from ..sharding import variables_and_specs
+from ..tree import modules_in
 from .formats import Coding, Formats
 
 type Parameter = Any  # an `nnx.Param` or a `Frozen`, or a `QuantizedWeight` in its place
@@ -146,7 +147,7 @@ def _stored_shape(path: str, shape: Shape, config: Config) -> Shape:
 def _owners(model: nnx.Module) -> dict[str, tuple[Any, str]]:
     found = {
         (*path, name): (module, name)
-        for path, module in nnx.iter_modules(model)
+        for path, module in modules_in(model)
         if not isinstance(module, QuantizedWeight)
         for name, value in vars(module).items()
         # A checkpoint may or may not have the cache's scales, and a new model has none.
