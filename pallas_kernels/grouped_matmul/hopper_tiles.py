@@ -37,7 +37,7 @@ HEIGHTS = {
     math.inf: (128, 160, 176, 192),
 }
 
-UNPACKED_HEIGHTS = 128, 144, 160  # the tallest, for two slabs of four bits
+UNPACKED_HEIGHTS = 128, 160  # the tallest, for two slabs of four bits
 
 # Up to this height, reading the weights is the limit, and the kernel can round rows to FP8 itself.
 FEW_ROWS = 32
@@ -59,7 +59,9 @@ def choose_tiles(
     if format in MOST_BYTES:
         consumers, slabs = _unpacked_shape(heights[-1], width, gated, rows_per_group)
         if slabs == 2 and heights[-1] > 64:  # the unpacked weights need registers too
-            heights = (64, 80) if consumers == 3 else min(heights, UNPACKED_HEIGHTS)
+            heights = (64, 80) if consumers == 3 else min(heights, UNPACKED_HEIGHTS, key=max)
+        if heights[-1] > 128:  # longer stages gain 3%, and take half as long again to compile
+            depth = 64
         return _unpacked_tiles(groups, heights, consumers, slabs, depth, format)
     staged = functools.partial(_staged, groups)
     slabs = 2 if gated or width % 128 == 0 else 1
