@@ -8,7 +8,7 @@ from .kv_cache import write_kv
 from .latent_attention import latent_attention, paged_latent_attention, write_latents
 from .moe import fused_moe
 from .moe.activation import ClampedSwiglu, Geglu
-from .quantized import Quantized, dequantize, pack_mxfp4, quantize
+from .quantized import Quantized, dequantize, pack_int4, pack_mxfp4, pack_nvfp4, quantize
 from .route import RoutingRule, route
 from .softmax import softmax
 
@@ -28,7 +28,9 @@ __all__ = [
     "fused_moe",
     "grouped_matmul",
     "latent_attention",
+    "pack_int4",
     "pack_mxfp4",
+    "pack_nvfp4",
     "paged_attention",
     "paged_latent_attention",
     "quantize",
