@@ -1,4 +1,4 @@
-"""Text in and out: the tokenizer, chat templates, and streaming with stop strings."""
+"""Text in and out: the tokenizer, chat templates, stop strings, thoughts and calls of tools."""
 
 from mojax.text.stream import TextStream
 from mojax.text.tokenizer import Tokenizer

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from mojax.text.markup import CallFormat
-from mojax.text.rules import ANY_TEXT, Rules, literal, nested
+from mojax.text.rules import ANY_TEXT, Rules, literal
 from mojax.text.tools import ALL_KINDS, Tool, kind_of, own_kinds, referred
 
 _UNSUPPORTED = {
@@ -146,8 +146,8 @@ class ArgumentRules:
         if "string" in kinds:
             values.append(self._string(case, closing))
         if others := sorted(kinds - {"string"}):
-            schema = nested(case | {"type": others}, self._root)
-            values.append(f"{self._rules.json(schema)} {self._rules.text(closing)}")
+            value = self._rules.json(case | {"type": others}, self._root)
+            values.append(f"{value} {self._rules.text(closing)}")
         if "boolean" in kinds and not case.keys() & {"const", "enum"}:
             values.append(f'("True" | "False") {self._rules.text(closing)}')
         return values
@@ -171,7 +171,9 @@ class ArgumentRules:
             values.append(f"{self._rules.text(quote)} {self._string(case, quote)}")
         if scalars := [kind for kind in _SCALARS if kind in kinds]:
             bounds = case.keys() & _BOUNDS - {"items", "properties", "additionalProperties"}
-            values.append(self._rules.json({"type": scalars} | {k: case[k] for k in bounds}))
+            values.append(
+                self._rules.json({"type": scalars} | {k: case[k] for k in sorted(bounds)}, {})
+            )
         if "object" in kinds:
             values.append(self._pairs(case))
         if "array" in kinds:

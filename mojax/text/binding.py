@@ -3,9 +3,10 @@
 from mojax.text.arguments import ArgumentRules
 from mojax.text.calls import PLACEHOLDER, is_list
 from mojax.text.markup import CallFormat, Markup, Place
-from mojax.text.rules import ANY_TEXT, Rules, literal, nested
+from mojax.text.rules import ANY_TEXT, Rules, literal, without_definitions
 from mojax.text.tools import Offer, Tool
 
+_ANY_OBJECT = {"type": "object"}
 _LINES = r"/\n{1,2}/?"
 _NO_OBJECT = r"/\s*([^\s{](?s:.*))?/"
 
@@ -51,7 +52,7 @@ class _Calls:
     def __init__(self, rules: Rules, markup: Markup, form: CallFormat, offer: Offer) -> None:
         self._rules, self._markup, self._form, self._offer = rules, markup, form, offer
         self._tools = [
-            tool if tool.is_strict or offer.is_required else tool._replace(parameters={})
+            tool if tool.is_strict or offer.is_required else tool._replace(parameters=_ANY_OBJECT)
             for tool in offer.tools.values()
         ]
         self._is_parallel = offer.is_parallel and form.between is not None
@@ -91,7 +92,7 @@ class _Calls:
     def _arguments(self, tool: Tool) -> str:
         form = self._form
         if not (form.parameter or form.quote):
-            return self._rules.json({"type": "object", **tool.parameters})
+            return self._rules.json(tool.parameters, tool.parameters)
         try:
             return ArgumentRules(self._rules, form, tool).whole()
         except (TypeError, AttributeError, RecursionError) as error:
@@ -99,10 +100,9 @@ class _Calls:
 
     def _object(self, tool: Tool) -> str:
         """A call that is one JSON object."""
-        root = {"type": "object", **tool.parameters}
-        own = {k: v for k, v in root.items() if k not in ("$id", "$schema", "$defs", "definitions")}
+        own = without_definitions(tool.parameters)
         properties = {"name": {"const": tool.name}, self._form.arguments_key: own}
         schema = {"type": "object", "properties": properties, "required": list(properties)}
         if self._form.ids:
             properties["id"] = {"type": "string", "pattern": "^[a-zA-Z0-9]{9}$"}
-        return self._rules.json(nested(schema | {"additionalProperties": False}, root))
+        return self._rules.json(schema | {"additionalProperties": False}, tool.parameters)

@@ -127,7 +127,7 @@ def _parameters(parameter: str, text: str, tool: Tool | None) -> dict[str, Any]:
 
 def _typed(text: str, kinds: frozenset[str]) -> Any:
     """Only its schema tells whether a parameter's 1 is a number or a string."""
-    with contextlib.suppress(ValueError):
+    with contextlib.suppress(ValueError, RecursionError):
         value = _DECODER.decode(_PYTHONS.get(text.strip(), text))
         json.dumps(value, allow_nan=False)
         if not isinstance(value, str) and (kind_of(value) in kinds or "string" not in kinds):

@@ -174,7 +174,17 @@ class Markup:
 
     def starts_message(self, opening: str) -> bool:
         """Whether a call that opens so stands only at the start of a reply, or of a message."""
-        return not opening or bool(self.thought and self.thought.header)
+        return not opening or self._has_headers
+
+    @property
+    def spells_calls(self) -> bool:
+        """Whether a call may open with ordinary text."""
+        openings = self.calls.ways if self.calls and not self._has_headers else ()
+        return any(opening not in self.tokens for opening in openings)
+
+    @property
+    def _has_headers(self) -> bool:
+        return bool(self.thought and self.thought.header)
 
 
 @functools.lru_cache(maxsize=4)

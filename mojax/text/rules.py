@@ -1,15 +1,19 @@
 """Builds a grammar in llguidance's Lark, whose tags are tokens where the vocabulary has them."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from mojax.structured import MAX_GRAMMAR_CHARACTERS, StructuredOutputsParams
 from mojax.text.calls import PLACEHOLDER
 from mojax.text.markup import TAG
+from mojax.text.tools import referred
 
 ANY_TEXT = "/(?s:.*)/"
 _WORDS = {"~": r"/[ \n]{1,8}/?", "INDEX": "/[0-9]{1,4}/", "ID": "/[a-zA-Z0-9]{9}/"}
+_OF_A_ROOT = "$defs", "definitions", "$id", "$schema"
+_REFERENCE = re.compile(r'"\$ref": ("#(?:[^"\\]|\\.)*+")')
 _MOST_ALTERNATIVES = 256  # in one rule
 
 
@@ -18,13 +22,9 @@ def literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
 
 
-def nested(schema: Mapping[str, Any], root: Mapping[str, Any]) -> dict[str, Any]:
-    """A schema made from parts of `root`, in which their references still lead there."""
-    reference, moved = '"$ref": "#', '"$ref": "#/$defs/root'
-    if reference not in json.dumps(schema):
-        return dict(schema)
-    root = {key: value for key, value in root.items() if key not in ("$id", "$schema")}
-    return json.loads(json.dumps({**schema, "$defs": {"root": root}}).replace(reference, moved))
+def without_definitions(schema: Mapping[str, Any]) -> dict[str, Any]:
+    """A schema that can stand inside another."""
+    return {key: value for key, value in schema.items() if key not in _OF_A_ROOT}
 
 
 class Rules:
@@ -70,8 +70,25 @@ class Rules:
             expressions = [self.either(expressions[start : start + most]) for start in starts]
         return self.rule(" | ".join(each.strip() or '""' for each in expressions))
 
-    def json(self, schema: Mapping[str, Any]) -> str:
-        return self.rule(StructuredOutputsParams(json=schema).expression)
+    def json(self, schema: Mapping[str, Any], root: Mapping[str, Any]) -> str:
+        """JSON under a schema that is made of parts of `root`, and takes what they refer to."""
+        parts: list[Any] = [schema]
+        numbers: dict[str, int] = {}
+
+        def moved(match: re.Match[str]) -> str:
+            if (reference := json.loads(match[1])) not in numbers:
+                numbers[reference] = len(parts)
+                parts.append(referred(reference, root))
+                if not isinstance(parts[-1], Mapping | bool):
+                    raise ValueError(f"a tool's schema refers to {reference!r:.80}, which it lacks")
+            return f'"$ref": "#/$defs/{numbers[reference]}"'
+
+        for number, part in enumerate(parts):  # which grows meanwhile
+            text = json.dumps(without_definitions(part) if isinstance(part, Mapping) else part)
+            self.spend(len(text) // 8)
+            parts[number] = json.loads(_REFERENCE.sub(moved, text))
+        definitions = {"$defs": {str(n): parts[n] for n in numbers.values()}} if numbers else {}
+        return self.rule(StructuredOutputsParams(json=parts[0] | definitions).expression)
 
     def text(self, markup: str, **words: str) -> str:
         """A format's string. `words` has the expressions of its placeholders."""

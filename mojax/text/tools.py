@@ -10,6 +10,7 @@ from mojax.text.markup import NAME
 
 MAX_TOOLS = 1024
 _MAX_NAME = 128
+_MOST_CASES = 256  # of a union: a stream waits while they are read, for each parameter of a call
 _MODES = "auto", "none", "required"
 _KINDS = {
     str: "string", bool: "boolean", int: "integer", float: "number", list: "array",
@@ -110,21 +111,31 @@ def referred(reference: Any, root: Mapping[str, Any]) -> Any:
         return None
     schema: Any = root
     for step in unquote(reference).split("/")[1:]:
-        schema = {str(i): x for i, x in enumerate(schema)} if isinstance(schema, list) else schema
-        if not isinstance(schema, Mapping):
+        if isinstance(schema, Mapping):
+            schema = schema.get(step.replace("~1", "/").replace("~0", "~"))
+        elif (
+            isinstance(schema, list)
+            and re.fullmatch(r"[0-9]{1,9}", step)
+            and int(step) < len(schema)
+        ):
+            schema = schema[int(step)]
+        else:
             return None
-        schema = schema.get(step.replace("~1", "/").replace("~0", "~"))
     return schema
 
 
-def alternatives(schema: Any, root: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+def _alternatives(schema: Any, root: Mapping[str, Any]) -> list[Mapping[str, Any]]:
     """The schemas that references and unions lead to. A malformed part leads to none."""
     found, seen, stack = [], set(), [schema]
-    while stack:
+    for _ in range(_MOST_CASES):
+        if not stack:
+            break
         if isinstance(schema := stack.pop(), Mapping) and id(schema) not in seen:
             seen.add(id(schema))
             parts = [schema.get(key) for key in ("anyOf", "oneOf", "allOf")]
-            stack += [each for part in parts if isinstance(part, list) for each in part]
+            stack += [
+                each for part in parts if isinstance(part, list) for each in part[:_MOST_CASES]
+            ]
             stack.append(referred(schema.get("$ref"), root))
             found.append(schema)
     return found
@@ -144,10 +155,10 @@ def own_kinds(schema: Mapping[str, Any]) -> set[str]:
 def parameter_kinds(tool: Tool, key: str) -> frozenset[str]:
     """The types that a parameter may have, for formats that write a string without quotes."""
     root, kinds = tool.parameters, set()
-    for outer in alternatives(root, root):
+    for outer in _alternatives(root, root):
         listed = outer.get("properties")
         is_listed = isinstance(listed, Mapping) and key in listed
         schema = outer["properties"][key] if is_listed else outer.get("additionalProperties")
-        for each in alternatives(schema, root):
+        for each in _alternatives(schema, root):
             kinds |= own_kinds(each)
     return frozenset(kinds | {"integer"} if "number" in kinds else kinds) or ALL_KINDS

@@ -27,7 +27,7 @@ _TEMPLATES_OWN = 64  # characters that a template may put around a message's tho
 
 @dataclass(frozen=True)
 class Turn:
-    """See `read_turn`. With `forbids_calls`, the prompt shows tools that may not be called."""
+    """See `read_turn`. With `forbids_calls`, the chat has tools that may not be called."""
 
     prompt: Prompt
     tokenizer: Tokenizer
@@ -113,6 +113,8 @@ def read_turn(
             "tools are not supported for this model: its chat template has none of the formats of "
             f"calls that mojax knows ({', '.join(CALL_FORMATS)})"
         )
+    if listed and not offer.tools and markup.spells_calls:
+        del variables["tools"]  # A grammar would stop the model only at the tag's last letter.
     history = history_for(tokenizer, template, markup.calls)
     if reasoning_effort is not None:
         variables = _effort(reasoning_effort, markup.thought, history, variables) | variables

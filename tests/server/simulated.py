@@ -148,11 +148,13 @@ class SimulatedLLM:
         caching=False,
         defaults=None,
         family=None,
+        tags=(),
         **limits,
     ):
         limits = Limits(**{"num_pages": 16384, "max_model_len": 65536} | limits)
         with tempfile.TemporaryDirectory() as folder:
-            tokenizer = Tokenizer.from_folder(write_tokenizer(folder)) if tokenizer else None
+            write_tokenizer(folder, added=tags)
+            tokenizer = Tokenizer.from_folder(folder) if tokenizer else None
         runner = TimedRunner(limits, step_ms, launch_ms)
         if family:
             tokenizer = tokenizer_of(family)

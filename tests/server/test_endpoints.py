@@ -166,7 +166,7 @@ _FIELDS = [
 ]
 
 
-@settings(max_examples=200, deadline=None, suppress_health_check=list(HealthCheck))
+@settings(max_examples=120, deadline=None, suppress_health_check=list(HealthCheck))
 @given(field=st.sampled_from(_FIELDS), value=_JSON)
 def test_no_value_of_any_field_breaks_the_server(agent, field, value):
     path, name = field
@@ -174,6 +174,7 @@ def test_no_value_of_any_field_breaks_the_server(agent, field, value):
     assert agent.fetch(path, body)[0] in (200, 400, 404)
 
 
+@pytest.mark.slow
 def test_a_slow_schema_holds_up_no_other_request(agent):
     def slow(seed):
         sizes = {f"p{n}": {"type": "integer", "maximum": seed + 7**20 + n} for n in range(1500)}

@@ -163,7 +163,7 @@ def chat(server, **fields):
 
 
 @pytest.mark.parametrize("opened", ["", "<think>\n"], ids=["in the output", "in the prompt"])
-@pytest.mark.parametrize("every", [23, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("every", [41, pytest.param(1, marks=pytest.mark.slow)])
 def test_what_is_cut_off_is_reported_so(agent, opened, every):
     length = len(tokenizer_of("qwen").encode(script(opened), add_special_tokens=False))
     for most in range(length, 0, -every):

@@ -96,7 +96,7 @@ def test_a_grammar_allows_what_the_template_writes(name):
 
 
 @each_family
-@pytest.mark.parametrize("choice", ["required", "go"])
+@pytest.mark.parametrize("choice", ["required", pytest.param("go", marks=pytest.mark.slow)])
 def test_whatever_the_grammar_allows_is_a_valid_call(name, choice):
     options = {"chat_template_kwargs": {"opened": "</think>"}} if "spelled" in name else {}
     (turn, matcher), rng = bound(name, tools=HARD, tool_choice=choice, **options), random.Random(0)
@@ -185,3 +185,12 @@ def doubling(depth):
 def test_a_schema_that_cannot_be_held_to_is_refused(name, schema, more, cause):
     with pytest.raises(ValueError, match=cause):
         bound(name, tools=[tool("f", {"a": schema}, ["a"], **more)], tool_choice="required")
+
+
+@pytest.mark.parametrize("name", ["qwen", "qwen xml", "gemma", "kimi"])
+def test_a_schema_brings_only_the_definitions_that_it_needs(name):
+    lists = {f"p{n}": {"type": "array", "items": {"$ref": f"#/$defs/D{n}"}} for n in range(300)}
+    wordy = {f"D{n}": {"type": "integer", "maximum": n, "title": "a" * 500} for n in range(300)}
+    bound(name, tools=[tool("f", lists, **{"$defs": wordy})], tool_choice="required")
+    with pytest.raises(ValueError, match=r"schema"):
+        bound(name, tools=[tool("f", lists)], tool_choice="required")

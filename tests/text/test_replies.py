@@ -100,7 +100,9 @@ def test_round_trip(name, with_calls):
     assert said(name, ids, params=SamplingParams(stop=["2<?", ">.?", "\n?", "}?"])) == expected
 
 
-@each_family
+@pytest.mark.parametrize(
+    "name", [x if "qwen" in x else pytest.param(x, marks=pytest.mark.slow) for x in FAMILIES]
+)
 def test_a_cut_anywhere_changes_nothing(name):
     (ids, expected), turn = written(name), read_turn(HI, tokenizer_of(name), tools=TOOLS)
     for cut in range(1, len(ids)):

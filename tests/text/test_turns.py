@@ -124,6 +124,12 @@ def test_bad_options(options, cause):
         read_turn(HI, tokenizer_of("qwen"), **options)
 
 
+@each_family
+def test_a_model_that_spells_its_calls_sees_no_forbidden_tools(name):
+    text = read_turn(HI, tokenizer_of(name), tools=TOOLS, tool_choice="none").prompt.text
+    assert ("get_weather" in text) == (name not in ("granite", "llama", "qwen, spelled"))
+
+
 def test_allowed_tools_narrow_the_choice():
     allowed = {"mode": "required", "tools": [{"type": "function", "function": {"name": "get"}}]}
     choice = {"type": "allowed_tools", "allowed_tools": allowed}
