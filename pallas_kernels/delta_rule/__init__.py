@@ -16,7 +16,7 @@ from ..dispatch import (
     select,
 )
 from . import hopper, hopper_rows, xla
-from .reference import DeltaCache, DeltaInputs, DeltaWeights, GateWeights, cache_row
+from .reference import DeltaCache, DeltaInputs, DeltaWeights, GateWeights, cache_row, read_rows
 
 __all__ = [
     "DeltaCache",
@@ -25,6 +25,7 @@ __all__ = [
     "cache_row",
     "cached_delta_rule",
     "delta_rule",
+    "read_rows",
 ]
 
 
@@ -85,25 +86,25 @@ def cached_delta_rule(
     a source, but none's target is another's source or target. In place if the cache is donated.
 
     With `gate_weights`, two matrices [value_heads, width], b and a are the rows [T, width] that
-    those project. The kernels then need no launch of XLA's.
+    those project. The kernels then need no launch of XLA's. `read_rows` gives a row's true state.
     """
     operation, cache = "cached_delta_rule", DeltaCache(*cache)
     for rows, w in zip(x[4:], gate_weights or ()):
         check_shapes(operation, b_or_a=(rows, "tokens width"), gate_weights=(w, "heads width"))
     _check(operation, jax.eval_shape(xla.project, x, gate_weights), weights, "tokens")
     sizes = x.v.shape[1], x.k.shape[2], x.v.shape[2], weights.k_conv.shape[1]
-    history, state = (" ".join(map(str, part.shape)) for part in cache_row(*sizes, x.k.dtype))
+    parts = list(zip(DeltaCache._fields, cache, cache_row(*sizes, x.k.dtype), strict=True))
     check_shapes(
         operation,
-        history=(cache.history, f"rows {history}"),
-        state=(cache.state, f"rows {state}"),
+        **{name: (part, " ".join(["rows", *map(str, row.shape)])) for name, part, row in parts},
         sources=(sources, "sequences"),
         targets=(targets, "sequences"),
         offsets=(offsets, str(sources.size + 1)),
     )
     check_same_dtype(operation, k=x.k, history=cache.history)
-    if cache.state.dtype != jnp.float32:
-        raise ValueError(f"{operation}: state must be float32; got {cache.state.dtype}")
+    for name, part, _ in parts[1:]:
+        if part.dtype != jnp.float32:
+            raise ValueError(f"{operation}: {name} must be float32; got {part.dtype}")
     return select(
         operation,
         implementation,

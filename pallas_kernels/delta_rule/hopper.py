@@ -71,7 +71,7 @@ def cached_delta_rule(
         else:
             b, a = project_gates(x[4:], gate_weights, chunks, interpret)
         operands = operands._replace(x=x._replace(b=b, a=a))
-        prepared = prepare(operands, refs.history, chunks, None, interpret)
+        prepared = prepare(operands, refs, chunks, None, interpret)
         scan(operands, chunks, prepared, refs, out := jax.new_ref(y), **options)
         y = jax.freeze(out)
     return y[:tokens].reshape(shape), DeltaCache(*map(jax.freeze, refs))

@@ -38,8 +38,8 @@ from .hopper_chunks import (
     transposed,
     visible,
 )
-from .hopper_head import DIM
-from .hopper_scan import HALF, Ring, advance, load_transposed, own_half, specialize
+from .hopper_head import DIM, HALF
+from .hopper_scan import Ring, advance, load_transposed, own_half, specialize
 
 _STAGES = 2
 
@@ -65,19 +65,20 @@ def reverse(prepared: Prepared, d_reads: jax.Array, rows: int, interpret: bool) 
     return _scan("delta_rule_reverse", _retreat, 1, prepared, rows, interpret, backwards=True)
 
 
-def _retreat(d_state: jax.Array, stage: Prepared) -> tuple[jax.Array, jax.Array]:
+def _retreat(d_state: jax.Array, stage: Prepared, emit: Callable[..., None]) -> jax.Array:
     (k, q), (inverse, scores), gates = halves(stage.keys), halves(stage.squares), stage.gates
     d_reads = load_transposed(stage.values)
     d_written = product(d_reads, scores, gated(product(d_state, transposed(k)), gates, LASTING, 1))
     y = product(d_written, inverse)
+    emit(y.astype(k.dtype))
     d_state *= gates[KEPT, CHUNK - 1]
     d_state = product(gated(d_reads.astype(jnp.float32), gates, KEPT, 1), q, d_state)
-    return product(-gated(y, gates, ERASED, 1), k, d_state), y.astype(k.dtype)
+    return product(-gated(y, gates, ERASED, 1), k, d_state)
 
 
 def _scan(
     name: str,
-    step: Callable[..., tuple[jax.Array, ...]],
+    step: Callable[..., jax.Array],
     results: int,
     prepared: Prepared,
     rows: int,
@@ -85,7 +86,7 @@ def _scan(
     *,
     backwards: bool,
 ) -> list[jax.Array]:
-    """The state that `step` starts from in each chunk of some equal rows, and its `results`."""
+    """The state that `step` starts from in each chunk of some equal rows, and what it emits."""
     (chunks, heads, *_), dtype = prepared.gates.shape, prepared.keys.dtype
     count = chunks // rows
 
@@ -100,14 +101,16 @@ def _scan(
             plgpu.wait_smem_to_gmem(results, wait_read_only=True)
             publish(saved.at[half], state)
             plgpu.copy_smem_to_gmem(saved.at[half], states.at[chunk(turn), head, own_half()])
-            state, *values = ring.take(turn, functools.partial(step, state))
-            plgpu.wait_smem_to_gmem(1, wait_read_only=True)
-            for i, (out, value) in enumerate(zip(outs, values, strict=True)):
-                store_transposed(squares.at[half, i], value, swizzled=True)
-                plgpu.commit_smem()
-                columns = pl.ds((2 * head + half) * HALF, HALF)
-                plgpu.copy_smem_to_gmem(squares.at[half, i], out.at[chunk(turn), :, columns])
-            return state
+
+            def emit(*values: jax.Array) -> None:
+                plgpu.wait_smem_to_gmem(1, wait_read_only=True)
+                for i, (out, value) in enumerate(zip(outs, values, strict=True)):
+                    store_transposed(squares.at[half, i], value, swizzled=True)
+                    plgpu.commit_smem()
+                    place = chunk(turn), slice(None), pl.ds((2 * head + half) * HALF, HALF)
+                    plgpu.copy_smem_to_gmem(squares.at[half, i], out.at[place])
+
+            return ring.take(turn, functools.partial(step, state, emit=emit))
 
         def multiply() -> None:
             lax.fori_loop(0, count, one, full((HALF, DIM), 0))

@@ -4,6 +4,7 @@ One kernel prepares all chunks side by side, since most of the work does not dep
 Another then takes each head's state through them.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -108,15 +109,26 @@ def transposed(ref: Ref) -> Ref:
 
 def product(left: Any, right: Ref, start: jax.Array | None = None) -> jax.Array:
     """`start + left @ right`. A `left` in registers is rounded to the dtype of `right`."""
-    left = left.astype(right.dtype) if isinstance(left, jax.Array) else left
-    if start is not None:
-        return pl.run_state(lambda acc: plgpu.wgmma(acc, left, right))(plgpu.ACC.init(start))
+    if start is None:
+        return product_while(left, right, lambda: None)[0]
+    left = _rounded(left, right)
+    return pl.run_state(lambda acc: plgpu.wgmma(acc, left, right))(plgpu.ACC.init(start))
 
-    def multiply(acc: Ref) -> jax.Array:
+
+def product_while[T](left: Any, right: Ref, meanwhile: Callable[[], T]) -> tuple[jax.Array, T]:
+    """A `product`, and the result of other work that is done before waiting for it."""
+    left = _rounded(left, right)
+
+    def multiply(acc: Ref) -> tuple[jax.Array, T]:
         plgpu.wgmma(acc, left, right)
-        return acc[...]
+        other = meanwhile()
+        return acc[...], other
 
     return pl.run_scoped(multiply, plgpu.ACC((left.shape[0], right.shape[1]), jnp.float32))
+
+
+def _rounded(left: Any, right: Ref) -> Any:
+    return left.astype(right.dtype) if isinstance(left, jax.Array) else left
 
 
 def publish(ref: Ref, value: jax.Array) -> None:

@@ -7,11 +7,14 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from ..mosaic import Ref, block_layout, full, load, rows_layout, store
+from ..mosaic import Ref, block_layout, full, load, rows_layout, spread, store
+from .reference import PENDING, DeltaCache
 
 DIM = 128  # of keys and of values
+HALF = DIM // 2  # of a state's rows
 PARTS = range(3)
 VECTOR = block_layout(DIM)  # an entry a thread, so that the entries need not be neighbours
+NO_CACHE = (None,) * len(DeltaCache._fields)
 
 
 class Operands(NamedTuple):
@@ -23,14 +26,47 @@ class Operands(NamedTuple):
     targets: Any = None
 
 
+class Pending(NamedTuple):
+    """A head's updates that its state still lacks. See `DeltaCache`."""
+
+    keys: Ref
+    values: Ref
+    decays: Ref
+
+    def saved(self) -> jax.Array:
+        """How many there are in a row of the cache."""
+        return jnp.clip(self.decays[PENDING].astype(jnp.int32), 0, PENDING)
+
+    def save(self, count: jax.Array) -> None:
+        self.decays[PENDING] = count.astype(jnp.float32)
+
+    def put(self, index: jax.Array, key: jax.Array, value: jax.Array, decay: jax.Array) -> None:
+        store(self.keys.at[index], key)
+        store(self.values.at[index], value)
+        self.decays[index] = decay
+
+    def fold(self, state: jax.Array, rows: Any, count: jax.Array, layout: Any) -> jax.Array:
+        """These `rows` of the state after `count` updates. Taking the last first saves products."""
+
+        def add(i: jax.Array, carry: tuple) -> tuple:
+            (state, lasting), update = carry, count - 1 - i
+            key = load(self.keys.at[update], layout.reduce(0))
+            value = load(self.values.at[update, rows], layout.reduce(1)) * lasting
+            state += spread(value, state, 0, layout) * spread(key, state, 1, layout)
+            return state, lasting * self.decays[update]
+
+        kept = lax.fori_loop(0, count, lambda i, kept: kept * self.decays[i], jnp.float32(1))
+        return lax.fori_loop(0, count, add, (state * kept, jnp.float32(1)))[0]
+
+
 class Head(NamedTuple):
-    """The `Operands`, the cache's histories, and which head."""
+    """The `Operands`, the cache, and which head."""
 
     x: Ref
     weights: Ref
     sources: Ref
     targets: Ref
-    histories: Ref
+    cache: Ref  # `DeltaCache`
     number: jax.Array
 
     def after(self, heads: Any) -> "Head":
@@ -57,18 +93,25 @@ class Head(NamedTuple):
 
     def history(self, row: jax.Array, part: int) -> Ref:
         """[past, DIM], oldest first."""
-        return self.histories.at[row, self.number, :, pl.ds(part * DIM, DIM)]
+        return self.cache.history.at[row, self.number, :, pl.ds(part * DIM, DIM)]
+
+    def state(self, row: jax.Array) -> Ref:
+        return self.cache.state.at[row, self.number]
+
+    def pending(self, row: jax.Array) -> Pending:
+        updates, decays = (part.at[row, self.number] for part in self.cache[2:])
+        return Pending(updates.at[:, pl.ds(0, DIM)], updates.at[:, pl.ds(DIM, DIM)], decays)
 
     def read(self, row: jax.Array, refs: list[Ref], layout: Any) -> list[jax.Array]:
         """These `refs` into a row of the cache, or zeros if there is no such row."""
         return lax.cond(
-            self._has(row),
+            self.has(row),
             lambda: [load(ref, layout) for ref in refs],
             lambda: [full(ref.shape, 0, layout).astype(ref.dtype) for ref in refs],
         )
 
     def write(self, row: jax.Array, refs: list[Ref], values: list[jax.Array]) -> None:
-        @pl.when(self._has(row))
+        @pl.when(self.has(row))
         def _() -> None:
             for ref, value in zip(refs, values, strict=True):
                 store(ref, value)
@@ -77,8 +120,8 @@ class Head(NamedTuple):
         """`a_log` and `dt_bias`."""
         return [ref[self.number].astype(jnp.float32) for ref in self.weights[3:5]]
 
-    def _has(self, row: jax.Array) -> jax.Array:
-        return (row >= 0) & (row < self.histories.shape[0])
+    def has(self, row: jax.Array) -> jax.Array:
+        return (row >= 0) & (row < self.cache.state.shape[0])
 
 
 def gates_of(b: jax.Array, a: jax.Array, a_log: jax.Array, dt_bias: jax.Array) -> list[jax.Array]:

@@ -44,8 +44,8 @@ from .hopper_chunks import (
     transposed,
     visible,
 )
-from .hopper_head import DIM, Head, Operands, gates_of, wide
-from .reference import UNIT_EPS
+from .hopper_head import DIM, NO_CACHE, Head, Operands, gates_of, wide
+from .reference import UNIT_EPS, DeltaCache
 
 
 class _Shared(NamedTuple):
@@ -71,7 +71,11 @@ class _Chunk(NamedTuple):
 
 
 def prepare(
-    operands: Operands, histories: Any, chunks: Chunks, positions: jax.Array | None, interpret: bool
+    operands: Operands,
+    cache: DeltaCache | None,
+    chunks: Chunks,
+    positions: jax.Array | None,
+    interpret: bool,
 ) -> Prepared:
     """b and a have rows to the end of every chunk.
 
@@ -81,13 +85,11 @@ def prepare(
     key_heads, heads, dtype = x.k.shape[1] // DIM, x.v.shape[1] // DIM, x.k.dtype
     sharing, most = heads // key_heads, len(chunks.table)
 
-    def body(
-        operands: Operands, histories: Ref, chunks: Chunks, positions: Ref, *refs: Any
-    ) -> None:
-        out, shared = Prepared(*refs[:-1]), refs[-1]
+    def body(operands: Operands, chunks: Chunks, positions: Ref, *refs: Any) -> None:
+        own_cache, out, shared = DeltaCache(*refs[:4]), Prepared(*refs[4:-1]), refs[-1]
         block = lax.axis_index("block")
         number, first_head = lax.div(block, key_heads), lax.rem(block, key_heads) * sharing
-        first = Head(*operands, histories, first_head)
+        first = Head(*operands, own_cache, first_head)
 
         @pl.when(number < chunks.total)
         def _() -> None:
@@ -122,7 +124,7 @@ def prepare(
         scratch_types=[shared],
         grid=(most * key_heads,),
         grid_names=("block",),
-    )(operands, histories, chunks, positions)
+    )(operands, chunks, positions, *(cache or NO_CACHE))
 
 
 def _convolve_all(first: Head, chunk: _Chunk, out: Prepared, shared: _Shared, inputs: Ref) -> None:

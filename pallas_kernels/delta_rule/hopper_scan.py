@@ -38,13 +38,13 @@ from .hopper_chunks import (
     gated,
     halves,
     product,
+    product_while,
     silu,
     transposed,
 )
-from .hopper_head import DIM, PARTS, VECTOR, Head, Operands, wide
+from .hopper_head import DIM, HALF, NO_CACHE, PARTS, VECTOR, Head, Operands, wide
 from .reference import DeltaCache
 
-HALF = DIM // 2
 _STAGES = 3
 
 
@@ -112,12 +112,12 @@ def specialize(feed: Callable[[], None], multiply: Callable[[], None]) -> None:
 
     @pl.when(lax.axis_index("warpgroup") == 2)
     def _() -> None:
-        plgpu.set_max_registers(104, action="decrease")
+        plgpu.set_max_registers(88, action="decrease")
         feed()
 
     @pl.when(lax.axis_index("warpgroup") < 2)
     def _() -> None:
-        plgpu.set_max_registers(200, action="increase")
+        plgpu.set_max_registers(208, action="increase")  # with fewer, ptxas serializes products
         multiply()
 
 
@@ -126,16 +126,27 @@ def load_transposed(ref: Ref) -> jax.Array:
     return plgpu.layout_cast(value, plgpu.Layout.WGMMA)
 
 
-def advance(state: jax.Array, stage: Prepared) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Half of the state after a chunk, and what its tokens write and read, in 16 bits."""
+def advance(state: jax.Array, stage: Prepared, emit: Callable[..., None]) -> jax.Array:
+    """Half of the state after a chunk. `emit` gets what its tokens write and read, in 16 bits.
+
+    Each product needs the one before, so all else is done while the tensor cores are at work.
+    """
     (inverse, scores), gates, dtype = halves(stage.squares), stage.gates, stage.keys.dtype
-    both = product(state, transposed(stage.keys))
-    new = load_transposed(stage.values).astype(jnp.float32)
-    written = product(new - gated(both[:, :CHUNK], gates, ERASED, 1), transposed(inverse))
+
+    def decay() -> tuple[jax.Array, jax.Array]:
+        return gated(both[:, CHUNK:], gates, KEPT, 1), state * gates[KEPT, CHUNK - 1]
+
+    both, new = product_while(state, transposed(stage.keys), lambda: load_transposed(stage.values))
+    new = new.astype(jnp.float32) - gated(both[:, :CHUNK], gates, ERASED, 1)
+    written, (reads, state) = product_while(new, transposed(inverse), decay)
     lasting, written = gated(written, gates, LASTING, 1).astype(dtype), written.astype(dtype)
-    reads = product(written, transposed(scores), gated(both[:, CHUNK:], gates, KEPT, 1))
-    state = product(lasting, halves(stage.keys)[0], state * gates[KEPT, CHUNK - 1])
-    return state, written, reads.astype(dtype)
+    reads = product(written, transposed(scores), reads)
+
+    def update(acc: Ref) -> None:
+        plgpu.wgmma(acc, lasting, halves(stage.keys)[0])
+        emit(written, reads.astype(dtype))
+
+    return pl.run_state(update)(plgpu.ACC.init(state))
 
 
 class _Lane(NamedTuple):
@@ -165,12 +176,15 @@ def scan(
     z, lanes = operands.x.z, len(chunks.bounds) - 1
 
     def body(operands: Operands, chunks: Chunks, prepared: Prepared, *refs: Any) -> None:
-        histories, states, out, ring, *z_slabs = refs
-        head, lane = Head(*operands, histories, lax.axis_index("head")), lax.axis_index("lane")
+        *parts, out, ring, z_slabs, z_ready = refs
+        head, lane = (
+            Head(*operands, cache and DeltaCache(*parts), lax.axis_index("head")),
+            lax.axis_index("lane"),
+        )
         first = chunks.bounds[lane]
         own = _Lane(head, chunks, first, chunks.bounds[lane + 1] - first, ring)
         specialize(
-            lambda: _feed(own, prepared, *z_slabs, out=out, eps=eps), lambda: _multiply(own, states)
+            lambda: _feed(own, prepared, z_slabs, z_ready, out=out, eps=eps), lambda: _multiply(own)
         )
 
     return launch(
@@ -187,29 +201,31 @@ def scan(
         grid_names=("lane", "head"),
         num_threads=3,
         thread_name="warpgroup",
-    )(operands, chunks, prepared, *(cache or (None, None)), *([] if out is None else [out]))
+    )(operands, chunks, prepared, *(cache or NO_CACHE), *([] if out is None else [out]))
 
 
-def _multiply(lane: _Lane, states: Ref | None) -> None:
+def _multiply(lane: _Lane) -> None:
     head = lane.head
 
     def one_chunk(turn: jax.Array, state: jax.Array) -> jax.Array:
         def action(stage: Prepared) -> jax.Array:
-            after, _, reads = advance(state, stage)
-            store_transposed(stage.values, reads, swizzled=True)
-            return after
+            return advance(
+                state, stage, lambda _, x: store_transposed(stage.values, x, swizzled=True)
+            )
 
         return lane.ring.take(turn, action)
 
     def one_sequence(turn: jax.Array) -> jax.Array:
         start, _, end, sequence = lane.place(turn)
         last = turn + ceil_div(end - start, CHUNK)
-        if states is None:
+        if head.cache is None:
             lax.fori_loop(turn, last, one_chunk, full((HALF, DIM), 0))
             return last
         source, target = head.sources[sequence], head.targets[sequence]
-        before, after = (states.at[row, head.number, own_half()] for row in (source, target))
-        [state] = head.read(source, [before], plgpu.Layout.WGMMA)
+        before, after = (head.state(row).at[own_half()] for row in (source, target))
+        [state], pending = head.read(source, [before], plgpu.Layout.WGMMA), head.pending(source)
+        count = lax.cond(head.has(source), pending.saved, lambda: jnp.int32(0))
+        state = pending.fold(state, own_half(), count, plgpu.Layout.WGMMA)
         head.write(target, [after], [lax.fori_loop(turn, last, one_chunk, state)])
         return last
 
@@ -219,6 +235,7 @@ def _multiply(lane: _Lane, states: Ref | None) -> None:
 def _feed(lane: _Lane, prepared: Prepared, z: Ref, ready: Ref, *, out: Ref, eps: float) -> None:
     """The stages leave room for only one chunk of `z`, so each slab of it is refilled at once."""
     head, each_slab = lane.head, pl.loop(0, CHUNK // SLAB)
+    gain = wide(head.weights.norm, ROWS.reduce(0))
 
     def fetch_z(start: jax.Array, slab: jax.Array) -> None:
         source = head.x.z.at[pl.ds(start + slab * SLAB, SLAB), head.columns()]
@@ -229,39 +246,39 @@ def _feed(lane: _Lane, prepared: Prepared, z: Ref, ready: Ref, *, out: Ref, eps:
 
         @each_slab
         def _(slab: jax.Array) -> None:
+            start, reads = own.start + slab * SLAB, stage.values.at[pl.ds(slab * SLAB, SLAB)]
             plgpu.barrier_wait(ready.at[slab])
-            reads = stage.values.at[pl.ds(slab * SLAB, SLAB)]
-            _finish(head, reads, z.at[slab], out, own.start + slab * SLAB, own.end, eps)
-            plgpu.commit_smem()
-            pl.when(turn + 1 < lane.turns)(lambda: fetch_z(upcoming.start, slab))
+            y = _gated_norm(reads, z.at[slab], gain, eps)
 
-        if head.histories is not None:
-            pl.when(own.start + CHUNK >= own.end)(lambda: _save_history(head, own))
+            @pl.when(start + SLAB > own.end)
+            def _() -> None:
+                store(z.at[slab], y)
+
+                @pl.loop(start, own.end)
+                def _(token: jax.Array) -> None:
+                    store(out.at[token, head.columns()], load(z.at[slab, token - start], VECTOR))
+
+            plgpu.commit_smem()  # waits for stores to the result too, so those come after it
+            pl.when(turn + 1 < lane.turns)(lambda: fetch_z(upcoming.start, slab))
+            place = pl.ds(start, SLAB), head.columns()
+            pl.when(start + SLAB <= own.end)(lambda: store(out.at[place], y))
+
+        if head.cache is not None:
+            pl.when(own.start + CHUNK >= own.end)(lambda: _save_rest(head, own))
 
     pl.when(lane.turns > 0)(lambda: each_slab(lambda slab: fetch_z(lane.place(0).start, slab)))
     lane.ring.feed(lane.turns, lambda turn: prepared.of(lane.first + turn, head.number), finish)
 
 
-def _finish(
-    head: Head, reads: Ref, z: Ref, out: Ref, start: jax.Array, end: jax.Array, eps: float
-) -> None:
-    """Norm and gate a slab, and store the sequence's own rows."""
-    x, gain = wide(reads, ROWS), wide(head.weights.norm, ROWS.reduce(0))
+def _gated_norm(reads: Ref, z: Ref, gain: jax.Array, eps: float) -> jax.Array:
+    x = wide(reads, ROWS)
     x *= spread(lax.rsqrt((x * x).sum(axis=1) * (1 / DIM) + eps), x, 0, ROWS)
-    y = (x * spread(gain, x, 1, ROWS) * silu(wide(z, ROWS))).astype(out.dtype)
-    pl.when(start + SLAB <= end)(lambda: store(out.at[pl.ds(start, SLAB), head.columns()], y))
-
-    @pl.when(start + SLAB > end)
-    def _() -> None:
-        store(z, y)
-
-        @pl.loop(start, end)
-        def _(token: jax.Array) -> None:
-            store(out.at[token, head.columns()], load(z.at[token - start], VECTOR))
+    return (x * spread(gain, x, 1, ROWS) * silu(wide(z, ROWS))).astype(z.dtype)
 
 
-def _save_history(head: Head, last: Place) -> None:
-    """Only now, as the first chunk was prepared from it. The sequence is longer than it is."""
+def _save_rest(head: Head, last: Place) -> None:
+    """The rest of a row, now that nothing reads it. The sequence is longer than its history."""
     target, tokens = head.targets[last.sequence], pl.ds(last.end - head.past, head.past)
     inputs = [load(head.x[part].at[tokens, head.columns(part)], head.recent) for part in PARTS]
     head.write(target, [head.history(target, part) for part in PARTS], inputs)
+    pl.when(head.has(target))(lambda: head.pending(target).save(jnp.int32(0)))

@@ -1,7 +1,7 @@
 """The meaning of the gated delta rule, token by token. The other paths share its first and last
 steps."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,7 @@ from jax.typing import DTypeLike
 from ..norm.reference import rms_norm
 
 UNIT_EPS = 1e-6  # beside the sum of a query's or a key's squares
+PENDING = 7  # updates that a saved state may lack; a step then moves the fewest bytes
 
 
 class DeltaInputs(NamedTuple):
@@ -40,10 +41,23 @@ class DeltaCache(NamedTuple):
 
     Each value head has its own copy of the history of its q and k, so none writes what another
     reads. The copies of a key head's must be equal, as they are in any row that was written.
+
+    To spare most writes of the state, a kernel may leave a few updates pending. Each one multiplies
+    the state by its decay, and adds the outer product of its value and its key. `read_rows` gives
+    the state after them. A row of zeros is a sequence's start.
     """
 
     history: jax.Array  # [rows, value_heads, taps - 1, 2 * key_dim + value_dim], oldest first
     state: jax.Array  # float32 [rows, value_heads, value_dim, key_dim]
+    updates: jax.Array  # float32 [rows, value_heads, PENDING, key_dim + value_dim], oldest first
+    decays: jax.Array  # float32 [rows, value_heads, PENDING + 1]; the last counts the updates
+
+
+class Past(NamedTuple):
+    """Rows of a `DeltaCache`, with nothing pending."""
+
+    history: jax.Array
+    state: jax.Array
 
 
 type GateWeights = tuple[jax.Array, jax.Array] | None  # of b and of a: [value_heads, width]
@@ -51,11 +65,13 @@ type GateWeights = tuple[jax.Array, jax.Array] | None  # of b and of a: [value_h
 
 def cache_row(
     value_heads: int, key_dim: int, value_dim: int, taps: int, dtype: DTypeLike
-) -> tuple[jax.ShapeDtypeStruct, jax.ShapeDtypeStruct]:
+) -> tuple[jax.ShapeDtypeStruct, ...]:
     """One row of each part of a `DeltaCache`, for inputs of `dtype`."""
     return (
         jax.ShapeDtypeStruct((value_heads, taps - 1, 2 * key_dim + value_dim), dtype),
         jax.ShapeDtypeStruct((value_heads, value_dim, key_dim), jnp.float32),
+        jax.ShapeDtypeStruct((value_heads, PENDING, key_dim + value_dim), jnp.float32),
+        jax.ShapeDtypeStruct((value_heads, PENDING + 1), jnp.float32),
     )
 
 
@@ -91,16 +107,33 @@ def gated_norm(read: jax.Array, z: jax.Array, weights: DeltaWeights, eps: float)
     return (rms_norm(read, weights.norm, eps) * jax.nn.silu(z.astype(jnp.float32))).astype(z.dtype)
 
 
-def read_rows(cache: DeltaCache, rows: jax.Array) -> DeltaCache:
-    """Zeros for a row that the cache lacks."""
-    options = {"mode": "fill", "fill_value": 0, "wrap_negative_indices": False}
-    return jax.tree.map(lambda part: part.at[rows].get(**options), cache)
+def read_rows(cache: DeltaCache, rows: jax.Array) -> Past:
+    """The states are up to date. Zeros for a row that the cache lacks."""
+    history, state, updates, decays = _get(cache, rows)
+    is_pending = jnp.arange(PENDING) < decays[..., PENDING:]
+    decays = jnp.where(is_pending, decays[..., :PENDING], 1)
+    keys, values = jnp.split(jnp.where(is_pending[..., None], updates, 0), [state.shape[-1]], -1)
+    for i in range(PENDING):
+        state = decays[..., i, None, None] * state + values[..., i, :, None] * keys[..., i, None, :]
+    return Past(history, state)
 
 
-def write_rows(cache: DeltaCache, rows: jax.Array, new: DeltaCache) -> DeltaCache:
+def write_rows(cache: DeltaCache, rows: jax.Array, new: Past) -> DeltaCache:
     """A row that the cache lacks is dropped."""
+    # The zeros depend on nothing, so XLA would copy the decays to keep them for `read_rows`.
+    new, decays = lax.optimization_barrier((new, cache.decays))
+    history, state, decays = _set((cache.history, cache.state, decays), rows, (*new, 0))
+    return DeltaCache(history, state, cache.updates, decays)
+
+
+def _get[T](parts: T, rows: jax.Array) -> T:
+    options = {"mode": "fill", "fill_value": 0, "wrap_negative_indices": False}
+    return jax.tree.map(lambda part: part.at[rows].get(**options), parts)
+
+
+def _set[T](parts: T, rows: jax.Array, new: Any) -> T:
     options = {"mode": "drop", "wrap_negative_indices": False}
-    return jax.tree.map(lambda part, own: part.at[rows].set(own, **options), cache, new)
+    return jax.tree.map(lambda part, own: part.at[rows].set(own, **options), parts, new)
 
 
 def cached_delta_rule(
@@ -124,7 +157,7 @@ def delta_rule(
     def row(x: DeltaInputs, ids: jax.Array) -> jax.Array:
         tokens, heads, value_dim = x.v.shape
         parts = cache_row(heads, x.k.shape[-1], value_dim, weights.k_conv.shape[1], x.k.dtype)
-        empty = DeltaCache(*(jnp.zeros((tokens, *part.shape), part.dtype) for part in parts))
+        empty = Past(*(jnp.zeros((tokens, *part.shape), part.dtype) for part in parts[:2]))
         first = (ids[:, None] == ids).argmax(1)
         return _scan(x, weights, empty, jnp.where(ids < 0, -1, first), eps)[0]
 
@@ -132,13 +165,13 @@ def delta_rule(
 
 
 def _scan(
-    x: DeltaInputs, weights: DeltaWeights, cache: DeltaCache, rows: jax.Array, eps: float
-) -> tuple[jax.Array, DeltaCache]:
+    x: DeltaInputs, weights: DeltaWeights, cache: Past, rows: jax.Array, eps: float
+) -> tuple[jax.Array, Past]:
     """Each token advances its row of the cache. One without a row gives zeros."""
 
-    def token(cache: DeltaCache, own: tuple[DeltaInputs, jax.Array]) -> tuple:
+    def token(cache: Past, own: tuple[DeltaInputs, jax.Array]) -> tuple:
         x, row = own
-        history, state = read_rows(cache, row)
+        history, state = _get(cache, row)
         window = jnp.concatenate([history, channels(*x[:3])[:, None]], axis=1)
         convolved = (window.swapaxes(0, 1).astype(jnp.float32) * taps_of(weights, x)).sum(0)
         q, k, v = activate(convolved, x.k.shape[-1])
@@ -148,6 +181,6 @@ def _scan(
         state += delta[..., None] * k[:, None]
         y = gated_norm((state * q[:, None]).sum(-1), x.z, weights, eps)
         y = jnp.where((row >= 0) & (row < len(cache.state)), y, 0)
-        return write_rows(cache, row, DeltaCache(window[:, 1:], state)), y
+        return _set(cache, row, Past(window[:, 1:], state)), y
 
     return lax.scan(token, cache, (x, rows))[::-1]

@@ -20,6 +20,7 @@ from .reference import (
     DeltaInputs,
     DeltaWeights,
     GateWeights,
+    Past,
     activate,
     channels,
     gated_norm,
@@ -261,7 +262,7 @@ def _continue(
             state, (states, after, written) = lax.scan(step, state, each)
         history = jax.vmap(lambda rows, at: lax.dynamic_slice_in_dim(rows, at, past))(window, left)
         target = jnp.where((left > 0) & (left <= size), targets[sequence], -1)
-        cache = write_rows(cache, target, DeltaCache(history.swapaxes(1, 2), after))
+        cache = write_rows(cache, target, Past(history.swapaxes(1, 2), after))
         out = gated_norm(chunks.read(states, written), own.z, weights, eps)
         return y.at[token].set(out, mode="drop"), cache, state
 

@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 
 from pallas_kernels import DeltaCache, DeltaInputs, DeltaWeights, cached_delta_rule, delta_rule
-from pallas_kernels.delta_rule import cache_row, reference
+from pallas_kernels.delta_rule import cache_row, read_rows, reference
 from pallas_kernels.delta_rule.hopper_chunks import Chunks
 from pallas_kernels.delta_rule.hopper_gates import project_gates
+from pallas_kernels.delta_rule.reference import PENDING
 
 from .hopper import assert_rows_close, cases, normal
 
@@ -30,6 +31,7 @@ def step(tokens, counts, sizes=SMALL, dtype=jnp.float32, taps=4):
     """Sequences take turns to go on in place, start anew, fork from row 1, and be dropped.
 
     The padding holds NaN, as does every row that is not read, the first and the last included.
+    Heads have from no to all updates pending, and NaN after those.
     """
     x, weights = draw((tokens,), sizes, dtype, taps)
     x = DeltaInputs(*(poison(part, np.arange(tokens) >= sum(counts)) for part in x))
@@ -37,10 +39,16 @@ def step(tokens, counts, sizes=SMALL, dtype=jnp.float32, taps=4):
     sources, targets = np.choose(kind, [own, -1, 1, own]), np.where(kind == 3, -1, own)
     unread = ~np.isin(np.arange(len(counts) + 3), sources)
     parts = cache_row(*sizes[1:], taps, dtype)
-    history, state = (np.array(normal(len(unread), *p.shape, dtype=p.dtype)) for p in parts)
+    history, state, updates, decays = (
+        np.array(normal(len(unread), *part.shape, dtype=part.dtype)) for part in parts
+    )
+    count = (np.arange(len(unread))[:, None] * 3 + np.arange(sizes[1])) % (PENDING + 1)
+    updates, decays = updates / 8, 1 / (1 + decays**2)
+    decays[..., -1], is_stale = count, np.arange(PENDING) >= count[..., None]
+    updates[is_stale], decays[..., :-1][is_stale] = np.nan, np.nan
     sharing, shared = sizes[1] // sizes[0], slice(2 * sizes[2])
     history[..., shared] = history[:, ::sharing, :, shared].repeat(sharing, 1)
-    cache = poison(history, unread), poison(state, unread)
+    cache = (poison(part, unread) for part in (history, state, updates, decays))
     rows = (jnp.asarray(a, jnp.int32) for a in (np.cumsum([0, *counts]), sources, targets))
     return x, weights, DeltaCache(*cache), *rows
 
@@ -73,10 +81,14 @@ def assert_continues(arguments, implementation, tolerance, state_tolerance, widt
     assert_rows_close(y.reshape(len(y), -1), want.reshape(len(y), -1), tolerance)
     np.testing.assert_array_equal(*(np.asarray(c.history, "f") for c in (cache, after)))
     written = np.isin(np.arange(len(cache.state)), np.asarray(targets)[np.diff(offsets) > 0])
-    got, after, before = (np.asarray(c.state) for c in (cache, after, before))
-    np.testing.assert_array_equal(got[~written], before[~written])
-    flat = (state[written].reshape(-1, state[0, 0].size) for state in (got, after))
-    assert_rows_close(*flat, state_tolerance)
+    for got, old in zip(cache[1:], before[1:], strict=True):
+        np.testing.assert_array_equal(np.asarray(got)[~written], np.asarray(old)[~written])
+    states = (
+        jax.jit(read_rows)(cache, np.flatnonzero(written)).state,
+        np.asarray(after.state)[written],
+    )
+    assert_rows_close(*(np.reshape(s, (-1, s[0, 0].size)) for s in states), state_tolerance)
+    return cache
 
 
 def assert_rows_and_gradients(ids, x, weights, implementation, tolerance):
@@ -169,6 +181,29 @@ def test_cached_sequences_equal_the_reference(tokens, counts, taps):
 def test_the_step_kernel_equals_the_reference(implementation, heads, tokens, counts, width):
     arguments = step(tokens, counts, (*heads, 128, 128), jnp.bfloat16)
     assert_continues(arguments, implementation, 2**-8, 1e-4, width)
+
+
+@cases("heads", interpret=[((1, 1),)], gpu=[((16, 32),)])
+def test_a_step_in_place_writes_the_state_only_when_the_updates_fill_their_room(
+    implementation, heads
+):
+    x, weights, cache, *sequences = step(3, [3], (*heads, 128, 128), jnp.bfloat16)
+    for left in 4, 1, 2:  # the room is enough, and then ends with the second and the third token
+        cache = cache._replace(
+            updates=jnp.nan_to_num(cache.updates),
+            decays=jnp.nan_to_num(cache.decays, nan=0.5).at[2, :, PENDING].set(PENDING - left),
+        )
+        after = assert_continues((x, weights, cache, *sequences), implementation, 2**-8, 1e-5)
+        assert np.array_equal(after.state[2], cache.state[2]) == (left == 4)
+        np.testing.assert_array_equal(after.decays[2, :, PENDING], (2 - left) % (PENDING + 1))
+
+
+def test_pending_updates_are_applied_oldest_first():
+    cache = DeltaCache(*(np.zeros((1, *part.shape), "f") for part in cache_row(1, 2, 1, 2, "f")))
+    cache.state[:], cache.updates[0, 0, :3] = [8, 16], [[1, 0, 4], [0, 1, 3], [9, 9, 9]]
+    cache.decays[0, 0, [0, 1, PENDING]] = 0.5, 0.25, 2
+    state = jax.jit(read_rows)(cache, 0).state
+    np.testing.assert_array_equal(state.ravel(), [(8 / 2 + 4) / 4, 16 / 2 / 4 + 3])
 
 
 @cases(
