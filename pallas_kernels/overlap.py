@@ -7,13 +7,13 @@ must not be written by the program. `overlapped` looks for both in the traced fu
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
-from jax.extend.core import Var
+from jax.extend.core import Var, jaxprs_in_params
 
 from .compat import kernel_name
 from .mosaic import READ_EARLY, Hazards, Ref, hazards, launch, whole
@@ -28,7 +28,10 @@ _VIEWS = (
 
 
 def overlapped(function: Callable[..., Any], weights: Any, *arguments: Any) -> Any:
-    """`function(weights, *arguments)`, whose `weights` are inputs of the program, unchanged."""
+    """`function(weights, *arguments)`, whose `weights` are inputs of the program, unchanged.
+
+    No array may be among its results twice: XLA would copy it.
+    """
     jitted = jax.jit(function)
     with hazards(Hazards()):
         jaxpr = jitted.trace(weights, *arguments).jaxpr
@@ -72,18 +75,27 @@ def _follow(jaxpr: Any, origins: tuple[Any, ...]) -> tuple[Sequence[Any], Hazard
             tag = eqn.params["name"] if kind == "name" else ""
             if tag.startswith(READ_EARLY) and inputs != (_WEIGHT,):
                 computed.add(tag.removeprefix(READ_EARLY))
+            refs = [x for x in eqn.invars if isinstance(x.aval, jax.ref.AbstractRef)]
             if name := kernel_name(eqn):
-                refs = [x for x in eqn.invars if isinstance(x.aval, jax.ref.AbstractRef)]
                 known |= dict.fromkeys([*refs, *eqn.outvars], name)
-            elif kind in _CALLS:
+            elif kind in _CALLS and not refs:
                 known |= zip(eqn.outvars, walk(eqn.params[_CALLS[kind]], inputs), strict=True)
             elif _is_view(eqn):
                 known |= zip(eqn.outvars, inputs)
-            else:
-                read.update(inputs)
+            else:  # Kernels in a loop, a branch or a `remat` are not followed, so none overlaps.
+                hidden = set(_kernels_within(eqn))
+                read.update(inputs, hidden)
+                computed.update(hidden)
+                known |= dict.fromkeys(refs)
         return tuple(map(origin, jaxpr.outvars))
 
     return walk(jaxpr, origins), Hazards(frozenset(read - _NO_KERNEL), frozenset(computed))
+
+
+def _kernels_within(eqn: Any) -> Iterator[str]:
+    for jaxpr in jaxprs_in_params(eqn.params):
+        for inner in jaxpr.eqns:
+            yield from [name] if (name := kernel_name(inner)) else _kernels_within(inner)
 
 
 def _is_view(eqn: Any) -> bool:

@@ -52,8 +52,29 @@ def test_one_that_xla_reads_does_not_signal(between):
     assert signals == {"add_rms_norm": False, "norm_and_route": True, "fence": False}
 
 
-def test_weights_that_the_program_computes_are_not_read_early():
-    assert "read early" not in signalling(chain(prepare=lambda w: 2 * w))[1]
+def changed_in_place(w):
+    ref = jax.new_ref(w)
+    jax.jit(lambda ref: ref.__setitem__(0, ref[1]))(ref)
+    return jax.freeze(ref)
+
+
+@pytest.mark.parametrize("prepare", [lambda w: 2 * w, changed_in_place])
+def test_weights_that_the_program_computes_are_not_read_early(prepare):
+    assert "read early" not in signalling(chain(prepare=prepare))[1]
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [
+        lambda f, x: jax.checkpoint(f)(x),
+        lambda f, x: jax.lax.cond(x[0, 0] > 0, f, jnp.negative, x),
+        lambda f, x: jax.lax.fori_loop(0, 2, lambda _, x: f(x), x),
+    ],
+)
+def test_kernels_within_another_transform_do_not_overlap(transform):
+    signals, text = signalling(lambda w, x: transform(lambda x: 2 * chain()(w, x)[1], x))
+    assert signals == {"add_rms_norm": False, "norm_and_route": False}
+    assert "read early" not in text
 
 
 def test_without_kernels_there_is_no_fence():

@@ -1,6 +1,7 @@
 """A shared expert in the launches of the routed ones."""
 
 import functools
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -26,8 +27,7 @@ def check(implementation, sizes, tokens, format, gated):
         normal(experts + 1, hidden, width, std=width**-0.5),
     )
     if format:
-        matrices = [quantize(w, format) for w in matrices]
-        matrices = [type(w)(w.values, w.scales, format, rounds_rows=False) for w in matrices]
+        matrices = [replace(quantize(w, format), rounds_rows=False) for w in matrices]
     gate = normal(hidden, std=hidden**-0.5) if gated else None
     ids, live = routings(tokens, experts, k)[2], tokens - 1
     run = functools.partial(moe_add_rms_norm, eps=1e-6, scale=1.0, implementation=implementation)
@@ -46,16 +46,34 @@ def check(implementation, sizes, tokens, format, gated):
 
 @cases(
     "sizes,tokens,format,gated",
-    interpret=[(TINY, 5, "fp8", True), (TINY, 11, "fp8_block", False)],
+    interpret=[(TINY, 5, "fp8", True), (TINY, 11, "fp8_block", False), (TINY, 3, "nvfp4", True)],
     gpu=[
         (QWEN, 8, "fp8", True),
         (QWEN, 128, "fp8_block", True),
+        (QWEN, 32, "nvfp4", True),
         (GLM, 8, None, False),
         (GLM, 2048, None, False),
     ],
 )
 def test_it_is_one_more_expert(implementation, sizes, tokens, format, gated):
     check(implementation, sizes, tokens, format, gated)
+
+
+@cases("sizes,tokens,format", interpret=[(TINY, 9, "fp8_block")], gpu=[(QWEN, 600, "fp8")])
+def test_with_rounded_rows_it_equals_a_choice_of_the_same_expert(
+    implementation, sizes, tokens, format
+):
+    experts, _, hidden, width = sizes
+    x, ones = normal(tokens, hidden), jnp.ones((tokens, 1))
+    gate_up = quantize(normal(experts, 2, width, hidden, std=hidden**-0.5), format)
+    down = quantize(normal(experts, hidden, width, std=width**-0.5), format)
+
+    def run(ids, **options):
+        arrays = x, gate_up, down, ones, jnp.full((tokens, 1), ids), x * 0, x[0]
+        how = {"eps": 1e-6, "scale": 1.0, "implementation": implementation}
+        return moe_add_rms_norm(*arrays, **how, **options)[0]
+
+    assert_rows_close(run(-1, shared=Shared(gate_up[1], down[1])), run(1))
 
 
 @pytest.mark.parametrize("gated", [False, True])
