@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from mojax.async_llm import AsyncLLM
     from mojax.inputs import TextPrompt, TokensPrompt
-    from mojax.llm import LLM
+    from mojax.llm import LLM, cleanup_dist_env_and_memory
     from mojax.llm_engine import LLMEngine
     from mojax.loading import load
     from mojax.models.checkpoint import save
@@ -22,7 +22,7 @@ _PACKAGES = ("models", "training")
 _NAMES = {
     "async_llm": ("AsyncLLM",),
     "inputs": ("TextPrompt", "TokensPrompt"),
-    "llm": ("LLM",),
+    "llm": ("LLM", "cleanup_dist_env_and_memory"),
     "llm_engine": ("LLMEngine",),
     "loading": ("load",),
     "models.checkpoint": ("save",),

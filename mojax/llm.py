@@ -1,6 +1,7 @@
 """`mojax.LLM`: generate text from a model, with vLLM's names and defaults."""
 
 import contextlib
+import gc
 import inspect
 import itertools
 import os
@@ -24,8 +25,8 @@ from mojax.options import EngineArgs, EngineOptions
 from mojax.outputs import RequestOutput
 from mojax.params import SamplingParams
 from mojax.progress import answers_bar
-from mojax.questions import Question, Reader, ask, own_params
-from mojax.text.parsing import Parts
+from mojax.questions import OutputReader, Question, ask, own_params
+from mojax.text.parsing import ReplyParts
 from mojax.text.prompts import (
     Conversation,
     ParamsLike,
@@ -181,7 +182,7 @@ class LLM:
 
     def stream_parts(
         self, messages: Conversation, sampling_params: SamplingParams | None = None, **options: Any
-    ) -> Generator[Parts, None, None]:
+    ) -> Generator[ReplyParts, None, None]:
         """`stream` what is new of a chat's `reasoning`, `content` and `tool_calls`."""
         return streams.parts(self.engine, self._streamed(messages, sampling_params, options))
 
@@ -294,7 +295,7 @@ class LLM:
         finally:
             for request in requests:
                 engine.abort(request)
-        readers = (Reader(next(self._request_ids), *pair) for pair in zip(jobs, groups))
+        readers = (OutputReader(next(self._request_ids), *pair) for pair in zip(jobs, groups))
         return [output for reader in readers if (output := reader.read())]
 
     def _streamed(self, given: Any, params: ParamsLike, chat: dict | None) -> Question:
@@ -308,6 +309,11 @@ class LLM:
                 )
             jobs.append(ask(given, own, tokenizer, chat))
         return jobs[0]
+
+
+def cleanup_dist_env_and_memory() -> None:
+    """Free the memory of engines that nothing refers to. vLLM's scripts call it between two."""
+    gc.collect()
 
 
 def _signature() -> inspect.Signature:

@@ -9,7 +9,7 @@ from mojax.llm import LLM
 from mojax.options import EngineArgs
 from mojax.outputs import RequestOutput
 from mojax.params import SamplingParams
-from mojax.questions import Reader, ask, own_params
+from mojax.questions import OutputReader, ask, own_params
 from mojax.text.prompts import PromptLike
 
 
@@ -18,7 +18,7 @@ class LLMEngine:
 
     def __init__(self, model: Any, **options: Any) -> None:
         self._llm = LLM(model, **options)
-        self._open: dict[str, tuple[Reader, list[Request]]] = {}
+        self._open: dict[str, tuple[OutputReader, list[Request]]] = {}
         self._ids: dict[Request, str] = {}
 
     @classmethod
@@ -35,7 +35,7 @@ class LLMEngine:
         engine.check(question.prompt, params)  # Ctrl-C may end a compilation
         with interrupts.held():
             requests = engine.submit(question.prompt, params)
-            reader = Reader(request_id, question, requests, kind=params.output_kind)
+            reader = OutputReader(request_id, question, requests, kind=params.output_kind)
             self._open[request_id] = reader, requests
             self._ids |= dict.fromkeys(requests, request_id)
 
@@ -45,6 +45,10 @@ class LLMEngine:
             for request in self._open.pop(each, (None, ()))[1]:
                 self._llm.engine.abort(request)
                 del self._ids[request]
+
+    def reset_prefix_cache(self, reset_running_requests: bool = False) -> bool:
+        """`LLM.reset_prefix_cache`."""
+        return self._llm.reset_prefix_cache()
 
     def has_unfinished_requests(self) -> bool:
         """Whether any request has yet to give its last output."""

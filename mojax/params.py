@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from enum import Enum, IntEnum
+from enum import IntEnum
 from numbers import Integral, Real
 from typing import Any, Literal, Self
 
@@ -23,7 +23,7 @@ _INT32_MAX = 2**31 - 1
 LogprobsMode = Literal["raw_logprobs", "raw_logits", "processed_logprobs", "processed_logits"]
 
 
-class RequestOutputKind(Enum):
+class RequestOutputKind(IntEnum):
     """What each output of `AsyncLLM` holds: all so far, what is new, or all and only at the end."""
 
     CUMULATIVE = 0
@@ -118,7 +118,7 @@ class SamplingParams:
             raise ValueError(
                 f"structured_outputs must be a StructuredOutputsParams, got {structured!r:.80}"
             )
-        if not isinstance(self.output_kind, RequestOutputKind):
+        if self.output_kind not in RequestOutputKind:
             raise ValueError(f"output_kind must be a RequestOutputKind, got {self.output_kind!r}")
         if self.seed is not None:
             seed = _integer("seed", self.seed, -(2**63), 2**64 - 1)

@@ -40,7 +40,7 @@ def ask(
     return Question(turn.prompt, turn.bind(params), turn)
 
 
-class Reader:
+class OutputReader:
     """Makes the outputs of one question. The engine only appends, so it may step meanwhile."""
 
     def __init__(

@@ -7,7 +7,7 @@ from mojax.engine import interrupts
 from mojax.engine.engine import Engine
 from mojax.outputs import FinishReason
 from mojax.questions import Question
-from mojax.text.parsing import Parts
+from mojax.text.parsing import ReplyParts
 
 
 def pieces(engine: Engine, question: Question) -> Generator[str, None, None]:
@@ -17,7 +17,7 @@ def pieces(engine: Engine, question: Question) -> Generator[str, None, None]:
             yield from filter(None, texts)
 
 
-def parts(engine: Engine, question: Question) -> Generator[Parts, None, None]:
+def parts(engine: Engine, question: Question) -> Generator[ReplyParts, None, None]:
     """What each step adds to a chat's thought, words and calls."""
     assert question.turn
     parser = question.turn.parser(question.params)

@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from mojax.matchers import as_lark
+
 MAX_GRAMMAR_CHARACTERS = 2**20
 
 _KINDS = ("json", "regex", "choice", "grammar", "json_object")
@@ -59,7 +61,7 @@ class StructuredOutputsParams:
             # As in a JSON schema, \d and \w are ASCII.
             return f"/{regex_to_lark(self.regex, 'dw')}/" if self.regex else '""'
         if self.grammar is not None:
-            return f"%lark {{\n{_as_lark(self.grammar)}\n}}"
+            return f"%lark {{\n{as_lark(self.grammar)}\n}}"
         if self.choice is not None:
             return _alternatives(self.choice)
         if self.json is None and self.json_object is not True:
@@ -100,20 +102,9 @@ def _alternatives(choice: Any) -> str:
         raise ValueError(
             f"structured_outputs: choice must be a list of one or more strings, got {choice!r:.80}"
         )
+    _check_size("choice", "|".join(choice))
     from llguidance import regex_to_lark
 
     # One lexeme, since the parser allows a rule only 2,000 alternatives.
     escaped = ("".join(x if x.isalnum() else f"\\x{{{ord(x):x}}}" for x in text) for text in choice)
     return f"/({regex_to_lark('|'.join(escaped))})/"
-
-
-def _as_lark(grammar: str) -> str:
-    from llguidance.gbnf_to_lark import any_to_lark
-
-    try:
-        return any_to_lark(grammar)
-    except Exception as error:  # it raises no narrower kind
-        raise ValueError(
-            "structured_outputs: grammar is neither Lark, with a rule `start:`, "
-            f"nor GBNF: {str(error)[:300]}"
-        ) from None

@@ -17,7 +17,7 @@ from mojax.async_llm.jobs import Job
 from mojax.options import EngineArgs
 from mojax.outputs import RequestOutput
 from mojax.params import RequestOutputKind, SamplingParams
-from mojax.questions import Reader, ask, own_params
+from mojax.questions import OutputReader, ask, own_params
 from mojax.text.prompts import Conversation, PromptLike
 
 if TYPE_CHECKING:
@@ -50,6 +50,7 @@ class AsyncLLM:
         self._llm: LLM = llm
         self.driver = Driver(llm.engine, listener or Listener())
         self._jobs: dict[str, Job | object] = {}  # an object stands in while one is prepared
+        self._is_held = False
         self._compiler = ThreadPoolExecutor(2, "mojax-grammar")
         weakref.finalize(self, self.driver.stop, 0)
 
@@ -112,6 +113,20 @@ class AsyncLLM:
         """`LLM.wake_up`."""
         await self._change(partial(self._llm.wake_up, tags))
 
+    async def pause_generation(self, *, mode: str = "abort", clear_cache: bool = True) -> None:
+        """Take no step until `resume_generation`. Open requests end, or with "keep" they wait."""
+        if mode not in ("abort", "keep"):
+            raise ValueError(f"mode must be 'abort' or 'keep', not {mode!r}")
+        if mode == "abort":
+            await self.abort(list(self._jobs))
+        self._is_held = True
+        await self._change(self._llm.reset_prefix_cache if clear_cache else lambda: None)
+
+    async def resume_generation(self) -> None:
+        """Undo `pause_generation`."""
+        self._is_held = False
+        await self._change(lambda: None)
+
     def get_tokenizer(self) -> Any:
         """`LLM.get_tokenizer`."""
         return self._llm.get_tokenizer()
@@ -131,7 +146,7 @@ class AsyncLLM:
             try:
                 change()
             finally:
-                self.driver.is_paused = not self._llm.engine.runner.is_ready
+                self.driver.is_paused = self._is_held or not self._llm.engine.runner.is_ready
 
         await self.driver.call(order)
 
@@ -157,7 +172,7 @@ class AsyncLLM:
                 else:
                     self.driver.abort(job)
                 requests = [choice.request for choice in job.choices]
-                reader = Reader(request_id, question, requests, kind=kind)
+                reader = OutputReader(request_id, question, requests, kind=kind)
                 while not reader.has_finished:
                     await job.changed.wait()
                     job.changed.clear()

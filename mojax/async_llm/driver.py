@@ -166,7 +166,7 @@ class Driver:
             if finish_reason == "error":
                 message = (
                     f"the model gave no usable logits after {choice.count} tokens: they were NaN, "
-                    "or every token was banned"
+                    "every token was banned, or its grammar could not go on"
                 )
                 self._fail(job, listener.bad_logits(message))
                 continue

@@ -15,7 +15,7 @@ from rich.console import Console
 
 if TYPE_CHECKING:
     from mojax import LLM, SamplingParams
-    from mojax.text.parsing import Parts
+    from mojax.text.parsing import ReplyParts
 
 _STAGES = {"download": "Downloading", "load": "Loading", "compile": "Compiling"}
 _SIGNAL_CHECK_SECONDS = 0.1
@@ -114,18 +114,18 @@ class Progress:
 
 def print_answer(
     llm: "LLM", prompt: Any, params: "SamplingParams", progress: Progress, **options: Any
-) -> "Parts":
+) -> "ReplyParts":
     """Stream the answer to a text, or to a chat with these options, and close with its speed.
 
     A thought goes to stderr. Words go to stdout, and so do calls, each as a line of JSON.
     """
-    from mojax.text.parsing import Parts
+    from mojax.text.parsing import ReplyParts
 
     def reading() -> tuple[int, float]:
         """Tokens so far, and a clock that stands still during compilation."""
         return llm.stats()["generated_tokens"], time.perf_counter() - progress.busy_seconds
 
-    seen: list[Parts] = []
+    seen: list[ReplyParts] = []
     lines = _Lines()
     start = first = reading()
     is_text = isinstance(prompt, str)
@@ -134,7 +134,7 @@ def print_answer(
         for new in stream:
             if not seen:
                 first, progress.quiet = reading(), True
-            seen.append(parts := Parts(None, new, []) if isinstance(new, str) else new)
+            seen.append(parts := ReplyParts(None, new, []) if isinstance(new, str) else new)
             lines.write(sys.stderr, parts.reasoning)
             lines.write(sys.stdout, parts.content)
             for call in parts.tool_calls:
@@ -148,7 +148,7 @@ def print_answer(
     tokens = end[0] - start[0]
     limit = " (the --max-tokens limit)" if tokens >= (params.max_tokens or float("inf")) else ""
     note(f"{tokens} token{'' if tokens == 1 else 's'}{limit}, {speed:.1f} tok/s")
-    return Parts(
+    return ReplyParts(
         "".join(parts.reasoning or "" for parts in seen) or None,
         "".join(parts.content for parts in seen),
         [call for parts in seen for call in parts.tool_calls],

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import functools
-import re
-import threading
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from mojax.matchers import ByteVocabulary, MatcherMaker
 from mojax.text import Tokenizer
 from mojax.text.markup import markup_ids
 
@@ -18,39 +16,6 @@ if TYPE_CHECKING:
     from llguidance import LLMatcher
 
 _KEPT = 32  # compiled grammars
-_MAX_RULES = 10_000  # a chain of them can take quadratic time
-_RULE = re.compile(r'^[ \t]*[?!]?\w[^\n:"/]*:', re.MULTILINE)
-# The compiler recurses along references, by up to 1 KB a character, and an overflow would end the
-# process. Only the part of a stack that is used takes memory.
-_STACK_BYTES, _STACK_A_CHARACTER = 2**23, 2**11
-_STACK_SETTING = threading.Lock()
-# Where a grammar leaves no choice of text, the model still chooses its tokens. Otherwise a ban on
-# the usual token would leave none, and each mask could call the tokenizer, which needs the GIL.
-_OPTIONS = '%llguidance {"no_forcing": true}\n'
-
-
-class _Vocabulary:
-    """What llguidance asks of a tokenizer, with the very bytes that tokens add to an answer.
-
-    Its end-of-sequence token is one past the model's, since each request has its own stop tokens.
-    """
-
-    bos_token_id = None
-
-    def __init__(self, tokenizer: Tokenizer, size: int) -> None:
-        self.tokens = [*map(tokenizer.token_bytes, range(size)), b"<end of grammar>"]
-        self.eos_token_id = size
-        special = {token for token in markup_ids(tokenizer) if token < size}
-        self.special_token_ids = [*special, size]
-        self._single = {
-            data[0]: token
-            for token, data in enumerate(self.tokens)
-            if len(data) == 1 and token not in special
-        }
-
-    def __call__(self, text: bytes) -> list[int]:
-        """A token for each byte. A byte that has none gets the last, which no text matches."""
-        return [self._single.get(byte, self.eos_token_id) for byte in text]
 
 
 class Grammars:
@@ -59,11 +24,11 @@ class Grammars:
     def __init__(self, tokenizer: Tokenizer, vocab_size: int) -> None:
         import llguidance
 
-        self._vocabulary = _Vocabulary(tokenizer, vocab_size)
-        self._tokenizer = llguidance.LLTokenizer(llguidance.TokenizerWrapper(self._vocabulary))
+        special = {token for token in markup_ids(tokenizer) if token < vocab_size}
+        self._vocabulary = ByteVocabulary([*map(tokenizer.token_bytes, range(vocab_size))], special)
         self._threads = llguidance.LLExecutor()
         self._skipped = tokenizer.special_ids
-        self.compile = functools.lru_cache(_KEPT)(functools.partial(_compile, self._tokenizer))
+        self.compile = functools.lru_cache(_KEPT)(MatcherMaker(self._vocabulary).compile)
 
     def is_special(self, token: int) -> bool:
         """Whether a token is left out of the text."""
@@ -89,29 +54,3 @@ class Grammars:
             and matcher.try_consume_tokens(kept) == len(kept)
             and matcher.is_accepting()
         )
-
-
-def _compile(tokenizer: object, lark: str) -> LLMatcher:
-    """A matcher at its start, made on a thread whose stack suits the grammar."""
-    if (rules := len(_RULE.findall(lark))) > _MAX_RULES:
-        raise ValueError(f"structured_outputs has {rules:,} rules, and the limit is {_MAX_RULES:,}")
-    with ThreadPoolExecutor(1, "mojax-grammar") as thread:
-        with _STACK_SETTING:
-            usual = threading.stack_size(_STACK_BYTES + (len(lark) * _STACK_A_CHARACTER & -(2**20)))
-            try:
-                matcher = thread.submit(_new_matcher, tokenizer, lark)
-            finally:
-                threading.stack_size(usual)
-        return matcher.result()
-
-
-def _new_matcher(tokenizer: object, lark: str) -> LLMatcher:
-    """The first mask shows more faults, and speeds up the matcher's copies."""
-    from llguidance import LLMatcher, LLParserLimits
-
-    limits = LLParserLimits(verbose_errors=False)
-    matcher = LLMatcher(tokenizer, lark + _OPTIONS, log_level=0, limits=limits)  # type: ignore[arg-type]
-    matcher.compute_bitmask()
-    if matcher.is_error():
-        raise ValueError(f"structured_outputs cannot be compiled: {matcher.get_error()[:400]}")
-    return matcher

@@ -157,7 +157,7 @@ class Exchange(Response):
         prompts = [prompt._replace(cache_salt=salt) for prompt in prompts]
         params = body.fit_logprobs(params, prompts, max_model_len)
         if not body.needs_compiling(params):
-            self._compile(body, prompts, params)
+            params = self._compile(body, prompts, params)
         return body, prompts, params
 
     def _compile(self, body: Body, prompts: list[Prompt], params: SamplingParams) -> SamplingParams:

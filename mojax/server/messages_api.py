@@ -23,27 +23,27 @@ class _Typed(Fields):
     IGNORED = Fields.IGNORED | {"type", "caller", "citations", "parsed_output", "signature"}
 
 
-class _Text(_Typed):
+class _TextBlock(_Typed):
     text: str
 
 
-class _Thought(_Typed):
+class _ThoughtBlock(_Typed):
     thinking: str
 
 
-class _Use(_Typed):
+class _UseBlock(_Typed):
     id: str
     name: str
     input: Json
 
 
-class _Result(_Typed):
+class _ResultBlock(_Typed):
     tool_use_id: str
     content: str | list[Any] = ""
     is_error: bool = False
 
 
-class _Tool(_Typed):
+class _CustomTool(_Typed):
     IGNORED = _Typed.IGNORED | {"eager_input_streaming"}
 
     name: str
@@ -76,9 +76,9 @@ class _OutputConfig(Fields):
 
 
 _BLOCKS: dict[str, dict[str, type[Fields]]] = {
-    "system": {"text": _Text},
-    "user": {"text": _Text, "tool_result": _Result},
-    "assistant": {"text": _Text, "thinking": _Thought, "tool_use": _Use},
+    "system": {"text": _TextBlock},
+    "user": {"text": _TextBlock, "tool_result": _ResultBlock},
+    "assistant": {"text": _TextBlock, "thinking": _ThoughtBlock, "tool_use": _UseBlock},
 }
 
 
@@ -104,7 +104,7 @@ class CountBody(TurnBody):
             _add(transcript, speech.role, speech.content, f"messages[{index}].content")
         messages = transcript.finish()
         tools = [
-            read_typed(each, f"tools[{index}].", {"custom": _Tool}, "custom")
+            read_typed(each, f"tools[{index}].", {"custom": _CustomTool}, "custom")
             for index, each in enumerate(self.tools)
         ]
         choice, last = _ToolChoice.read(self.tool_choice, "tool_choice."), messages[-1]
@@ -151,9 +151,7 @@ class MessagesBody(CountBody):
         return TurnBody.salt(self.model_copy(update={"user": [self.user, user]}), key)
 
     def _format(self) -> tuple[Any, str]:
-        if (given := self._output_config().format) is None:
-            return super()._format()
-        return given, "output_config.format"
+        return self._output_config().format, "output_config.format"
 
 
 def _add(transcript: Transcript, role: str, content: str | list[Any], path: str) -> None:
@@ -162,22 +160,22 @@ def _add(transcript: Transcript, role: str, content: str | list[Any], path: str)
         return
     for index, fields in enumerate(content):
         match read_typed(fields, f"{path}[{index}].", _BLOCKS[role]):
-            case _Text(text=text):
+            case _TextBlock(text=text):
                 transcript.add_text(role, text)
-            case _Thought(thinking=text):
+            case _ThoughtBlock(thinking=text):
                 transcript.add(role, "reasoning", text)
-            case _Use() as use:
+            case _UseBlock() as use:
                 transcript.add(role, "tool_calls", function_call(use.id, use.name, use.input))
-            case _Result() as result:
+            case _ResultBlock() as result:
                 text = _result_text(result, f"{path}[{index}].content")
                 transcript.add_result(result.tool_use_id, "Error: " * result.is_error + text)
 
 
-def _result_text(result: _Result, path: str) -> str:
+def _result_text(result: _ResultBlock, path: str) -> str:
     if isinstance(result.content, str):
         return result.content
     blocks = enumerate(result.content)
-    return "\n".join(read_typed(x, f"{path}[{n}].", {"text": _Text}).text for n, x in blocks)
+    return "\n".join(read_typed(x, f"{path}[{n}].", {"text": _TextBlock}).text for n, x in blocks)
 
 
 class MessagesReply(BlockReply):

@@ -29,6 +29,7 @@ _TURN_OPTIONS = (
     "tools", "tool_choice", "parallel_tool_calls", "reasoning_effort", "add_generation_prompt",
     "continue_final_message",
 )  # fmt: skip
+_TEXT = {"type": "text"}
 _TopCount = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
 Stop = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
 
@@ -83,7 +84,7 @@ class _Message(Fields):
     tool_call_id: str | None = None
 
 
-class _Answer(_Message):
+class _AssistantMessage(_Message):
     role: Literal["assistant"]  # type: ignore[assignment]
     content: Any = ""
     refusal: str | None = None
@@ -125,12 +126,10 @@ class Body(_Sampling, RequestBody):
 
     stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()
-    return_token_ids: bool = False
     cache_salt: str | None = Field(None, min_length=1)
     prompt_cache_key: str | int | None = None
     safety_identifier: str | int | None = None
     user: str | int | None = None
-    response_format: Json | None = None
     structured_outputs: Json | None = None
 
     @field_validator("stream_options", mode="before")
@@ -152,15 +151,17 @@ class Body(_Sampling, RequestBody):
         if length and longest:
             length = min(length, longest)
         fields["max_tokens"] = length
-        return SamplingParams(**fields, structured_outputs=self._structure())
+        return SamplingParams(**fields)
 
     def bind(self, params: SamplingParams) -> SamplingParams:
         """The parameters with the grammar of the whole reply, once `prompts` has been called."""
-        return params
+        structure = self._structure()
+        return replace(params, structured_outputs=structure) if structure else params
 
     def needs_compiling(self, params: SamplingParams) -> bool:
         """Whether the answer has a mask, whose making can be slow."""
-        return bool(params.structured_outputs or params.bad_words or params.allowed_token_ids)
+        has_format = self._format()[0] not in (None, _TEXT)
+        return has_format or self.structured_outputs is not None or params.has_mask
 
     def salt(self, key: int | None) -> str:
         """Names the prefix cache of a client that bore this key. JSON keeps the parts apart."""
@@ -202,17 +203,19 @@ class Body(_Sampling, RequestBody):
 
     def _format(self) -> tuple[Any, str]:
         """The protocol's own field for the answer's format, and its name."""
-        return self.response_format, "response_format"
+        raise NotImplementedError
 
     def _structure(self) -> StructuredOutputsParams | None:
         given, name = self._format()
-        form = _Format.read({"type": "text"} if given is None else given, f"{name}.")
+        form = _Format.read(_TEXT if given is None else given, f"{name}.")
         if self.structured_outputs is not None:
             if form.type != "text":
                 raise ApiError(400, f"give {name} or structured_outputs, not both", param=name)
             fields = _Structured.read(self.structured_outputs, "structured_outputs.")
             return StructuredOutputsParams(**{k.rstrip("_"): value for k, value in fields})
         if form.type != "json_schema":
+            if form.json_schema or form.schema_:
+                raise ApiError(400, f"{name} with a schema needs type json_schema", param=name)
             return StructuredOutputsParams(json_object=True) if form.type != "text" else None
         if not isinstance(schema := form.json_schema.get("schema", form.schema_), dict):
             raise ApiError(400, f"{name} needs a schema, as a JSON object", param=name)
@@ -228,7 +231,17 @@ class Body(_Sampling, RequestBody):
             )
 
 
-class CompletionBody(Body):
+class _OfCompletions(Body):
+    """The fields of OpenAI's two kinds of completions, which the other protocols lack."""
+
+    response_format: Json | None = None
+    return_token_ids: bool = False
+
+    def _format(self) -> tuple[Any, str]:
+        return self.response_format, "response_format"
+
+
+class CompletionBody(_OfCompletions):
     """`POST /v1/completions`."""
 
     prompt: Any
@@ -280,13 +293,13 @@ class TurnBody(Body):
         return [self._turn.prompt]
 
     def bind(self, params: SamplingParams) -> SamplingParams:
-        return self._turn.bind(params)
+        return self._turn.bind(super().bind(params))
 
     def needs_compiling(self, params: SamplingParams) -> bool:
         return self._turn.binds_calls or super().needs_compiling(params)
 
 
-class ChatBody(TurnBody):
+class ChatBody(TurnBody, _OfCompletions):
     """`POST /v1/chat/completions`."""
 
     messages: list[Any] = Field(min_length=1)
@@ -317,7 +330,7 @@ class ChatBody(TurnBody):
 
 def _message(fields: Any, path: str) -> Json:
     is_answer = isinstance(fields, dict) and fields.get("role") == "assistant"
-    message = dict((_Answer if is_answer else _Message).read(fields, path))
+    message = dict((_AssistantMessage if is_answer else _Message).read(fields, path))
     calls = []
     for index, each in enumerate(message.get("tool_calls", ())):
         call = _Call.read(each, f"{path}tool_calls[{index}].")

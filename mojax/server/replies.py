@@ -16,7 +16,7 @@ from mojax.server.fields import Json
 from mojax.server.protocol import Body, ChatBody, CompletionBody
 from mojax.text import TextStream, Tokenizer
 from mojax.text.messages import function_call
-from mojax.text.parsing import Parts
+from mojax.text.parsing import ReplyParts
 from mojax.text.turns import Turn
 
 ENCODER = json.JSONEncoder(separators=(",", ":"), check_circular=False)
@@ -64,7 +64,7 @@ class PartsReader:
         self._parser = turn.parser(choice.request.answer.params)
         self._has_thought = False
 
-    def read(self, span: Span) -> Parts:
+    def read(self, span: Span) -> ReplyParts:
         """What the span adds."""
         choice, start, stop, finish_reason = span
         answer = choice.request.answer

@@ -130,8 +130,7 @@ class ResponsesBody(TurnBody):
         }
 
     def _format(self) -> tuple[Any, str]:
-        given = _TextOptions.read(self.text, "text.").format
-        return super()._format() if given is None else (given, "text.format")
+        return _TextOptions.read(self.text, "text.").format, "text.format"
 
 
 def _add(transcript: Transcript, fields: Any, path: str) -> None:

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from mojax.text.markup import CallFormat
-from mojax.text.rules import ANY_TEXT, Rules, literal
+from mojax.text.rules import ANY_TEXT, LarkWriter, literal
 from mojax.text.tools import ALL_KINDS, Tool, kind_of, own_kinds, referred
 
 _UNSUPPORTED = {
@@ -36,13 +36,18 @@ _FORMATS = {
     "uuid": "[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}",
 }
 _KEY = "/[a-zA-Z0-9_.-]+/"
+# Bare text that is read as a value of another type than string, if the schema has that type.
+_LOOKS = {
+    "integer": "-?[0-9]+", "number": "-?[0-9][0-9.eE+-]*", "boolean": "[Tt]rue|[Ff]alse",
+    "array": r"\[(?s:.*)\]", "object": r"\{(?s:.*)\}",
+}  # fmt: skip
 _SCALARS = "integer", "number", "boolean", "null"
 
 
 class ArgumentRules:
     """One tool's rules: as a format's `parameter` has them, or in a JSON with its `quote`."""
 
-    def __init__(self, rules: Rules, form: CallFormat, tool: Tool) -> None:
+    def __init__(self, rules: LarkWriter, form: CallFormat, tool: Tool) -> None:
         self._rules, self._form, self._root = rules, form, tool.parameters
         self._name = tool.name
         self._values: dict[str, str] = {}
@@ -137,14 +142,18 @@ class ArgumentRules:
         before, after = form.parameter.split("VALUE")
         head = rules.text(before, KEY=_KEY if key is None else literal(key))
         closing, rest = after.rstrip("\n~"), after[len(after.rstrip("\n~")) :]
-        values = [x for case in self._cases(schema) for x in self._bare(case, closing)]
+        cases = self._cases(schema)
+        # A string must not pass for a value that would escape its bounds.
+        bounded = {kind for case in cases if case.keys() & _BOUNDS for kind in self._kinds(case)}
+        unlike = [rf"~/\s*({look})\s*/" for kind, look in _LOOKS.items() if kind in bounded]
+        values = [x for case in cases for x in self._bare(case, closing, unlike)]
         return rules.either([f"{head} {self._either(values)} {rules.text(rest)}"])
 
-    def _bare(self, case: dict[str, Any], closing: str) -> list[str]:
+    def _bare(self, case: dict[str, Any], closing: str, unlike: list[str]) -> list[str]:
         """A parameter's value and closing tag. A string has no quotes, and all else is JSON."""
         kinds, values = self._kinds(case), []
         if "string" in kinds:
-            values.append(self._string(case, closing))
+            values.append(self._string(case, closing, *unlike))
         if others := sorted(kinds - {"string"}):
             value = self._rules.json(case | {"type": others}, self._root)
             values.append(f"{value} {self._rules.text(closing)}")
@@ -193,7 +202,7 @@ class ArgumentRules:
             kinds &= held | ({"number"} if "integer" in held else set())
         return kinds
 
-    def _string(self, case: Mapping[str, Any], closing: str) -> str:
+    def _string(self, case: Mapping[str, Any], closing: str, *more: str) -> str:
         """A string's characters, and the markup that ends it."""
         self._check(case)
         bounds = [literal(case["const"])] if "const" in case else []
@@ -210,7 +219,7 @@ class ArgumentRules:
             if name not in _FORMATS:
                 raise self._refusal(f"the format {name!r:.80}")
             bounds.append(_regex(_FORMATS[name]))
-        return self._rules.until(closing, " & ".join(bounds) or ANY_TEXT)
+        return self._rules.until(closing, " & ".join([*(bounds or [ANY_TEXT]), *more]))
 
     def _either(self, values: list[str]) -> str:
         if not values:

@@ -3,7 +3,7 @@
 from mojax.text.arguments import ArgumentRules
 from mojax.text.calls import PLACEHOLDER, is_list
 from mojax.text.markup import CallFormat, Markup, Place
-from mojax.text.rules import ANY_TEXT, Rules, literal, without_definitions
+from mojax.text.rules import ANY_TEXT, LarkWriter, literal, without_definitions
 from mojax.text.tools import Offer, Tool
 
 _ANY_OBJECT = {"type": "object"}
@@ -13,7 +13,7 @@ _NO_OBJECT = r"/\s*([^\s{](?s:.*))?/"
 
 def reply_grammar(markup: Markup, place: Place, offer: Offer, answer: str | None) -> str:
     """`answer` is a Lark expression, or None for any text. An empty offer allows no call."""
-    rules, thought, form = Rules(markup.tokens), markup.thought, markup.calls
+    rules, thought, form = LarkWriter(markup.tokens), markup.thought, markup.calls
     is_in_answer = place == "answer"
     ways = []
     if not offer.is_required:
@@ -36,7 +36,7 @@ def reply_grammar(markup: Markup, place: Place, offer: Offer, answer: str | None
     return rules.grammar(f"({before} {rules.text(thought.open)} {rest})? {body}")
 
 
-def _words(rules: Rules, markup: Markup) -> str:
+def _words(rules: LarkWriter, markup: Markup) -> str:
     """Any text that the parser would not take for a call."""
     if not (form := markup.calls):
         return rules.without([])
@@ -49,7 +49,7 @@ def _speech(form: CallFormat) -> str:
 
 
 class _Calls:
-    def __init__(self, rules: Rules, markup: Markup, form: CallFormat, offer: Offer) -> None:
+    def __init__(self, rules: LarkWriter, markup: Markup, form: CallFormat, offer: Offer) -> None:
         self._rules, self._markup, self._form, self._offer = rules, markup, form, offer
         self._tools = [
             tool if tool.is_strict or offer.is_required else tool._replace(parameters=_ANY_OBJECT)

@@ -22,23 +22,23 @@ _PATTERNS = {
 }
 _PYTHONS = {"True": "true", "False": "false", "None": "null"}  # as some templates print them
 _DECODER = json.JSONDecoder(strict=False)  # models put line breaks in strings
-_BETWEEN_OBJECTS = re.compile(r"[\s,;]*")
+_BESIDE_ARGUMENTS = {"name", "type", "id"}
 
 
 def read_calls(
-    form: CallFormat, opening: str, text: str, tools: Mapping[str, Tool]
+    form: CallFormat, opening: str, text: str, tools: Mapping[str, Tool], *, is_closed: bool
 ) -> tuple[list[Call], str]:
     """The calls in the text that follows an opening, and any words after them.
 
-    Raises ValueError if it is not calls.
+    Raises ValueError if it is not calls. Unless it `is_closed`, a stop string may have cut it.
     """
     way = form.ways[opening]
     try:
         if "CALL" in "".join(PLACEHOLDER.findall(way)):
-            calls, rest = _json_calls(text, None if opening else tools)
+            calls, rest = _json_calls(form, text, None if opening else tools)
         else:
             pieces = [text] if form.close else text.split(opening)
-            calls, rest = [_named_call(form, way, piece, tools) for piece in pieces], ""
+            calls, rest = [_named_call(form, way, x, tools, is_closed) for x in pieces], ""
         json.dumps(calls, allow_nan=False)
     except RecursionError:
         raise ValueError("a call is nested too deep") from None
@@ -67,13 +67,17 @@ def is_list(form: CallFormat) -> bool:
     return any("CALLS" in PLACEHOLDER.findall(way) for way in form.ways.values())
 
 
-def _json_calls(text: str, known: Mapping[str, Tool] | None) -> tuple[list[Call], str]:
+def _json_calls(
+    form: CallFormat, text: str, known: Mapping[str, Tool] | None
+) -> tuple[list[Call], str]:
     """Without markup before it, an object is a call only if it names a `known` tool."""
+    openings = "".join(f"|{re.escape(opening)}" for opening in form.ways if opening)
+    between = re.compile(rf"(?:[\s,;]{openings})*+")  # a model may open each call anew
     objects, end = [], len(text) - len(text.lstrip())
     while text.startswith(("{", "["), end):
         value, end = _DECODER.raw_decode(text, end)
         objects += value if isinstance(value, list) else [value]
-        gap = _BETWEEN_OBJECTS.match(text, end)
+        gap = between.match(text, end)
         end = gap.end() if gap else end
     calls = []
     for each in objects or [None]:
@@ -81,15 +85,21 @@ def _json_calls(text: str, known: Mapping[str, Tool] | None) -> tuple[list[Call]
         if not name or not isinstance(name, str) or (known is not None and name not in known):
             raise ValueError("a call has no name")
         arguments = each.get("arguments", each.get("parameters"))
+        if not each.keys() & {"arguments", "parameters"} and each.keys() - _BESIDE_ARGUMENTS:
+            raise ValueError("a call's arguments are under another key")
         calls.append((name, _object(arguments) if arguments else {}))
     return calls, text[end:]
 
 
-def _named_call(form: CallFormat, way: str, text: str, tools: Mapping[str, Tool]) -> Call:
+def _named_call(
+    form: CallFormat, way: str, text: str, tools: Mapping[str, Tool], is_closed: bool
+) -> Call:
     match = re.fullmatch(form.pattern or _pattern(way), text.strip(), re.DOTALL)
     if not match:
         raise ValueError("a call is malformed")
     name, arguments = match["name"], match["arguments"].strip()
+    if not is_closed and way.endswith("ARGUMENTS") and (form.parameter or not arguments):
+        raise ValueError("nothing shows that a call has all its arguments")
     if form.parameter:
         return name, _parameters(form.parameter, arguments, tools.get(name))
     return name, _object(_as_json(arguments, form.quote) if form.quote else arguments or {})

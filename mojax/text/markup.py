@@ -31,6 +31,7 @@ class ThoughtFormat:
     next_message: str = ""
     header: tuple[str, str] | None = None
     answer: str = ""  # the header of the answer
+    may_recur: bool = False  # after words too, where no text would show its special tokens
     efforts: tuple[str, ...] = ()  # those that the model knows, if its template takes any
 
     def texts(self) -> list[str]:
@@ -71,8 +72,8 @@ _HARMONY = ThoughtFormat(
 # By a tag that is in the template or the vocabulary. The first that fits is taken.
 THOUGHT_FORMATS = {
     "<|channel|>": _HARMONY,
-    "<channel|>": ThoughtFormat("<|channel>thought\n", "<channel|>"),
-    "[/THINK]": ThoughtFormat("[THINK]", "[/THINK]"),
+    "<channel|>": ThoughtFormat("<|channel>thought\n", "<channel|>", may_recur=True),
+    "[/THINK]": ThoughtFormat("[THINK]", "[/THINK]", may_recur=True),
     "</think>": ThoughtFormat("<think>", "</think>"),
 }
 

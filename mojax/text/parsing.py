@@ -25,7 +25,7 @@ _THOUGHT, _WORDS, _HEADER, _CALL = "thought", "words", "header", "call "
 _BARE_CALL = r'(?=\{\s{0,8}"(?:name|type)")'
 
 
-class Parts(NamedTuple):
+class ReplyParts(NamedTuple):
     """A reply, or what is new of it."""
 
     reasoning: str | None
@@ -55,6 +55,11 @@ class _Regions:
             dropped.append(self._tag(thought.close))
         if thought:
             opening = start + re.escape(self.marked(thought.open))
+            if thought.header:  # which may say more after the channel's name
+                name = opening.removesuffix(end := re.escape(last))
+                opening = f"{name}{'(?! to=)' * bool(calls)}(?:(?!{end}).){{0,80}}{end}"
+            elif thought.may_recur and self.marked(thought.open) != thought.open:
+                opening = opening.replace(start, f"(?:{start})?")
             fields[_THOUGHT] = {"open_pattern": opening, "close": self._tag(thought.close)}
         for way in calls.ways if calls else ():
             assert calls
@@ -149,11 +154,11 @@ class ReplyParser:
 
     def feed(
         self, token_ids: Sequence[int], text: str, finish_reason: FinishReason | None = None
-    ) -> Parts:
+    ) -> ReplyParts:
         """What these tokens add. `text` is what they added to the answer's text."""
         if self._parser is None:
             self._words.add(text)
-            return Parts(None, self._words.take(), [])
+            return ReplyParts(None, self._words.take(), [])
         done = len(self._calls)
         marked = self._mark(token_ids, text, is_last=finish_reason is not None)
         for start in range(0, len(marked), _SLICE):
@@ -162,12 +167,12 @@ class ReplyParser:
             self._follow(self._parser.finalize()[1], is_closed=False)
             if not self._calls:
                 self._words.pieces += self._words.spaces
-        return Parts(self._thought.take() or None, self._words.take(), self._calls[done:])
+        return ReplyParts(self._thought.take() or None, self._words.take(), self._calls[done:])
 
-    def total(self) -> Parts:
+    def total(self) -> ReplyParts:
         """All that `feed` has returned."""
         thought, words = "".join(self._thought.pieces), "".join(self._words.pieces)
-        return Parts(thought or None, words, list(self._calls))
+        return ReplyParts(thought or None, words, list(self._calls))
 
     def _mark(self, token_ids: Sequence[int], text: str, *, is_last: bool) -> str:
         """The text with marks. It lags behind the tokens while a stop string may be beginning."""
@@ -225,8 +230,12 @@ class ReplyParser:
         assert self._form
         text, self._call_text = "".join(self._call_text), []
         spelled = text.translate(self._regions.spellings)
+        # A closing tag that is a stop string is in the tokens, though not in the text.
+        due = "".join(mark for *_, mark in self._due).translate(self._regions.spellings)
+        is_whole = is_closed or (bool(due) and due == self._form.close)
         try:
-            calls, words = read_calls(self._form, opening, spelled, self._offer.tools)
+            tools = self._offer.tools
+            calls, words = read_calls(self._form, opening, spelled, tools, is_closed=is_whole)
         except ValueError:
             first, last = map(self._regions.marked, (opening, self._form.close * is_closed))
             calls, words = [], (first + text + last).translate(self._visible)

@@ -27,7 +27,7 @@ def without_definitions(schema: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in schema.items() if key not in _OF_A_ROOT}
 
 
-class Rules:
+class LarkWriter:
     """Each method returns an expression, and adds the rules that it needs."""
 
     def __init__(self, tokens: Mapping[str, int]) -> None:

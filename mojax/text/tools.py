@@ -154,11 +154,10 @@ def own_kinds(schema: Mapping[str, Any]) -> set[str]:
 
 def parameter_kinds(tool: Tool, key: str) -> frozenset[str]:
     """The types that a parameter may have, for formats that write a string without quotes."""
-    root, kinds = tool.parameters, set()
+    root, schemas = tool.parameters, []
     for outer in _alternatives(root, root):
         listed = outer.get("properties")
         is_listed = isinstance(listed, Mapping) and key in listed
-        schema = outer["properties"][key] if is_listed else outer.get("additionalProperties")
-        for each in _alternatives(schema, root):
-            kinds |= own_kinds(each)
+        schemas.append(outer["properties"][key] if is_listed else outer.get("additionalProperties"))
+    kinds = {kind for each in _alternatives({"anyOf": schemas}, root) for kind in own_kinds(each)}
     return frozenset(kinds | {"integer"} if "number" in kinds else kinds) or ALL_KINDS

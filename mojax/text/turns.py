@@ -14,7 +14,7 @@ from mojax.text.binding import reply_grammar
 from mojax.text.history import History, history_for
 from mojax.text.markup import CALL_FORMATS, Markup, Place, ThoughtFormat, find_markup
 from mojax.text.messages import THOUGHTS, check_size, read_variables
-from mojax.text.parsing import Parts, ReplyParser
+from mojax.text.parsing import ReplyParser, ReplyParts
 from mojax.text.prompts import Prompt, need_tokenizer, refuse_huge
 from mojax.text.templating import Chat, find_template
 from mojax.text.tokenizer import Tokenizer
@@ -27,7 +27,7 @@ _TEMPLATES_OWN = 64  # characters that a template may put around a message's tho
 
 @dataclass(frozen=True)
 class Turn:
-    """See `read_turn`. With `forbids_calls`, the chat has tools that may not be called."""
+    """See `read_turn`. With `forbids_calls`, the chat has some tool that may not be called."""
 
     prompt: Prompt
     tokenizer: Tokenizer
@@ -63,7 +63,7 @@ class Turn:
         token_ids: Sequence[int],
         text: str,
         finish_reason: FinishReason | None,
-    ) -> Parts:
+    ) -> ReplyParts:
         """The parts of a whole answer."""
         return self.parser(params).feed(token_ids, text, finish_reason)
 
@@ -131,7 +131,7 @@ def read_turn(
     if markup.thought and (place, reasoning_effort) == ("thought", "none") and not is_open:
         text, place = text + markup.thought.close, "after"  # The template has no switch.
     prompt = Prompt(chat.control.unescape(text), chat.control.encode(text).tolist())
-    return Turn(prompt, tokenizer, markup, place, offer, bool(listed) and not offer.tools)
+    return Turn(prompt, tokenizer, markup, place, offer, len(offer.tools) < len(listed))
 
 
 def check_effort(effort: Any) -> str:

@@ -81,6 +81,26 @@ def test_requests_wait_while_it_sleeps(llm, model, engine):
     assert asyncio.run(main())[-1].outputs == wanted.outputs
 
 
+@pytest.mark.parametrize(("mode", "reason"), [("keep", "length"), ("abort", "abort")])
+def test_no_step_is_taken_during_a_pause(llm, engine, mode, reason):
+    [wanted] = llm.generate("a", greedy(40))
+
+    async def main():
+        stream = engine.generate("a", greedy(40))
+        await engine.sleep()
+        task = asyncio.create_task(collect(stream))
+        while not (await engine.stats())["waiting"]:
+            await asyncio.sleep(0.001)
+        await engine.pause_generation(mode=mode)
+        await engine.wake_up()
+        assert len({(await engine.stats())["steps"] for _ in range(20)}) == 1
+        await engine.resume_generation()
+        return await task
+
+    [output] = asyncio.run(main())[-1].outputs
+    assert output.finish_reason == reason and (mode == "abort" or [output] == wanted.outputs)
+
+
 def test_a_request_ends_when_it_is_aborted_cancelled_or_dropped():
     engine = AsyncLLM(SimulatedLLM())
     endless = SamplingParams(max_tokens=None)

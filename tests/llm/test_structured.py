@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from mojax import SamplingParams
+from mojax import SamplingParams, matchers
 from mojax import StructuredOutputsParams as Structured
 from mojax.engine import sizing
 from tests.llm.helpers import greedy, make_llm, plain_logprobs, tokens_of
@@ -206,7 +206,7 @@ def nested(depth):
         ({"choice": "ab"}, "one or more strings"),
         ({"grammar": "start: other"}, "other"),
         ({"grammar": "start: " + "(" * 5000 + '"a"' + ")" * 5000}, "nest"),
-        ({"grammar": "start: r\n" + 10_000 * 'r: "a"\n'}, "the limit is 10,000"),
+        ({"choice": ["ab"] * 2**19}, "the limit is 1,048,576"),
         ({"grammar": "what"}, "neither Lark"),
     ],
 )
@@ -215,6 +215,27 @@ def test_a_bad_grammar_is_refused_before_any_step(llm, given, message):
     with pytest.raises(ValueError, match=message):
         answers(llm, Structured(**given))
     assert llm.stats()["steps"] == steps
+
+
+def chain(first, link, last, count=9000):
+    return "\n".join([first, *(link.format(n, n + 1) for n in range(count)), last.format(count)])
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        {"grammar": chain("start: T0", 'T{}: T{} "a"', 'T{}: "b"')},
+        {"grammar": chain("root ::= r0", 'r{} ::= "a" r{}', 'r{} ::= "b"')},
+        {"regex": "a?" * 20_000},
+        {"json": {"patternProperties": {f"^x{n}_": {"type": "null"} for n in range(3000)}}},
+    ],
+    ids=["terminals", "GBNF", "regex", "schema"],
+)
+def test_a_grammar_that_would_take_minutes_is_refused(llm, given, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(ValueError, match="too complex"):
+        patch.setattr(matchers, "SECONDS", 0.1)
+        answers(llm, Structured(**given))
+    assert Structured(grammar='root ::= "a"').lark()  # another process takes over
 
 
 def test_masks_that_need_text_need_a_tokenizer(model):

@@ -3,7 +3,8 @@
 import asyncio
 import json
 import shutil
-from dataclasses import asdict
+import weakref
+from dataclasses import asdict, replace
 
 import jax
 import numpy as np
@@ -45,6 +46,19 @@ def test_params_are_changed_cloned_and_checked_again(llm):
         llm.generate("Hi", params)
     with pytest.raises(AttributeError, match="temprature"):
         params.temprature = 0
+
+
+def test_params_are_replaced_and_kept_as_json():
+    params = replace(SamplingParams(stop="a", logit_bias={1: 2}), n=2)
+    assert SamplingParams(**json.loads(json.dumps(asdict(params)))) == params and params.n == 2
+
+
+def test_a_script_frees_one_engine_for_the_next():
+    llm = LLM(FOLDER, max_model_len=16)
+    engine = weakref.ref(llm.engine)
+    del llm
+    mojax.cleanup_dist_env_and_memory()
+    assert engine() is None
 
 
 @pytest.mark.parametrize(
@@ -136,6 +150,7 @@ def test_a_script_takes_the_steps_itself(llm, monkeypatch):
             engine.add_request(jobs[0], jobs.pop(0), greedy(5, n=2))
             if len(jobs) == 1:
                 engine.abort_request("b")
+                assert engine.reset_prefix_cache(reset_running_requests=True)
         finished |= {output.request_id: output for output in engine.step() if output.finished}
     assert finished == {"a": wanted[0], "c": wanted[2]}
 

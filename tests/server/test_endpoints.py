@@ -10,7 +10,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from mojax.server.messages_api import MessagesBody
-from mojax.server.protocol import ChatBody
+from mojax.server.protocol import ChatBody, CompletionBody
 from mojax.server.responses_api import ResponsesBody
 from tests.server.process import Server, finish
 from tests.server.simulated import NAME, VOCAB
@@ -48,6 +48,12 @@ def test_guards(simulation, path):
     assert "other" in refusal(simulation, path, good | {"model": "other"}, status=404)
     assert "Origin" in refusal(simulation, path, good, {"origin": "http://a.example"}, 403)
     assert "bytes" in refusal(simulation, path, b"", {"content-length": str(4 * MIB + 1)}, 413)
+
+
+def test_a_grammar_is_not_read_on_the_threads_that_all_requests_need():
+    body = CompletionBody.read({"prompt": "a", "structured_outputs": {"grammar": "neither"}})
+    params = body.params({})
+    assert params.structured_outputs is None and body.needs_compiling(params)
 
 
 def test_a_full_queue_refuses_them_all(simulation):
@@ -118,6 +124,9 @@ def block(role, **fields):
         (RESPONSES, {"tools": [{"type": "web_search"}]}, r"tools\[0\].type 'web_search'"),
         (RESPONSES, {"text": {"format": {"type": "json_schema"}}}, "text.format needs a schema"),
         (RESPONSES, {"include": ["message.output_text.logprobs"]}, "include"),
+        (RESPONSES, {"text": {"format": {"type": "json_object", "schema": {"a": 1}}}}, "schema"),
+        (RESPONSES, {"response_format": {"type": "json_object"}}, "response_format is not"),
+        (MESSAGES, {"return_token_ids": True}, "return_token_ids is not supported"),
         (MESSAGES, {"max_tokens": None}, "max_tokens: Field required"),
         (MESSAGES, block("user", type="image"), r"content\[0\].type 'image'"),
         (MESSAGES, block("user", type="tool_use"), "'tool_use'"),

@@ -154,6 +154,36 @@ def test_a_reply_is_the_bound_answer_or_calls(name, answer, valid):
         assert (words in valid) != bool(calls), turn.tokenizer.decode(ids)
 
 
+@each_family
+def test_only_the_allowed_tools_can_be_called(name):
+    def only(*tools):
+        allowed = {"mode": "auto", "tools": list(tools)}
+        return {"tools": TOOLS, "tool_choice": {"type": "allowed_tools", "allowed_tools": allowed}}
+
+    assert not accepts(name, written(name)[0], **only(TOOLS[1]))
+    assert accepts(name, written(name, with_calls=False)[0], **only(TOOLS[1]))
+    assert not read_turn(HI, tokenizer_of(name), **only(*TOOLS)).binds_calls
+
+
+@pytest.mark.parametrize("name", ["qwen xml", "glm 4.7"])
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"enum": ["1", "a", 2]},
+        {"enum": ["True", "a", False]},
+        {"anyOf": [{"type": "string", "pattern": "^[0-9a]$"}, {"type": "integer", "maximum": -1}]},
+        {"anyOf": [{"type": "string"}, {"type": "integer", "maximum": -1}]},
+    ],
+)
+def test_a_bare_string_cannot_pass_for_a_value_out_of_bounds(name, schema):
+    options = {"tool_choice": "f", "chat_template_kwargs": {"opened": "</think>"}}
+    turn, matcher = bound(name, tools=[tool("f", {"a": schema}, ["a"])], **options)
+    rng = random.Random(0)
+    for ids in (walk(matcher, rng) for _ in range(6)):
+        for _, arguments in parsed(turn, ids)[2] if ids else ():
+            jsonschema.validate(arguments["a"], schema)
+
+
 def test_a_chat_that_binds_nothing_has_no_grammar():
     params = SamplingParams()
     assert read_turn(HI, tokenizer_of("qwen"), tools=TOOLS).bind(params) is params

@@ -158,12 +158,53 @@ def test_what_is_cut_off_is_no_call_and_no_answer(name, opened):
         ),
         ("gpt-oss", "<|channel|>final <|constrain|>json<|message|>{}", (None, "{}", [])),
         ("gpt-oss", "Hello to=you", None),
+        ("gpt-oss", "<|channel|>analysis <|constrain|>json<|message|>a<|end|>", ("a", "", [])),
+        ("gpt-oss", "<|channel|>analysis to=functions.f<|message|>{}", (None, "", [("f", {})])),
+        ("gemma", "a<|channel>thought\nb<channel|>c", ("b", "ac", [])),
+        ("mistral 3", "[THINK]a[/THINK]b[THINK]c[/THINK]d", ("a\nc", "bd", [])),
+        ("qwen", '<tool_call>{"name": "f", "city": "Paris"}</tool_call>', None),
+        ("granite", '<tool_call>[{"name": "f", "args": {"a": 1}}]', None),
     ],
     ids=lambda value: ascii(value)[:40],
 )
 def test_what_models_really_write(name, text, expected):
     """What is no call stays text."""
     assert said(name, text) == (expected or (None, text, []))
+
+
+@pytest.mark.parametrize(
+    ("name", "form"),
+    [
+        ("granite", "<|tool_call|>[@]"),
+        ("granite", "<tool_call>[@]\n"),
+        ("mistral", "[TOOL_CALLS] [@]"),
+        ("llama", "<|python_tag|>@"),
+        ("qwen", "<tool_call>@\n"),
+    ],
+)
+def test_each_call_may_have_an_opening_of_its_own(name, form):
+    text = form.replace("@", '{"name": "f"}') + form.replace("@", '{"name": "g"}')
+    assert said(name, text) == (None, "", [("f", {}), ("g", {})])
+
+
+def test_a_call_of_gpt_oss_in_its_thought_is_no_answer():
+    text = "<|channel|>analysis to=python code<|message|>print(1)<|call|>"
+    assert said("gpt-oss", text, tools=None) == ("print(1)", "", [])
+
+
+@pytest.mark.parametrize(
+    ("name", "stop", "count"),
+    [
+        ("glm 4.5", "<arg_key>", 0),
+        ("glm 4.7", "<arg_key>code", 0),
+        ("glm 4.7", "</tool_call>", 1),
+        ("mistral 3", '{"city', 0),
+        ("kimi", '{"city', 0),
+    ],
+)
+def test_a_stop_string_makes_no_call_of_fewer_arguments(name, stop, count):
+    ids, (*_, calls) = written(name)
+    assert said(name, ids, params=SamplingParams(stop=stop))[2] == calls[:count]
 
 
 def test_a_tag_that_is_only_spelled_stays_text():
