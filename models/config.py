@@ -40,9 +40,7 @@ class Rope:
     beta_slow: float = 1.0  # yarn
     truncate: bool = True  # yarn
     amplitude: float = 1.0  # yarn: multiplies cos and sin
-    fraction: float = (
-        1.0  # of each head, from its start, that is turned; proportional: of its pairs
-    )
+    fraction: float = 1.0  # that is turned of each head, from its start; proportional: of its pairs
 
     def __post_init__(self) -> None:
         if self.kind not in get_args(RopeKind):

@@ -23,7 +23,8 @@ from .basic import Linear
 from .cache import CachePlan, Entries, cache_dtype
 from .changes import apply_changes, with_changes
 from .config import Config
-from .context import Packed, Paged, flat_positions
+from .context import Packed, Paged
+from .inputs import Inputs, check_inputs
 from .layer import Layer, SandwichLayer, rms_norm
 from .mesh import decoder_layout, layer_layout, padded_expert_size, two_axes
 from .moe import moe_in
@@ -44,18 +45,6 @@ class Cache:
     pages: Entries
     batch_size: int = field(metadata={"static": True})
     max_len: int = field(metadata={"static": True})
-
-
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class _Batch:
-    """Arrays that start with [B, T], and the options that a device needs to know."""
-
-    tokens: jax.Array
-    positions: jax.Array
-    segment_ids: jax.Array | None = None
-    routed_experts: jax.Array | None = None
-    remat: bool = field(default=False, metadata={"static": True})
 
 
 def _call_layer(layout: Layout, layer: Layer, stream: fused.Stream, *arguments: Any) -> Any:
@@ -155,10 +144,10 @@ class Decoder(nnx.Module):
         A token sees only those with its own `segment_ids` [B, T]; a negative one marks padding.
         Positions default to 0, 1, ...
         """
-        batch, rows = self._batch(tokens, positions, segment_ids), self.layout.batch
+        batch, rows = check_inputs(self.layout, tokens, positions, segment_ids), self.layout.batch
         return self.layout.call(Decoder._logits, self, batch, specs=(rows, rows))[: len(tokens)]
 
-    def _logits(self, batch: _Batch) -> jax.Array:
+    def _logits(self, batch: Inputs) -> jax.Array:
         return self.logits(self._packed(batch)[0]).reshape(*batch.tokens.shape, -1)
 
     def token_logprobs(
@@ -176,7 +165,8 @@ class Decoder(nnx.Module):
         replaces the routers' choices, except where it is -1; it may lack the last token. With
         `remat`, the backward pass computes each layer again instead of keeping its activations.
         """
-        batch = self._batch(tokens, positions, segment_ids, routed_experts)
+        layers = 0 if routed_experts is None else self.num_sparse_layers
+        batch = check_inputs(self.layout, tokens, positions, segment_ids, routed_experts, layers)
         rows, whole = self.layout.batch, PartitionSpec()
         logprobs, routing = self.layout.call(
             Decoder._token_logprobs, self, replace(batch, remat=bool(remat)),
@@ -184,7 +174,7 @@ class Decoder(nnx.Module):
         )  # fmt: skip
         return logprobs[: len(tokens)], routing._replace(experts=routing.experts[: len(tokens)])
 
-    def _token_logprobs(self, batch: _Batch) -> tuple[jax.Array, Routing]:
+    def _token_logprobs(self, batch: Inputs) -> tuple[jax.Array, Routing]:
         hidden, routed = self._packed(batch)
         tokens = batch.tokens
         segments = jnp.zeros_like(tokens) if batch.segment_ids is None else batch.segment_ids
@@ -217,7 +207,7 @@ class Decoder(nnx.Module):
         A row's `positions` are consecutive, and all earlier ones have been decoded. A row whose
         positions are not consecutive, or do not fit the cache, gets NaN logits and writes nothing.
         """
-        batch = self._batch(tokens, positions)
+        batch = check_inputs(self.layout, tokens, positions)
         shape = [len(tokens), batch.tokens.shape[1]]
         if shape[0] != cache.batch_size or shape[1] > cache.max_len:
             raise ValueError(
@@ -228,7 +218,7 @@ class Decoder(nnx.Module):
         logits, cache = self.layout.call(Decoder._decode, self, batch, cache, specs=(specs, specs))
         return logits[: len(tokens)], cache
 
-    def _decode(self, batch: _Batch, cache: Cache) -> tuple[jax.Array, Cache]:
+    def _decode(self, batch: Inputs, cache: Cache) -> tuple[jax.Array, Cache]:
         (rows, length), positions = batch.tokens.shape, batch.positions
         in_order = positions == positions[:, :1] + jnp.arange(length)
         fits = (in_order & (positions >= 0) & (positions < cache.max_len)).all(1, keepdims=True)
@@ -320,7 +310,7 @@ class Decoder(nnx.Module):
             )
         return Head.tied_to(gather_weights(table, self.layout, after=hidden))
 
-    def _packed(self, batch: _Batch) -> tuple[jax.Array, list[Routed]]:
+    def _packed(self, batch: Inputs) -> tuple[jax.Array, list[Routed]]:
         context = Packed(batch.positions.reshape(-1), len(batch.tokens), batch.segment_ids)
         tokens, experts = batch.tokens.reshape(-1), batch.routed_experts
         if context.is_live is not None:
@@ -335,41 +325,3 @@ class Decoder(nnx.Module):
             return stream, routed
 
         return self._through_layers(tokens, call, prefetch=not batch.remat)
-
-    def _batch(
-        self, tokens: Any, positions: Any, segment_ids: Any = None, experts: Any = None
-    ) -> _Batch:
-        """Check a call's arrays, and add rows of padding until the replicas can share them."""
-        if self.layout.mesh and (axes := jax.sharding.get_abstract_mesh().explicit_axes):
-            raise ValueError(
-                f"the model's weights are on axes of type Auto, but {list(axes)} of the current "
-                "mesh are Explicit: use jax.set_mesh(model.mesh), or set no mesh"
-            )
-        tokens = jnp.asarray(tokens)
-        if tokens.ndim != 2 or not tokens.size or not jnp.issubdtype(tokens.dtype, jnp.integer):
-            raise ValueError(
-                f"tokens must be integers of shape [batch, length]; got {tokens.dtype} "
-                f"{list(tokens.shape)}"
-            )
-        shape, pad = tokens.shape, self.layout.pad_batch
-        if segment_ids is not None and jnp.shape(segment_ids := jnp.asarray(segment_ids)) != shape:
-            raise ValueError(f"segment_ids must be {list(shape)}; got {list(segment_ids.shape)}")
-        if segment_ids is None and shape[0] % self.layout.size(self.layout.data):
-            segment_ids = jnp.zeros(shape, jnp.int32)
-        return _Batch(
-            pad(tokens.astype(jnp.int32)),
-            pad(flat_positions(shape, positions).reshape(shape)),
-            None if segment_ids is None else pad(segment_ids.astype(jnp.int32), -1),
-            None if experts is None else pad(self._replayed(jnp.asarray(experts), *shape), -1),
-        )
-
-    def _replayed(self, experts: jax.Array, rows: int, length: int) -> jax.Array:
-        layers = self.num_sparse_layers
-        shapes = [(rows, length, layers), (rows, length - 1, layers)]
-        if experts.shape[:-1] not in shapes or not jnp.issubdtype(experts.dtype, jnp.integer):
-            raise ValueError(
-                f"routed_experts must be integers of shape [{rows}, {length} or {length - 1}, "
-                f"{layers}, k]; got {experts.dtype} {list(experts.shape)}"
-            )
-        missing = (0, 0), (0, length - experts.shape[1]), (0, 0), (0, 0)
-        return jnp.pad(experts.astype(jnp.int32), missing, constant_values=-1)
