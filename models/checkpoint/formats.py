@@ -140,7 +140,7 @@ def choose_scheme(stated: Scheme | None, quantization: str | None) -> Scheme | N
             "only 'fp8' and 'int4' can be applied while loading"
         )
     if quantization.partition("_")[0] not in (
-        x.partition("_")[0] for x in (stated.method, stated.format)
+        x.partition("_")[0] for x in (stated.method, max(stated.formats))
     ):
         raise ValueError(
             f"quantization={quantization!r} cannot be applied to a checkpoint that is already "

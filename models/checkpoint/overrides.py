@@ -10,6 +10,8 @@ from typing import Any
 
 from .metadata import CONFIG, read_settings
 
+_OF_ONE_LEVEL = ("text_config", "model_type", "architectures")
+
 
 def overridden(folder: Path, overrides: Mapping[str, Any] | None) -> Path:
     """A folder of links to this one's present files, which lasts as long as the process.
@@ -23,16 +25,24 @@ def overridden(folder: Path, overrides: Mapping[str, Any] | None) -> Path:
     except TypeError as error:
         raise ValueError(f"hf_overrides must be a dict of JSON values: {error}") from None
     read_settings(folder)  # which refuses a missing or broken file
-    settings = json.loads((folder / CONFIG).read_bytes())
-    for name, value in overrides.items():
-        is_part = name == "text_config" and isinstance(value, dict)
-        settings[name] = {**settings.get(name, {}), **value} if is_part else value
+    settings = _changed(json.loads((folder / CONFIG).read_bytes()), overrides)
     own = Path(_folder(folder, key).name)
     (own / CONFIG).write_text(json.dumps(settings))
     for path in folder.iterdir():
         with contextlib.suppress(FileExistsError):
             (own / path.name).symlink_to(path)
     return own
+
+
+def _changed(settings: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """A multimodal model's key is replaced at both levels, since either may be the one read."""
+    inner, given = settings.get("text_config"), overrides.get("text_config", {})
+    if not isinstance(given, dict):
+        raise ValueError(f"text_config in hf_overrides must be a dict, got {given!r}")
+    own = {key: value for key, value in {**overrides, **given}.items() if key not in _OF_ONE_LEVEL}
+    if not isinstance(inner, dict):
+        return {**settings, **overrides, **own}
+    return {**settings, **overrides, **own, "text_config": inner | own | given}
 
 
 @functools.cache

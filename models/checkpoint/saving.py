@@ -122,7 +122,10 @@ def _check_arguments(model: Decoder, folder: str | os.PathLike[str]) -> tuple[Pa
     _check_structure(model, outline(model.config, dtype=model.dtype), "model")
     source = _find_source(model)
     target = Path(folder).expanduser().resolve()
-    is_in_place = source and source.resolve() == target
+    # With `hf_overrides`, the source is a folder of links to the files that were loaded.
+    links = (path for path in source.glob("*.safetensors") if path.is_symlink()) if source else ()
+    origins = [source, *(path.parent / path.readlink().parent for path in links)]
+    is_in_place = any(origin and origin.resolve() == target for origin in origins)
     if is_in_place and model.quantization:
         raise ValueError(
             f"the {model.quantization} weights would replace those in {folder} that they were "

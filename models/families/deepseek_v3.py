@@ -36,6 +36,7 @@ SPARSE_NAMING = Naming(
 )
 NAMING = Naming(
     other_prefixes=("language_model.model.", "model.language_model."),
+    layer_lists=("layers", "blocks"),  # transformers saves Kimi K2.5's as it does the tower's
     layer={
         **SPARSE_NAMING.layer,
         "attention.q_down": ("self_attn.q_a_proj.weight",),

@@ -85,12 +85,12 @@ class Naming:
 
     prefix: str = "model."  # of all but the head
     other_prefixes: tuple[str, ...] = ()  # which are read too
+    layer_lists: tuple[str, ...] = ("layers",)  # after the prefix; any but the first are read too
     head: str = "lm_head.weight"
     # From a parameter's path in a layer to its tensors there. Several are stacked.
     layer: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
-    by_layer: Mapping[int, Mapping[str, tuple[str, ...]]] = field(
-        default_factory=dict
-    )  # which wins
+    # The same for single layers. It wins over `layer`.
+    by_layer: Mapping[int, Mapping[str, tuple[str, ...]]] = field(default_factory=dict)
     rows: Mapping[str, Rows] = field(default_factory=dict)  # of a layer's paths that share a tensor
     centered: tuple[str, ...] = ()  # the ends of the paths whose tensors hold w for 1 + w
     experts: ExpertNames | None = None
@@ -107,11 +107,11 @@ class Naming:
         for prefix in self.other_prefixes:
             outer = prefix.removesuffix("model.") if prefix.endswith(".model.") else ""
             namings.append(replace(self, prefix=prefix, head=outer + self.head))
-        return namings
+        return [replace(x, layer_lists=(name,)) for name in self.layer_lists for x in namings]
 
     def in_layer(self, layer: int | str, name: str) -> str:
         """The whole name of a layer's tensor."""
-        return f"{self.prefix}layers.{layer}.{name}"
+        return f"{self.prefix}{self.layer_lists[0]}.{layer}.{name}"
 
     def skips(self, tensor: str) -> bool:
         return re.fullmatch(self.skipped, tensor) is not None

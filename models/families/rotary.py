@@ -117,7 +117,8 @@ def gain_keys(rope: Rope, gain: float) -> dict[str, float]:
     if not (growth := _growth(rope.factor)) or math.isclose(gain, 1):
         return {}
     of_all = {"mscale": rope.amplitude * gain**0.5, "mscale_all_dim": gain**0.5}
-    return {key: round((value - 1) / growth, 12) for key, value in of_all.items()}
+    keys = {key: round((value - 1) / growth, 12) for key, value in of_all.items()}
+    return keys | {"attention_factor": rope.amplitude}  # which the rounded two would not give
 
 
 def in_older_spelling(keys: dict[str, Any]) -> dict[str, Any]:

@@ -264,6 +264,16 @@ def test_the_settings_say_which_modules_an_outline_quantizes(tmp_path, kind, cha
     assert {path.split(".")[2 * path.startswith("layers")] for path in paths} == wanted
 
 
+def test_four_bits_beside_fp8_blocks_go_by_the_name_of_the_four_bits(tmp_path):
+    section = SECTIONS["nvfp4-pack-quantized"]
+    blocks = {"type": "float", "num_bits": 8, "strategy": "block", "block_structure": [128, 128]}
+    groups = section["config_groups"] | {"b": {"targets": ["self_attn"], "weights": blocks}}
+    section = section | {"format": "mixed-precision", "config_groups": groups}
+    write_config(tmp_path, MOE, **SIZES[MOE], quantization_config=section)
+    model = read_outline(tmp_path, quantization="nvfp4")
+    assert set(formats_of(model).values()) == {"nvfp4", "fp8_block"}
+
+
 @slow
 @pytest.mark.parametrize("kind", ["mixed", "gptq sym"])
 def test_random_weights_take_the_checkpoints_formats(tmp_path, kind):

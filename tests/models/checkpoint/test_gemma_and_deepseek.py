@@ -1,5 +1,6 @@
 """Gemma 4, DeepSeek-V3, Kimi, GLM and Ministral, in the folders as they are published."""
 
+import itertools
 import json
 import math
 from dataclasses import replace
@@ -17,6 +18,7 @@ from mojax.models.checkpoint import eos_token_ids, load, read_config
 from mojax.models.checkpoint.loader import read_outline
 from mojax.models.checkpoint.metadata import INDEX, read_settings
 from mojax.models.checkpoint.outline import formats_of, outline, parameters_of
+from mojax.models.checkpoint.overrides import overridden
 from mojax.models.families import FAMILIES, Settings, settings_for
 from mojax.models.mesh import make_mesh, obstacle
 from pallas_kernels.quantized import dequantize
@@ -84,6 +86,15 @@ def test_a_published_config_is_written_back_with_or_without_its_source(name):
     assert settings_for(config, source)["model_type"] == source["model_type"]
 
 
+@pytest.mark.parametrize("mscales", [{"mscale_all_dim": 0.5}, {"mscale": 2, "mscale_all_dim": 1}])
+def test_any_yarn_of_latent_attention_is_written_back(tmp_path, mscales):
+    rope = {"rope_type": "yarn", "factor": 8, "original_max_position_embeddings": 64} | mscales
+    config = read_config(write_config(tmp_path, DEEPSEEK, rope_parameters=rope))
+    for keys in settings_for(config, read_settings(tmp_path)), settings_for(config):
+        assert not FAMILIES[DEEPSEEK].misfits(config, keys)
+        assert keys["num_nextn_predict_layers"] == 0
+
+
 def test_gemmas_defaults(tmp_path):
     absent = ("head_dim", "per_layer_config", "layer_types", "rope_parameters", "sliding_window")
     changes = dict.fromkeys(absent, ABSENT) | {"num_global_key_value_heads": 1}
@@ -138,6 +149,8 @@ def test_a_mistral_with_layer_types_is_a_ministral(tmp_path):
          ("model.vision_tower.std_bias", "model.embed_vision.embedding_projection.weight")),
         (DEEPSEEK, ("kimi_k25", "kimi_k2"), ("", "language_model."),
          ("vision_tower.patch_embed.proj.bias", "mm_projector.proj.0.weight")),
+        (DEEPSEEK, ("kimi_k25", DEEPSEEK), ("", "language_model.", ".layers.", ".blocks."),
+         ("vision_tower.patch_embed.proj.bias", "mm_projector.proj.0.weight")),
         (DEEPSEEK, ("kimi_k2",), ("", ""), ("model.layers.2.enorm.weight", "model.layers.2.mlp.x")),
         (GLM, (GLM,), ("", ""), ("model.layers.2.eh_proj.weight", "model.layers.2.hnorm.weight")),
     ],
@@ -148,7 +161,9 @@ def test_a_folder_loads_without_its_other_shards_and_saves_as_text(
     keys = read_settings(fixtures.checkpoint(family)) | {"model_type": types[-1], "eos_token_id": 1}
     keys = {"model_type": types[0], "text_config": keys} if len(types) > 1 else keys
     (tmp_path / "config.json").write_text(json.dumps(keys | {"eos_token_id": [1, 106]}))
-    tensors = {name.replace(*renamed, 1): x for name, x in tensors_of(family).items()}
+    tensors = tensors_of(family)
+    for old, new in itertools.batched(renamed, 2):
+        tensors = {name.replace(old, new, 1): x for name, x in tensors.items()}
     save_file(tensors | {skipped[0]: np.ones(2)}, tmp_path / "text.safetensors")
     places = dict.fromkeys([*tensors, skipped[0]], "text.safetensors") | {skipped[1]: "absent"}
     (tmp_path / INDEX).write_text(json.dumps({"weight_map": places}))
@@ -159,8 +174,19 @@ def test_a_folder_loads_without_its_other_shards_and_saves_as_text(
     np.testing.assert_equal(load_file(saved / "model.safetensors"), tensors_of(family))
     assert json.loads((saved / "config.json").read_text())["model_type"] == family
     assert eos_token_ids(saved) == (1, 106)
-    with pytest.raises(ValueError, match="would lose the tensors that were not loaded"):
-        mojax.save(model, tmp_path)
+    for loaded in model, load(tmp_path, hf_overrides={"rms_norm_eps": 0.5}):
+        with pytest.raises(ValueError, match="would lose the tensors that were not loaded"):
+            mojax.save(loaded, tmp_path)
+
+
+@pytest.mark.parametrize("nest", [dict, lambda keys: {"text_config": keys}], ids=["top", "inner"])
+def test_overrides_reach_the_text_model_from_either_level(nest):
+    """The published file has the first of these keys inside, and the second at both levels."""
+    overrides = nest({"top_k_experts": 2, "tie_word_embeddings": False})
+    config = read_config(overridden(PUBLISHED / "gemma-4-26b-a4b", overrides))
+    assert (config.experts_per_token, config.tie_embeddings) == (2, False)
+    plain = read_config(overridden(fixtures.checkpoint(GEMMA), overrides))
+    assert not plain.tie_embeddings
 
 
 def test_gemmas_experts_may_be_stored_apart(tmp_path):

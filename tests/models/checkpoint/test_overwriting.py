@@ -105,10 +105,11 @@ def test_an_adapters_folder_is_not_written(tmp_path):
         mojax.save(shared_model("llama"), tmp_path)
 
 
-def test_rounded_weights_do_not_replace_their_originals(tmp_path):
+@pytest.mark.parametrize("overrides", [None, {"rms_norm_eps": 0.5}])
+def test_rounded_weights_do_not_replace_their_originals(tmp_path, overrides):
     folder = shutil.copytree(fixtures.checkpoint("llama"), tmp_path / "model")
     with pytest.raises(ValueError, match="fp8 weights would replace those in"):
-        mojax.save(mojax.load(folder, quantization="fp8"), folder)
+        mojax.save(mojax.load(folder, quantization="fp8", hf_overrides=overrides), folder)
     assert contents(folder) == contents(fixtures.checkpoint("llama"))
 
 
