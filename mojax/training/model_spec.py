@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import hashlib
 import json
+import math
 import os
 import tempfile
 from collections.abc import Callable, Collection, Iterator
@@ -25,7 +26,7 @@ from mojax.models.checkpoint.metadata import (
     read_settings,
     stated_dtype,
 )
-from mojax.models.checkpoint.outline import outline
+from mojax.models.checkpoint.outline import outline, stored_shapes
 from mojax.models.checkpoint.tensors import FLOATS, find_tensors
 from mojax.models.mesh import make_mesh
 from mojax.training.settings import Settings
@@ -69,7 +70,7 @@ class ModelSpec:
         self.layout = model.layout
         self._structure = jax.tree.structure(model)
         self.shapes = _weights(model)
-        self.num_parameters = sum(shape.size for shape in self.shapes.values())
+        self.num_parameters = sum(map(math.prod, stored_shapes(model).values()))  # without padding
 
     @property
     def mesh(self) -> Any:

@@ -47,7 +47,7 @@ def check_fits(
 
 def host_can_copy(spec: ModelSpec) -> bool:
     """Whether a checkpoint, at up to 14 bytes a parameter, fits the host with room to spare."""
-    return 14 * spec.num_parameters < Room.host().free / 2
+    return 14 * sum(x.size for x in spec.shapes.values()) < Room.host().free / 2
 
 
 def _remedies(settings: Settings, for_activations: bool, on_gpu: bool) -> list[str]:

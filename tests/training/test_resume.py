@@ -20,6 +20,7 @@ from mojax.training.settings import Settings, flag
 from tests import fixtures
 from tests.cli.tiny import write_model
 from tests.models.checkpoint.test_cache_scales import write as write_with_scales
+from tests.models.helpers import tensors_of
 from tests.training.helpers import metrics, run
 
 SETTINGS = {"steps": 12, "seq_len": 16, "batch_size": 2, "eval_every": 4, "save_every": 3}
@@ -110,6 +111,11 @@ def test_the_record_of_a_model_with_two_ropes_is_that_models():
     saved["model"]["config"]["full_rope"]["theta"] = 500
     with pytest.raises(ValueError, match=r"full_rope is Rope\(theta=500"):
         settle(Settings(), spec, saved)
+
+
+def test_padding_is_not_counted_among_the_parameters():
+    spec = ModelSpec(str(fixtures.checkpoint("gpt_oss")), Settings(tensor_parallel_size=2))
+    assert spec.num_parameters == sum(x.size for x in tensors_of("gpt_oss").values())
 
 
 def test_a_finished_run_leaves_its_model_alone(whole, copy):
