@@ -102,18 +102,13 @@ def test_a_wrapper_is_called_and_changes_nothing(paths):
     assert set(called) == set(paths)
 
 
-@pytest.mark.parametrize(
-    "path",
-    [
-        "layers.0",
-        *(pytest.param(f"layers.1.{p}", marks=pytest.mark.slow) for p in ("moe", "mlp_norm")),
-    ],
-)
-def test_gemmas_layer_is_the_same_fused_or_called(path):
-    config, called = replace(CONFIG, mlp_size=16, sandwich_layers=True), []
-    model = change(make(config), path, lambda inner: Wrapper(inner, lambda: called.append(path)))
+def test_gemmas_layer_is_the_same_fused_or_called():
+    config, called = replace(CONFIG, num_layers=3, mlp_size=16, sandwich_layers=True), set()
+    model, paths = make(config), {"layers.0", "layers.1.moe", "layers.2.mlp_norm"}
+    for path in paths:
+        change(model, path, lambda inner, p=path: Wrapper(inner, lambda: called.add(p)))
     assert_same(loss(model), loss(make(config)))
-    assert called
+    assert called == paths
 
 
 class Doubled(MoE):

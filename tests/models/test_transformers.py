@@ -19,7 +19,7 @@ def test_call(family):
     assert_logits(call(shared_model(family), expected["tokens"][None])[0], expected["logits"])
 
 
-@pytest.mark.parametrize("family", fixtures.families(*fixtures.FAMILIES[:8], "qwen3_next"))
+@pytest.mark.parametrize("family", fixtures.families(*fixtures.FAMILIES[:8], "qwen3_5_moe_text"))
 @pytest.mark.parametrize("chunks", [pytest.param(1, marks=pytest.mark.slow), 4])
 def test_decode(family, chunks):
     model, expected = shared_model(family), fixtures.expected(family)
