@@ -51,13 +51,12 @@ def check_inputs(
         pad(tokens.astype(jnp.int32)),
         pad(flat_positions(shape, positions).reshape(shape)),
         None if segment_ids is None else pad(segment_ids.astype(jnp.int32), -1),
-        None
-        if experts is None
-        else pad(_replayed(jnp.asarray(experts), *shape, sparse_layers), -1),
+        None if experts is None else pad(_replayed(jnp.asarray(experts), shape, sparse_layers), -1),
     )
 
 
-def _replayed(experts: jax.Array, rows: int, length: int, layers: int) -> jax.Array:
+def _replayed(experts: jax.Array, shape: tuple[int, ...], layers: int) -> jax.Array:
+    rows, length = shape
     shapes = [(rows, length, layers), (rows, length - 1, layers)]
     if experts.shape[:-1] not in shapes or not jnp.issubdtype(experts.dtype, jnp.integer):
         raise ValueError(
