@@ -15,13 +15,11 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from ..mosaic import PER_COLUMN, Ref, full, load, operand, spread
 from ..quantized import Weight
 from ..quantized.activations import is_widened
-from ..quantized.hopper_four_bits import PIECE, Unpacker, for_mma
+from ..quantized.hopper_four_bits import PIECE, Unpacker
 from ..quantized.hopper_fp8 import Rounded, left_operand, pieces_of, products, round_tile
 from ..quantized.weight import FP8, FP8_BLOCK, format_of, is_four_bits
 from ..streaming import copy_in
 from .hopper_tiles import FEW_ROWS, Tiles
-
-MAX_BY_WARP = 16  # rows
 
 
 class Tile(NamedTuple):
@@ -78,6 +76,7 @@ class Product:
 
     def _accumulate(self, smem: Any, tile: Tile, *accumulators: Ref) -> list[jax.Array]:
         t, (x_smem, w_smem), own = self.t, smem, pl.ds(tile.warpgroup * 64, 64)
+        eager = t.eager or t.consumers == 1
 
         @pl.loop(0, tile.steps())
         def _(step: jax.Array) -> None:
@@ -89,7 +88,7 @@ class Product:
                     weights.at[own] if self.transposed else weights.at[:, own].transpose((1, 0))
                 )
                 plgpu.wgmma(acc, weights, rows)
-            if t.consumers == 1:  # memory is the limit: hand the stage back at once
+            if eager:  # memory is the limit: hand the stage back at once
                 plgpu.wgmma_wait(0)
                 tile.release(step)
             else:
@@ -97,7 +96,7 @@ class Product:
                 pl.when(step > 0)(lambda: tile.release(step - 1))
 
         results = [acc[...] for acc in accumulators]
-        if t.consumers > 1:
+        if not eager:
             pl.when(tile.steps() > 0)(lambda: tile.release(tile.steps() - 1))
         return results
 
@@ -234,27 +233,8 @@ class Unpacked(InRegisters):
             return tile.read(lambda w, group: w.global_scales[group, index, 0])
 
         scales = [global_scale(slab) for slab in range(self.t.slabs)]  # they arrive meanwhile
-        by_warp = tile.height <= MAX_BY_WARP and not self.interpret  # the interpreter lacks mma
-        sums = self._multiply_by_warp(smem, tile) if by_warp else super().multiply(w, smem, tile)
+        sums = super().multiply(w, smem, tile)
         return [y * self.unpacker.remainder(scale) for y, scale in zip(sums, scales)]
-
-    def _multiply_by_warp(self, smem: Any, tile: Tile) -> list[jax.Array]:
-        """With mma, which for few rows is quicker than wgmma, and needs no fence between pieces."""
-        dtype, layouts = self.unpacker.dtype, plgpu.Layout
-
-        def add_step(step: jax.Array, totals: list[jax.Array]) -> list[jax.Array]:
-            totals = list(totals)
-            for slab, weights, rows in self.operands(smem, tile.acquire(step), tile):
-                if slab == 0:
-                    right = plgpu.load(rows.transpose((1, 0)), layout=layouts.MMA_RHS(dtype))
-                totals[slab] = plgpu.mma(totals[slab], for_mma(weights), right)
-            plgpu.commit_smem()  # orders the loads before the next copy
-            tile.release(step)
-            return totals
-
-        zeros = full((64, tile.height), 0, layouts.MMA_ACC(dtype))
-        totals = lax.fori_loop(0, tile.steps(), add_step, [zeros] * self.t.slabs)
-        return [plgpu.layout_cast(total, layouts.WGMMA) for total in totals]
 
 
 def product_for(

@@ -15,6 +15,7 @@ class Tiles(NamedTuple):
     slabs: int  # 64-row pieces of the weights for each of them
     depth: int  # input columns a stage
     stages: int
+    eager: bool = False  # consumers finish each step before the next, to hand its stage back sooner
 
     @property
     def rows(self) -> int:
@@ -37,6 +38,7 @@ HEIGHTS = {
     math.inf: (128, 160, 176, 192),
 }
 
+HALVED_HEIGHTS = 128, 144, 160  # for FP8 groups of two tiles, which wait on memory
 UNPACKED_HEIGHTS = 128, 160  # the tallest, for two slabs of four bits
 
 # Up to this height, reading the weights is the limit, and the kernel can round rows to FP8 itself.
@@ -85,7 +87,9 @@ def choose_tiles(
         return t._replace(stages=2) if (slabs, step) == (2, 256) and not gated else t
     if format == "fp8_block" and heights[-1] > 128:  # a step's own sums need registers too
         heights = HEIGHTS[128]
-    return staged(heights, consumers, slabs, math.gcd(depth, 128), 1, 1)
+    eager = format == "fp8" and rows_per_group > 192 and likely_most <= 2 * HALVED_HEIGHTS[-1]
+    t = staged(HALVED_HEIGHTS if eager else heights, consumers, slabs, math.gcd(depth, 128), 1, 1)
+    return t._replace(eager=eager)
 
 
 def _streamed(t: Tiles, weight_bytes: int) -> Tiles:

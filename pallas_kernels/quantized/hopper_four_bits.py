@@ -181,23 +181,11 @@ def _scale_pairs(pairs: list[jax.Array], factors: list[Factors], dtype: Any) -> 
 
         # For each 8 columns, a thread has a register for its upper row and one for its lower.
         registers = [r for own in operands for r in map(scale, *(x.registers.flat for x in own))]
-        return _matrix(registers, shape, mgpu.WGMMA_LAYOUT)
+        layout = mgpu.WGMMA_LAYOUT
+        array = np.array(registers, object).reshape(layout.registers_shape(shape))
+        return mgpu.FragmentedArray(_registers=array, _layout=layout, _is_signed=None)
 
     return multiply(operands)
-
-
-def for_mma(piece: jax.Array) -> jax.Array:
-    """A piece as mma's left operand. Its registers are those of wgmma's, in the same order."""
-    layout = plgpu.Layout.MMA_LHS(piece.dtype)
-    return plgpu.inline_mgpu(
-        arg_types=(plgpu.Layout.WGMMA,),
-        return_type=plgpu.ShapeDtypeStruct(piece.shape, piece.dtype, layout),
-    )(lambda _, own: _matrix(list(own.registers.flat), piece.shape, layout.to_mgpu()))(piece)
-
-
-def _matrix(registers: list[Any], shape: tuple[int, ...], layout: Any) -> Any:
-    array = np.array(registers, object).reshape(layout.registers_shape(shape))
-    return mgpu.FragmentedArray(_registers=array, _layout=layout, _is_signed=None)
 
 
 def _emulate(pairs: list[jax.Array], factors: list[Factors], dtype: Any) -> jax.Array:

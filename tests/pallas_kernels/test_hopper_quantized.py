@@ -146,6 +146,7 @@ def check_moe(implementation, format, sizes, tokens, gpt_oss=False, routed=None)
         *((f, QWEN, n) for f in FP8_FORMATS for n in (8, 32, 256, 512, 8192)),
         *(("fp8", MIXTRAL, n) for n in (8, 32, 700)),
         ("fp8", (8, 2, 576, 192), 9),
+        ("fp8", (16, 8, 2048, 512), 512),
     ],
 )
 def test_fp8_experts(implementation, format, sizes, tokens):
@@ -156,6 +157,7 @@ def test_fp8_experts(implementation, format, sizes, tokens):
 @cases(
     "format,sizes,tokens",
     interpret=[
+        ("fp8", (2, 2, 256, 128), 200),
         ("fp8", (2, 2, 256, 128), 50),
         ("fp8_block", (2, 2, 256, 384), 10),
         ("fp8_block", (2, 2, 256, 256), 100),
