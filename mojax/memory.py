@@ -28,7 +28,7 @@ from mojax.models.checkpoint.outline import (
 )
 from mojax.models.offload import LAYERS_IN_TRANSIT, on_host
 
-MAX_ELEMENTS = 2**31 - 1  # of one array of pages, which is indexed with int32
+MAX_ROWS = 2**31 - 1  # in one array of pages: slots and the copies' coordinates are int32
 # tests/cuda holds the estimate that these give against XLA's own figure for the compiled step.
 _STREAM_COPIES, _LOGITS_COPIES = 8, 7
 _MARGIN, _FIXED_BYTES = 1.25, 2**28  # for what the layers' widths miss, and libraries' workspaces
@@ -205,5 +205,5 @@ class CacheUnits(NamedTuple):
     @classmethod
     def of(cls, plan: CachePlan, page_size: int, dtype: DTypeLike) -> "CacheUnits":
         page, state = (plan.shapes(n, page_size, dtype, 1 - n) for n in (1, 0))
-        elements = max([1, *(math.prod(shard_shape(x)) for x in jax.tree.leaves(page))])
-        return cls(max(share_bytes(page), 1), share_bytes(state), MAX_ELEMENTS // elements)
+        rows = max([1, *(math.prod(shard_shape(x)[:-1]) for x in jax.tree.leaves(page))])
+        return cls(max(share_bytes(page), 1), share_bytes(state), MAX_ROWS // rows)

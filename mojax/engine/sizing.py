@@ -143,7 +143,7 @@ def fit_cache(options: EngineOptions, model: Decoder, limits: Limits, room: Room
         f"{limits.max_num_batched_tokens} and max_num_seqs={limits.max_num_seqs}, and "
     )
     if fitting == units.most_pages:
-        account = f"a layer's cache is limited to {memory.MAX_ELEMENTS:,} elements"
+        account = f"a layer's cache is limited to {memory.MAX_ROWS:,} rows"
     elif room.card:
         account += (
             f"gpu_memory_utilization={share} allows {size_text(share * room.card)}, "

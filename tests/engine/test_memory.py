@@ -76,15 +76,11 @@ def test_what_does_not_fit_is_refused_with_the_numbers(qwen, h100, given, pool_s
 
 
 def test_a_layers_pages_stay_within_int32_indices(qwen, h100):
-    huge = h100(size=10 * H100_BYTES)
-    elements_per_token = 2 * qwen.config.num_kv_heads * qwen.config.head_dim
-    assert (
-        2**30
-        < cache_tokens(sizing.fit_limits(EngineOptions(), qwen, huge)) * elements_per_token
-        < 2**31
-    )
-    with pytest.raises(ValueError, match="limited to 2,147,483,647 elements"):
-        sizing.fit_limits(EngineOptions(kv_cache_tokens=2**31 // elements_per_token), qwen, huge)
+    huge, options = h100(size=1000 * H100_BYTES), EngineOptions(max_num_seqs=4096)
+    rows_per_token = 2 * qwen.config.num_kv_heads
+    assert 2**30 < cache_tokens(sizing.fit_limits(options, qwen, huge)) * rows_per_token < 2**31
+    with pytest.raises(ValueError, match="limited to 2,147,483,647 rows"):
+        sizing.fit_limits(EngineOptions(kv_cache_tokens=2**31 // rows_per_token), qwen, huge)
 
 
 def test_the_cache_is_no_larger_than_is_useful(qwen, h100):
