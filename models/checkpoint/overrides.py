@@ -8,9 +8,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from ..families.rotary import ROPE_KEYS
 from .metadata import CONFIG, read_settings
 
 _OF_ONE_LEVEL = ("text_config", "model_type", "architectures")
+_SECTIONS = ("rope_parameters", "rope_scaling")
+_KEPT = {"rope_theta", "partial_rotary_factor"}  # of a section that is replaced, unless stated
 
 
 def overridden(folder: Path, overrides: Mapping[str, Any] | None) -> Path:
@@ -40,9 +43,27 @@ def _changed(settings: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str
     if not isinstance(given, dict):
         raise ValueError(f"text_config in hf_overrides must be a dict, got {given!r}")
     own = {key: value for key, value in {**overrides, **given}.items() if key not in _OF_ONE_LEVEL}
+    outer = _updated(settings, {**overrides, **own})
     if not isinstance(inner, dict):
-        return {**settings, **overrides, **own}
-    return {**settings, **overrides, **own, "text_config": inner | own | given}
+        return outer
+    return outer | {"text_config": _updated(inner, own | given)}
+
+
+def _updated(settings: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    """RoPE has several spellings, and those of the file give way to the override's."""
+    new, stated = settings | changes, {}
+    if "rope_parameters" in changes and "rope_scaling" not in changes:
+        new.pop("rope_scaling", None)  # which would be read first
+    sections = [name for name in _SECTIONS if isinstance(new.get(name), dict)]
+    for place in changes, *(changes[name] for name in sections if name in changes):
+        stated |= {key: place[key] for key in ROPE_KEYS if key in place and key not in _SECTIONS}
+    new |= {key: stated[key] for key in stated.keys() & settings.keys() - changes.keys()}
+    for name in sections:
+        if name not in changes:
+            new[name] = {key: stated.get(key, value) for key, value in new[name].items()}
+        elif isinstance(old := settings.get(name), dict):
+            new[name] = {key: old[key] for key in old.keys() & _KEPT - stated.keys()} | new[name]
+    return new
 
 
 @functools.cache

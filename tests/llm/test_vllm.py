@@ -23,6 +23,8 @@ from mojax import (
     TokensPrompt,
 )
 from mojax.engine import sampling
+from mojax.loading import inspect_model
+from mojax.options import EngineOptions
 from mojax.params import pack_options
 from tests import fixtures
 from tests.llm.helpers import PAGE, greedy, make_llm, plain_logprobs, tokens_of
@@ -139,6 +141,37 @@ def test_overrides_extend_the_context_with_yarn():
     overrides = {"rope_parameters": yarn | {"rope_theta": 1e6}, "max_model_len": 512}
     llm = LLM(fixtures.checkpoint("qwen3_moe"), hf_overrides=overrides)
     assert llm.model.config.rope.theta == 1e6 and llm.stats()["max_model_len"] == 512
+
+
+YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 64}
+LINEAR = {"rope_type": "linear", "factor": 2.0}
+
+
+@pytest.mark.parametrize(
+    "stated",
+    [
+        {"rope_theta": 500.0, "rope_scaling": LINEAR},
+        {"rope_parameters": LINEAR | {"rope_theta": 500.0}},
+    ],
+    ids=["older", "newer"],
+)
+@pytest.mark.parametrize(
+    ("overrides", "expected"),
+    [
+        ({"rope_parameters": YARN | {"rope_theta": 1e6}}, ("yarn", 1e6)),
+        ({"rope_scaling": YARN | {"rope_theta": 1e6}}, ("yarn", 1e6)),
+        ({"rope_parameters": YARN, "rope_theta": 1e6}, ("yarn", 1e6)),
+        ({"rope_parameters": YARN}, ("yarn", 500)),
+        ({"rope_scaling": YARN}, ("yarn", 500)),
+        ({"rope_theta": 1e6}, ("linear", 1e6)),
+    ],
+)
+def test_an_override_of_rope_wins_in_either_spelling(tmp_path, stated, overrides, expected):
+    settings = json.loads((FOLDER / "config.json").read_text())
+    settings = {key: value for key, value in settings.items() if not key.startswith("rope")}
+    (tmp_path / "config.json").write_text(json.dumps(settings | stated))
+    _, config = inspect_model(tmp_path, EngineOptions(hf_overrides=overrides, load_format="dummy"))
+    assert (config.rope.kind, config.rope.theta) == expected
 
 
 def test_a_script_takes_the_steps_itself(llm, monkeypatch):
