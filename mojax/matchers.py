@@ -7,8 +7,10 @@ reader of GBNF is Python, and would hold the GIL too. A process can be ended whe
 from __future__ import annotations
 
 import atexit
+import contextlib
 import os
 import pickle
+import queue
 import signal
 import subprocess
 import sys
@@ -22,6 +24,7 @@ if TYPE_CHECKING:
     from llguidance import LLMatcher
 
 SECONDS = 2.0  # of CPU time, so that a busy machine refuses no more than an idle one
+_PATIENCE = 0.25  # seconds
 
 # The compiler recurses along references, by up to 1 KB a character, and an overflow would end the
 # process. Only the part of a stack that is used takes memory.
@@ -122,23 +125,42 @@ class _Trier(subprocess.Popen):
         self.communicate()
 
 
-_idle: list[_Trier] = []  # to start one takes longer than most grammars do
-os.register_at_fork(after_in_child=_idle.clear)
+class _Spare:
+    """The one process that is kept, since to start one takes longer than most grammars do."""
+
+    def __init__(self) -> None:
+        self._place: queue.Queue[_Trier | None] = queue.Queue(1)
+        self._place.put(None)
+
+    def take(self) -> _Trier:
+        """That process, or a new one if a slow grammar has it."""
+        with contextlib.suppress(queue.Empty):
+            if (trier := self._place.get(timeout=_PATIENCE)) and trier.poll() is None:
+                return trier
+            if trier:
+                trier.end()
+        return _Trier()
+
+    def give(self, trier: _Trier) -> None:
+        try:
+            self._place.put_nowait(trier)
+        except queue.Full:
+            trier.end()
+
+    def end(self) -> None:
+        with contextlib.suppress(queue.Empty):
+            if trier := self._place.get_nowait():
+                trier.end()
 
 
-@atexit.register
-def _end_all() -> None:
-    while _idle:
-        _idle.pop().end()
+_spare = _Spare()
+atexit.register(_spare.end)
+os.register_at_fork(after_in_child=_spare.__init__)  # type: ignore[misc]
 
 
 def _try(grammar: str, vocabulary: ByteVocabulary | None) -> str:
     """Compile a grammar, or without a vocabulary convert it. Any thread may call this."""
-    try:
-        while (trier := _idle.pop()).poll() is not None:
-            trier.end()
-    except IndexError:
-        trier = _Trier()
+    trier = _spare.take()
     try:
         reply = trier.ask(grammar, vocabulary)
     except BaseException:
@@ -146,7 +168,7 @@ def _try(grammar: str, vocabulary: ByteVocabulary | None) -> str:
         if trier.returncode != -signal.SIGPROF:
             raise
         raise ValueError(f"structured_outputs is too complex to compile in {SECONDS:g} s") from None
-    _idle.append(trier)
+    _spare.give(trier)
     if isinstance(reply, ValueError):
         raise reply
     return reply

@@ -51,7 +51,7 @@ def _changed(settings: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str
 
 def _updated(settings: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
     """RoPE has several spellings, and those of the file give way to the override's."""
-    new, stated = settings | changes, {}
+    new, stated = settings | changes, dict[str, Any]()
     if "rope_parameters" in changes and "rope_scaling" not in changes:
         new.pop("rope_scaling", None)  # which would be read first
     sections = [name for name in _SECTIONS if isinstance(new.get(name), dict)]

@@ -7,14 +7,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from mojax.outputs import FinishReason
 from mojax.params import SamplingParams
 from mojax.structured import StructuredOutputsParams
 from mojax.text.binding import reply_grammar
 from mojax.text.history import History, history_for
 from mojax.text.markup import CALL_FORMATS, Markup, Place, ThoughtFormat, find_markup
 from mojax.text.messages import THOUGHTS, check_size, read_variables
-from mojax.text.parsing import ReplyParser, ReplyParts
+from mojax.text.parsing import ReplyParser
 from mojax.text.prompts import Prompt, need_tokenizer, refuse_huge
 from mojax.text.templating import Chat, find_template
 from mojax.text.tokenizer import Tokenizer
@@ -56,16 +55,6 @@ class Turn:
         """A parser for one answer, to feed as the answer grows."""
         skip = params.skip_special_tokens
         return ReplyParser(self.tokenizer, self.markup, self.place, self.offer, skip)
-
-    def parse(
-        self,
-        params: SamplingParams,
-        token_ids: Sequence[int],
-        text: str,
-        finish_reason: FinishReason | None,
-    ) -> ReplyParts:
-        """The parts of a whole answer."""
-        return self.parser(params).feed(token_ids, text, finish_reason)
 
     def count_thought(self, token_ids: Sequence[int]) -> int:
         """How many tokens of an answer that has a thought lead up to that thought's end."""

@@ -162,7 +162,9 @@ def test_soak(folder, llm):
     limits = {"max_num_seqs": 32, "max_num_batched_tokens": 64}
     with start_server(folder, **limits) as server:
         soak, resident = Soak(server.url, llm), []
-        start = server.ready().compile_masks().metrics()
+        first = {"prompt": "a", "structured_outputs": {"choice": ["a"]}}
+        server.ready().compile_masks().fetch("/v1/completions", first)  # starts grammars' helper
+        start = server.metrics()
         for _ in range(ROUNDS):
             asyncio.run(soak.run(REQUESTS // ROUNDS))
             end = server.wait_until_idle()

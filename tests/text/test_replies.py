@@ -252,5 +252,5 @@ def test_a_stream_keeps_no_text_to_go_over_again(start):
 def test_calls_are_what_the_api_names():
     turn = read_turn(HI, tokenizer_of("qwen"), tools=TOOLS)
     text = '<tool_call>{"name": "get", "arguments": {}}</tool_call>'
-    [made] = turn.parse(PARAMS, turn.tokenizer.encode(text, False), text, "stop").tool_calls
+    [made] = turn.parser(PARAMS).feed(turn.tokenizer.encode(text, False), text, "stop").tool_calls
     assert made == ToolCall(made.id, "get", {}) and made.id.startswith("call_")
