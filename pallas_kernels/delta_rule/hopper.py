@@ -64,8 +64,10 @@ def cached_delta_rule(
     y = step(operands, refs, offsets, gate_weights, longest=longest, **options)
     if not is_small:
         most = tokens // CHUNK + min(len(sources), tokens // (_SHORT + 1))
-        lanes = lanes_for(len(sources), heads, interpret)
-        chunks = Chunks.cut(offsets, tokens, _SHORT + 1, most, lanes)
+        lanes = lanes_for(heads, interpret)
+        chunks = Chunks.cut(
+            offsets, tokens, _SHORT + 1, most, lanes, (sources == targets) & (sources >= 0)
+        )
         if gate_weights is None:
             b, a = (jnp.pad(gate, [(0, CHUNK), (0, 0)]) for gate in x[4:])
         else:

@@ -23,6 +23,7 @@ SLAB = 32  # tokens that are convolved, or normed, at a time; more would not fit
 # A chunk's gates: how much a token writes; the log decay since its segment or the chunk began; what
 # is left of the first state; the product of that and the first; and what lasts to the chunk's end.
 STRENGTH, TOTAL, KEPT, ERASED, LASTING = GATES = range(5)
+_MAX_STRETCHES = 4  # of a sequence; more would gain a few percent
 
 
 class Place(NamedTuple):
@@ -38,10 +39,12 @@ class Chunks(NamedTuple):
     """Sequences cut into chunks from their own first token, so that none holds another's NaN."""
 
     table: Any  # [chunks, 4]: a `Place` each
-    bounds: Any  # [lanes + 1]: the chunks of each lane, which are whole sequences
+    lanes: Any  # [lanes, 3]: the first chunk that a lane takes, the first that it reads, its end
 
     @classmethod
-    def cut(cls, offsets: jax.Array, tokens: int, shortest: int, most: int, lanes: int) -> "Chunks":
+    def cut(
+        cls, offsets: jax.Array, tokens: int, shortest: int, most: int, lanes: int, in_place: Any
+    ) -> "Chunks":
         """The sequences of at least `shortest` tokens, which have at `most` so many chunks.
 
         That is the same in every layer of a model, so XLA does it once.
@@ -55,14 +58,23 @@ class Chunks(NamedTuple):
         start = first + (chunk - (after - sizes)[sequence]) * CHUNK
         # A sequence goes to the lane in whose even share its middle lies.
         is_before = (2 * after - sizes) * lanes < 2 * after[-1] * jnp.arange(lanes + 1)[:, None]
-        return cls(jnp.stack(Place(start, first, end, sequence), 1), (is_before * sizes).sum(1))
+        whole = (is_before * sizes).sum(1)
+        # One that is alone is shared out, unless a lane could overwrite its first state. Each lane
+        # takes the state through all that precedes its stretch, in half the time of reading it too.
+        is_shared = ((sizes > 0).sum() == 1) & ~((sizes > 0) & in_place).any()
+        parts = 2 ** min(lanes, _MAX_STRETCHES)
+        shares = jnp.array([parts - max(parts >> lane, 1) for lane in range(lanes + 1)])
+        bounds = jnp.where(is_shared, after[-1] * shares // (parts - 1), whole)
+        taken = jnp.where(is_shared & (jnp.diff(bounds) > 0), 0, bounds[:-1])
+        table = jnp.stack(Place(start, first, end, sequence), 1)
+        return cls(table, jnp.stack([taken, bounds[:-1], bounds[1:]], 1))
 
     def __call__(self, chunk: jax.Array) -> Place:
         return Place._make(self.table[chunk, i] for i in range(4))
 
     @property
     def total(self) -> jax.Array:
-        return self.bounds[self.bounds.shape[0] - 1]
+        return self.lanes[self.lanes.shape[0] - 1, 2]
 
 
 class Prepared(NamedTuple):

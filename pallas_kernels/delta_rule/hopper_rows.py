@@ -50,8 +50,8 @@ class _Rows(NamedTuple):
     ) -> tuple[Operands, Chunks, Prepared]:
         (rows, length), (tokens, heads, _) = self.order.shape, x.v.shape
         operands = Operands(jax.tree.map(lambda a: a.reshape(tokens, -1), x), weights)
-        offsets, lanes = jnp.arange(rows + 1) * length, lanes_for(rows, heads, interpret)
-        chunks = Chunks.cut(offsets, tokens, 1, tokens // CHUNK, lanes)
+        offsets, lanes = jnp.arange(rows + 1) * length, lanes_for(heads, interpret)
+        chunks = Chunks.cut(offsets, tokens, 1, tokens // CHUNK, lanes, in_place=False)
         return operands, chunks, prepare(operands, None, chunks, self.positions, interpret)
 
 

@@ -65,14 +65,25 @@ class Ring(NamedTuple):
         count: Any,
         source: Callable[[jax.Array], Prepared],
         finish: Callable[[jax.Array, Prepared], None] = lambda turn, stage: None,
+        unread: jax.Array | None = None,
     ) -> None:
-        """Fetch each turn's `source`, and `finish` its stage once both halves are done with it."""
+        """Fetch each turn's `source`, and `finish` its stage once both halves are done with it.
+
+        The first turns may be `unread`. They need neither queries nor scores.
+        """
         stages = self.stages.gates.shape[0]
 
         def fetch(turn: jax.Array) -> None:
             index, stage = self._at(turn)
-            for each, target in zip(source(turn), stage, strict=True):
-                plgpu.copy_gmem_to_smem(each, target, self.ready.at[index])
+
+            def copy(part: Callable[[Prepared], Prepared]) -> None:
+                for each, target in zip(part(source(turn)), part(stage), strict=True):
+                    plgpu.copy_gmem_to_smem(each, target, self.ready.at[index])
+
+            if unread is None:
+                return copy(lambda whole: whole)
+            pl.when(turn < unread)(lambda: copy(_first_halves))
+            pl.when(turn >= unread)(lambda: copy(lambda whole: whole))
 
         pl.loop(0, jnp.minimum(count, stages))(fetch)
 
@@ -80,7 +91,7 @@ class Ring(NamedTuple):
         def _(turn: jax.Array) -> None:
             index, stage = self._at(turn)
             plgpu.barrier_wait(self.free.at[index])
-            finish(turn, stage)
+            pl.when(unread is None or turn >= unread)(lambda: finish(turn, stage))
             pl.when(turn + stages < count)(lambda: fetch(turn + stages))
 
     def take[T](self, turn: jax.Array, action: Callable[[Prepared], T]) -> T:
@@ -97,9 +108,13 @@ class Ring(NamedTuple):
         return index, Prepared(*(ref.at[index] for ref in self.stages))
 
 
-def lanes_for(sequences: int, heads: int, interpret: bool) -> int:
-    """How many sequences are taken at a time."""
-    return min(max(multiprocessors(interpret) // heads, 1), sequences)
+def _first_halves(chunk: Prepared) -> Prepared:
+    return chunk._replace(keys=halves(chunk.keys)[0], squares=halves(chunk.squares)[0])
+
+
+def lanes_for(heads: int, interpret: bool) -> int:
+    """How many blocks each head has."""
+    return max(multiprocessors(interpret) // heads, 1)
 
 
 def own_half() -> Any:
@@ -126,25 +141,29 @@ def load_transposed(ref: Ref) -> jax.Array:
     return plgpu.layout_cast(value, plgpu.Layout.WGMMA)
 
 
-def advance(state: jax.Array, stage: Prepared, emit: Callable[..., None]) -> jax.Array:
+def advance(state: jax.Array, stage: Prepared, emit: Callable[..., None] | None) -> jax.Array:
     """Half of the state after a chunk. `emit` gets what its tokens write and read, in 16 bits.
 
     Each product needs the one before, so all else is done while the tensor cores are at work.
     """
     (inverse, scores), gates, dtype = halves(stage.squares), stage.gates, stage.keys.dtype
+    keys = halves(stage.keys)[0]
 
-    def decay() -> tuple[jax.Array, jax.Array]:
-        return gated(both[:, CHUNK:], gates, KEPT, 1), state * gates[KEPT, CHUNK - 1]
+    def decay() -> tuple[Any, jax.Array]:
+        return emit and gated(both[:, CHUNK:], gates, KEPT, 1), state * gates[KEPT, CHUNK - 1]
 
-    both, new = product_while(state, transposed(stage.keys), lambda: load_transposed(stage.values))
+    probes = transposed(stage.keys if emit else keys)
+    both, new = product_while(state, probes, lambda: load_transposed(stage.values))
     new = new.astype(jnp.float32) - gated(both[:, :CHUNK], gates, ERASED, 1)
     written, (reads, state) = product_while(new, transposed(inverse), decay)
     lasting, written = gated(written, gates, LASTING, 1).astype(dtype), written.astype(dtype)
-    reads = product(written, transposed(scores), reads)
+    if emit:
+        reads = product(written, transposed(scores), reads)
 
     def update(acc: Ref) -> None:
-        plgpu.wgmma(acc, lasting, halves(stage.keys)[0])
-        emit(written, reads.astype(dtype))
+        plgpu.wgmma(acc, lasting, keys)
+        if emit:
+            emit(written, reads.astype(dtype))
 
     return pl.run_state(update)(plgpu.ACC.init(state))
 
@@ -155,6 +174,7 @@ class _Lane(NamedTuple):
     head: Head
     chunks: Chunks
     first: jax.Array
+    unread: jax.Array  # turns that only advance the state, since another lane reads them
     turns: jax.Array
     ring: Ring
 
@@ -173,7 +193,7 @@ def scan(
     interpret: bool,
 ) -> Any:
     """Write the chunks' results to `out`, or else return them. Save the sequences' last states."""
-    z, lanes = operands.x.z, len(chunks.bounds) - 1
+    z, lanes = operands.x.z, len(chunks.lanes)
 
     def body(operands: Operands, chunks: Chunks, prepared: Prepared, *refs: Any) -> None:
         *parts, out, ring, z_slabs, z_ready = refs
@@ -181,8 +201,8 @@ def scan(
             Head(*operands, cache and DeltaCache(*parts), lax.axis_index("head")),
             lax.axis_index("lane"),
         )
-        first = chunks.bounds[lane]
-        own = _Lane(head, chunks, first, chunks.bounds[lane + 1] - first, ring)
+        first, read, end = (chunks.lanes[lane, i] for i in range(3))
+        own = _Lane(head, chunks, first, read - first, end - first, ring)
         specialize(
             lambda: _feed(own, prepared, z_slabs, z_ready, out=out, eps=eps), lambda: _multiply(own)
         )
@@ -204,6 +224,13 @@ def scan(
     )(operands, chunks, prepared, *(cache or NO_CACHE), *([] if out is None else [out]))
 
 
+def _first_state(head: Head, sequence: jax.Array) -> jax.Array:
+    source = head.sources[sequence]
+    [state] = head.read(source, [head.state(source).at[own_half()]], plgpu.Layout.WGMMA)
+    count = lax.cond(head.has(source), head.pending(source).saved, lambda: jnp.int32(0))
+    return head.pending(source).fold(state, own_half(), count, plgpu.Layout.WGMMA)
+
+
 def _multiply(lane: _Lane) -> None:
     head = lane.head
 
@@ -215,18 +242,18 @@ def _multiply(lane: _Lane) -> None:
 
         return lane.ring.take(turn, action)
 
+    def unread_chunk(turn: jax.Array, state: jax.Array) -> jax.Array:
+        return lane.ring.take(turn, lambda stage: advance(state, stage, None))
+
     def one_sequence(turn: jax.Array) -> jax.Array:
         start, _, end, sequence = lane.place(turn)
-        last = turn + ceil_div(end - start, CHUNK)
-        if head.cache is None:
-            lax.fori_loop(turn, last, one_chunk, full((HALF, DIM), 0))
-            return last
-        source, target = head.sources[sequence], head.targets[sequence]
-        before, after = (head.state(row).at[own_half()] for row in (source, target))
-        [state], pending = head.read(source, [before], plgpu.Layout.WGMMA), head.pending(source)
-        count = lax.cond(head.has(source), pending.saved, lambda: jnp.int32(0))
-        state = pending.fold(state, own_half(), count, plgpu.Layout.WGMMA)
-        head.write(target, [after], [lax.fori_loop(turn, last, one_chunk, state)])
+        last, read = turn + ceil_div(end - start, CHUNK), jnp.maximum(turn, lane.unread)
+        state = full((HALF, DIM), 0) if head.cache is None else _first_state(head, sequence)
+        state = lax.fori_loop(turn, read, unread_chunk, state)
+        state = lax.fori_loop(read, jnp.minimum(last, lane.turns), one_chunk, state)
+        if head.cache is not None:
+            target = jnp.where(last <= lane.turns, head.targets[sequence], -1)
+            head.write(target, [head.state(target).at[own_half()]], [state])
         return last
 
     lax.while_loop(lambda turn: turn < lane.turns, one_sequence, jnp.int32(0))
@@ -266,8 +293,12 @@ def _feed(lane: _Lane, prepared: Prepared, z: Ref, ready: Ref, *, out: Ref, eps:
         if head.cache is not None:
             pl.when(own.start + CHUNK >= own.end)(lambda: _save_rest(head, own))
 
-    pl.when(lane.turns > 0)(lambda: each_slab(lambda slab: fetch_z(lane.place(0).start, slab)))
-    lane.ring.feed(lane.turns, lambda turn: prepared.of(lane.first + turn, head.number), finish)
+    pl.when(lane.turns > 0)(
+        lambda: each_slab(lambda slab: fetch_z(lane.place(lane.unread).start, slab))
+    )
+    lane.ring.feed(
+        lane.turns, lambda turn: prepared.of(lane.first + turn, head.number), finish, lane.unread
+    )
 
 
 def _gated_norm(reads: Ref, z: Ref, gain: jax.Array, eps: float) -> jax.Array:

@@ -208,10 +208,11 @@ def test_pending_updates_are_applied_oldest_first():
 
 @cases(
     "heads,tokens,counts,width",
-    interpret=[((1, 1), 150, [1, 5, 123, 0, 6], None)],
+    interpret=[((1, 1), 150, [1, 5, 123, 0, 6], None), ((1, 1), 330, [0, 1, 321], None)],
     gpu=[
         ((16, 32), 2048, [1, 1, 5, 700, 0, 4, 57, 129, 64, 1000, 6, 2, 9], 2048),
         ((16, 48), 300, [63, 66, 130, 7, 1, 33], None),
+        ((16, 32), 1024, [1, 1, 1001, 2], 2048),
     ],
 )
 def test_the_chunk_kernel_equals_the_reference(implementation, heads, tokens, counts, width):
@@ -225,9 +226,23 @@ def test_the_chunk_kernels_refill_their_stages_and_read_past_the_last_token():
     assert_continues(arguments, "interpret", 2**-8, 2**-8)
 
 
+@pytest.mark.parametrize(
+    ("offsets", "in_place", "lanes"),
+    [
+        ([0, 1, 961], [True, False], [[0, 0, 8], [0, 8, 12], [0, 12, 14], [0, 14, 15]]),
+        ([0, 1, 65], [False, False], [[0, 0, 0], [0, 0, 0], [0, 0, 0], [0, 0, 1]]),
+        ([0, 1, 961], [False, True], [[0, 0, 0], [0, 0, 0], [0, 0, 15], [15, 15, 15]]),
+        ([0, 128, 256], [False, False], [[0, 0, 0], [0, 0, 2], [2, 2, 2], [2, 2, 4]]),
+    ],
+)
+def test_lanes_share_a_sequence_only_if_it_is_alone_and_not_in_place(offsets, in_place, lanes):
+    cut = jax.jit(Chunks.cut, static_argnums=(1, 2, 3, 4))
+    assert cut(np.array(offsets), 1024, 5, 18, 4, np.array(in_place)).lanes.tolist() == lanes
+
+
 def test_the_gates_are_projected_for_the_tiles_that_have_chunks():
     rows, weights = (normal(192, 640), normal(192, 128)), (normal(8, 640), normal(8, 128))
-    chunks = Chunks.cut(jnp.array([0, 4, 64, 127, 129]), 192, 61, 4, 2)
+    chunks = Chunks.cut(jnp.array([0, 4, 64, 127, 129]), 192, 61, 4, 2, False)
     for got, x, w in zip(project_gates(rows, weights, chunks, True), rows, weights, strict=True):
         assert_rows_close(got[64:128], np.float32(x[64:128]) @ np.float32(w).T)
         assert np.isnan(np.float32(got[:64])).all() and np.isnan(np.float32(got[128:])).all()
