@@ -141,8 +141,8 @@ class Floors:
 
 def _mixer(model: Decoder, layer: nnx.Module, kind: Kind, itemsize: int) -> _Mixer:
     devices = model.layout.size(kind.split)
-    if isinstance(kind, Recurrent):  # a step reads one state and writes one
-        return _Mixer(1, 2 * total_bytes(kind.parts) / devices, 0, 0)
+    if isinstance(kind, Recurrent):  # a step reads one state, and need not write it
+        return _Mixer(1, total_bytes(kind.parts) / devices, 0, 0)
     size = math.prod(kind.outer) * kind.width * itemsize / devices
     keepers = [part for _, part in nnx.iter_modules(layer) if hasattr(part, "keeps")]
     for part in keepers:

@@ -91,7 +91,7 @@ def test_wrappers_change_no_floor_and_a_recurrent_mixer_reads_its_state():
     for layer in model.layers:
         layer.attention = Average()
     seconds = floors.Floors(model, H100).memory_seconds(0, 0, [(100, 105)])
-    assert seconds * H100.read_bytes_per_s == pytest.approx(5 * RICH.num_layers * 2 * 32 * 4)
+    assert seconds * H100.read_bytes_per_s == pytest.approx(5 * RICH.num_layers * 32 * 4)
 
 
 def test_gpt_oss_reads_about_its_whole_size_at_a_large_batch():
