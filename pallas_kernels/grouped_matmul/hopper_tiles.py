@@ -120,6 +120,11 @@ def _unpacked_tiles(
         _staged(groups, heights, consumers, slabs, step, MOST_BYTES[format], 2)
         for step in stage_depths(format, depth)
     ]
+    if heights[-1] <= FEW_ROWS and consumers > 2 and format != "mxfp4":
+        # More than about 84 KiB in flight from each block is 10% slower.
+        t = next((t for t in options if t.depth <= 128), options[-1])
+        stage = consumers * slabs * 64 * t.depth * MOST_BYTES[format]
+        return t._replace(stages=min(t.stages, max(3, int(84 * 1024 // stage))))
     enough = 4 if heights[-1] <= FEW_ROWS else 3
     return next((t for t in options if t.stages >= enough), options[-1])
 

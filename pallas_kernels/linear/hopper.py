@@ -33,7 +33,7 @@ from ..mosaic import (
     store,
     store_transposed,
 )
-from ..prefetch import BY_ROUTER, Upcoming, first_bytes, prefetch
+from ..prefetch import BY_ROUTER, prefetch
 from ..quantized import Weight
 from ..quantized.activations import is_fp8, is_widened, takes_fp8
 from ..quantized.hopper_fp8 import Rounded, flat_scales, round_rows
@@ -52,8 +52,6 @@ from .hopper_tiles import (
     unpacked_tiles,
     widened_tiles,
 )
-
-PREFETCHED_BYTES = 24 * 10**6  # L2 keeps a copy in each of its halves
 
 
 class Share(NamedTuple):
@@ -79,14 +77,13 @@ def project(
     out_type: Sequence[jax.ShapeDtypeStruct],
     interpret: bool,
     upcoming: jax.Array | None = None,
-    own: Sequence[Upcoming] = (),
 ) -> list[jax.Array]:
     """Multiply `x` by each of `weights` [out, in], and hand the products to an epilogue.
 
     `epilogue(share, *operands, *outputs)` runs before the products are made, so that what it loads
     arrives meanwhile. The function that it returns is called with them. The weights must be of one
     `kind_of`. FP8 takes `Rounded` rows or 16-bit ones. The router passes what is
-    `upcoming`, to be prefetched once its own weights have arrived. `own` is prefetched sooner.
+    `upcoming`, to be prefetched once its own weights have arrived.
     """
     bounds = [0, *itertools.accumulate(-(-len(w) // t.rows) for w in weights)]
     token_tiles, own_tokens = x.shape[0] // t.tokens, t.tokens // t.splits
@@ -130,7 +127,6 @@ def project(
         name,
         interpret=interpret,
         early=flat,
-        upcoming=own,
         out_type=[*out_type, *extra],
         scratch_types=[*exchange, *format.scratch()],
         grid=(bounds[-1], token_tiles),
@@ -201,8 +197,5 @@ def linear(
         return finish
 
     out_type = [jax.ShapeDtypeStruct((tokens, width), dtype) for width in widths]
-    size = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(weights))
-    is_staged = t.stages * t.depth * t.splits >= depth  # the first copies fetch it all
-    own = [] if is_staged or size > PREFETCHED_BYTES else first_bytes(weights, size)
-    outs = project("linear", rows, weights, t, epilogue, (), out_type, interpret, own=own)
+    outs = project("linear", rows, weights, t, epilogue, (), out_type, interpret)
     return tuple(out[: len(x)] for out in outs)
