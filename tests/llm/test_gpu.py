@@ -106,6 +106,25 @@ def test_offload_changes_no_bit(name, format, monkeypatch):
     assert logprobs.tolist() == wanted[1].tolist()
 
 
+@pytest.mark.parametrize(
+    ("name", "layers", "format"),
+    [("qwen3-30b-a3b", 3, None), ("qwen3.5-35b-a3b", 4, "fp8"), ("glm-4.7-flash", 3, None)],
+)
+def test_overlapping_kernels_change_no_bit(name, layers, format, monkeypatch):
+    config = comparison.published_config(name, vocab_size=8192).first_layers(layers)
+    model = comparison.sensitive_model(config, format=format)
+
+    def answers(pages):  # Engines with equal limits would share their programs.
+        llm = comparison.engine(model, (8, 32), max_model_len=4096, kv_cache_tokens=32 * pages)
+        return comparison.generate(llm, [(5, 3000), (70, 2000), (33, 900), (200, 40)])
+
+    sequences, logprobs = answers(301)
+    monkeypatch.setattr("mojax.engine.step._OVERLAPPED_TOKENS", 0)
+    wanted = answers(302)
+    assert sequences == wanted[0]
+    assert logprobs.tolist() == wanted[1].tolist()
+
+
 @every_variant
 def test_a_decode_step_is_one_command_buffer_and_copies_nothing(name, format, cache, tmp_path):
     check_decode_step(comparison.abstract_model(two_layers(name), format=format), cache, tmp_path)
