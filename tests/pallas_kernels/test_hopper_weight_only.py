@@ -162,5 +162,6 @@ def test_linear_lowers_to_one_launch(format, tokens):
 
 def test_weights_that_disagree_on_rounding_share_no_kernel():
     weights = [stored("fp8", 64, 128), quantized.stored("fp8", 64, 128)]
-    with pytest.raises(ValueError, match="all round their rows, or of which none does"):
-        lowered(linear, quantized.half(8, 128), weights)
+    x = quantized.half(8, 128)
+    traced = jax.jit(lambda *a: linear(*a, implementation="mosaic")).trace(x, weights)
+    assert traced.lower(lowering_platforms=("cuda",)).as_text().count("@mosaic_gpu") == 2

@@ -90,7 +90,7 @@ def training(heads, window=None):
         def loss(q, k, sinks):
             return flash(q, k, segments, window=window, sinks=sinks, **how).sum()
 
-        return jax.grad(loss, (0, 1, 2))(q, k, sinks)
+        return jax.value_and_grad(loss, (0, 1, 2))(q, k, sinks)
 
     sinks = floats(heads) if window else None
     return gradient, half(2, 4000, heads, dim), half(2, 4000, kv_heads, dim), sinks, ints(2, 4000)
