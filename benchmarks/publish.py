@@ -26,7 +26,9 @@ HEADLINE = ("decode_batch_1", "decode_batch_32", "prefill", "turns", "rollouts",
 OTHER_COLUMNS = {
     "decode_batch_1": "Batch 1, ms",
     "decode_batch_32": "Batch 32, ms",
+    "decode_batch_128": "Batch 128, ms",
     "prefill": "Prefill, tok/s",
+    "turns": "Turns, ms",
     "throughput": "Mixed, tok/s",
 }
 CAVEAT = (

@@ -96,7 +96,9 @@ def test_prefill_is_labelled_with_its_length():
 def test_other_models_get_a_row_each(root):
     save(root, "other/a", OURS | {"setup": SETUP | {"model": "big", "quantization": "fp8"}})
     publish.publish(root)
-    assert "| `big` in fp8 | 3.20 (2.00) |  |  |  |" in rows(root / "docs/performance.md")
+    assert "| `big` in fp8 | 3.20 (2.00) |  | does not fit |  |  |  |" in rows(
+        root / "docs/performance.md"
+    )
     save(root, "other/b", OURS | {"setup": SETUP | {"gpu": "H200"}})
     with pytest.raises(ValueError, match="other models differ in card"):
         publish.publish(root)
