@@ -12,10 +12,9 @@ from pallas_kernels.kv_cache import FP8_CACHE
 from pallas_kernels.kv_cache.reference import for_cache, from_cache
 from pallas_kernels.latent_attention import hopper, project_and_attend, reference
 
-from . import test_lowering as lowering
 from .hopper import assert_rows_close, cases, in_float32, normal
 from .test_hopper_attention import MIXED, RAGGED
-from .test_lowering import floats, half, ints
+from .test_lowering import check_lowering, each_case, floats, half, ints
 
 # Heads; the ranks of the queries and of the keys and values; a key's plain entries, and a value's.
 GLM, KIMI, DEEPSEEK = (20, 768, 512, 192, 256), *((n, 1536, 512, 128, 128) for n in (64, 128))
@@ -189,13 +188,9 @@ SLOW_CASES = {
 }
 
 
-@pytest.mark.lowering
-@pytest.mark.parametrize(
-    "name", [*CASES, *(pytest.param(name, marks=pytest.mark.slow) for name in SLOW_CASES)]
-)
-def test_lowers_within_shared_memory(name, monkeypatch):
-    monkeypatch.setattr(lowering, "CASES", CASES | SLOW_CASES)
-    lowering.test_lowers_and_no_select_loses_its_sign(name, monkeypatch)
+@each_case(CASES, SLOW_CASES)
+def test_lowers_within_shared_memory(case, monkeypatch):
+    check_lowering(case, monkeypatch)
 
 
 def test_wrong_arguments_are_named():

@@ -139,11 +139,17 @@ SLOW_CASES = {
 }
 
 
-@pytest.mark.lowering
-@pytest.mark.parametrize(
-    "name", [*CASES, *(pytest.param(name, marks=pytest.mark.slow) for name in SLOW_CASES)]
-)
-def test_lowers_and_no_select_loses_its_sign(name, monkeypatch):
+def each_case(quick, slow):
+    """Parametrize `case`, which is an operation and then its arrays."""
+    cases = [
+        pytest.param(case, id=name, marks=[pytest.mark.lowering, *marks])
+        for named, marks in ((quick, []), (slow, [pytest.mark.slow]))
+        for name, case in named.items()
+    ]
+    return pytest.mark.parametrize("case", cases)
+
+
+def check_lowering(case, monkeypatch):
     select = FragmentedArray.select
 
     def checked_select(where, value, other):
@@ -152,7 +158,7 @@ def test_lowers_and_no_select_loses_its_sign(name, monkeypatch):
         return result
 
     monkeypatch.setattr(FragmentedArray, "select", checked_select)
-    operation, *arrays = (CASES | SLOW_CASES)[name]
+    operation, *arrays = case
     traced = jax.jit(partial(operation, implementation="mosaic")).trace(*arrays)
     text = traced.lower(lowering_platforms=("cuda",)).as_text()
     calls = [line for line in text.splitlines() if "@mosaic_gpu" in line]
@@ -163,6 +169,11 @@ def test_lowers_and_no_select_loses_its_sign(name, monkeypatch):
         if "mapa" in call:  # it reads another block's shared memory
             assert "fence.release.sync_restrict::shared::cta.cluster" in call
             assert "barrier.cluster.wait.acquire" in call
+
+
+@each_case(CASES, SLOW_CASES)
+def test_lowers_and_no_select_loses_its_sign(case, monkeypatch):
+    check_lowering(case, monkeypatch)
 
 
 def test_mosaic_never_falls_back():

@@ -10,10 +10,9 @@ from pallas_kernels.kv_cache import FP8_CACHE
 
 from . import test_hopper_attention as attention
 from . import test_hopper_attention_gradients as gradients
-from . import test_lowering as lowering
 from .hopper import cases, normal
 from .test_hopper_attention import MIXED, RAGGED, check_paged
-from .test_lowering import half, ints, serving, training
+from .test_lowering import check_lowering, each_case, half, ints, serving, training
 
 QWEN3_5, QWEN3_6_DENSE, GEMMA4 = (16, 2, 256), (24, 4, 256), (16, 8, 256)
 GEMMA4_FULL, GEMMA4_DENSE_FULL = (16, 2, 512), (32, 4, 512)
@@ -147,13 +146,9 @@ SLOW_CASES = {
 }
 
 
-@pytest.mark.lowering
-@pytest.mark.parametrize(
-    "name", [*CASES, *(pytest.param(name, marks=pytest.mark.slow) for name in SLOW_CASES)]
-)
-def test_lowers_within_shared_memory(name, monkeypatch):
-    monkeypatch.setattr(lowering, "CASES", CASES | SLOW_CASES)
-    lowering.test_lowers_and_no_select_loses_its_sign(name, monkeypatch)
+@each_case(CASES, SLOW_CASES)
+def test_lowers_within_shared_memory(case, monkeypatch):
+    check_lowering(case, monkeypatch)
 
 
 def test_too_many_query_heads_are_named():
