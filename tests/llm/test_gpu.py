@@ -84,10 +84,15 @@ def test_masks_in_a_running_launch_give_the_tokens_of_one_step_a_launch(monkeypa
             [output] = llm.generate([1, 2, 3], params, use_tqdm=False)[0].outputs
         return output.token_ids
 
+    def turns_taken():
+        return llm.engine.runner.mailbox.ticket(0)[2] - 1
+
     monkeypatch.setattr(Constraint, "finish_mask", finish_mask)
     llm = comparison.engine(model, (8, 128))
-    tokens, stalled = answers(), answers(stall=2.5)
-    assert llm.engine.runner.mailbox.ticket(0)[2] > 500
+    tokens, turns = answers(), turns_taken()
+    assert turns >= 299
+    stalled = answers(stall=2.5)
+    assert 20 < turns_taken() - turns < 100  # a request that was late takes no more turns
     for each in tokens, stalled:  # after the stall all is computed again, and may round otherwise
         assert [token // 32 for token in each] == [x * 7919 % 4000 for x in [0, *each[:299]]]
     monkeypatch.setattr(Launch, "_serve_masks", lambda *_: None)
