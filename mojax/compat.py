@@ -39,7 +39,10 @@ _CENTURY_MS = 100 * 365 * 86_400_000
 
 
 def prepare(memory_share: float = DEFAULT_MEMORY_SHARE) -> None:
-    """Size JAX's GPU and pinned pools, unless the backend runs, and keep compiled programs."""
+    """Size JAX's GPU and pinned pools, unless the backend runs, and set how it compiles."""
+    # Short of memory, XLA computes values twice, even by a matmul that adds to its result in place.
+    if "JAX_COMPILER_ENABLE_REMAT_PASS" not in os.environ:
+        jax.config.update("jax_compiler_enable_remat_pass", False)
     started = xla_bridge.backends_are_initialized()
     if not started and not any(os.environ.get(name) for name in _POOL_VARIABLES):
         os.environ[POOL_VARIABLE] = str(max(memory_share, _JAX_POOL_SHARE))

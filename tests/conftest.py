@@ -19,6 +19,8 @@ os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
 os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
 # On a GPU, trying out the references' matmuls would take longer than the tests.
 os.environ.setdefault("XLA_FLAGS", "--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false")
+# As `compat.prepare` does, or a reference that nearly fills its pool can be wrong.
+os.environ.setdefault("JAX_COMPILER_ENABLE_REMAT_PASS", "false")
 # Lets several test processes share one GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 # NumPy's idle threads would spin on the cores that other workers need.
