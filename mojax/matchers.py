@@ -11,6 +11,7 @@ import contextlib
 import os
 import pickle
 import queue
+import re
 import signal
 import subprocess
 import sys
@@ -92,7 +93,8 @@ class MatcherMaker:
         matcher = LLMatcher(self._tokenizer, lark + _OPTIONS, log_level=0, limits=limits)
         matcher.compute_bitmask()
         if matcher.is_error():
-            raise ValueError(f"structured_outputs cannot be compiled: {matcher.get_error()[:400]}")
+            cause = re.split(r"\n +\d+ \| ", matcher.get_error())[0]  # then it lists our Lark
+            raise ValueError(f"the schema or grammar cannot be compiled: {cause[:400]}")
         return matcher
 
 
@@ -167,7 +169,8 @@ def _try(grammar: str, vocabulary: ByteVocabulary | None) -> str:
         trier.end()
         if trier.returncode != -signal.SIGPROF:
             raise
-        raise ValueError(f"structured_outputs is too complex to compile in {SECONDS:g} s") from None
+        reason = f"the schema or grammar is too complex to compile in {SECONDS:g} s"
+        raise ValueError(reason) from None
     _spare.give(trier)
     if isinstance(reply, ValueError):
         raise reply

@@ -102,7 +102,7 @@ def test_fields_that_change_nothing_are_accepted(server):
         (CHAT, {"response_format": {"type": "json_schema", "json_schema": {}}}, "needs a schema"),
         (CHAT, {"response_format": {"type": "xml"}}, "response_format.type"),
         (TEXT, {"structured_outputs": {"regex": "("}}, "regex"),
-        (TEXT, {"structured_outputs": {"json": {"type": "text"}}}, "cannot be compiled"),
+        (TEXT, {"structured_outputs": {"json": {"type": "text"}}}, "compiled: .*: text$"),
         (TEXT, {"structured_outputs": {"json": {"uniqueItems": True}}}, "uniqueItems"),
         (TEXT, {"structured_outputs": {"json": {"const": "a" * 2 * MIB}}}, "limit is 1,048,576"),
         (TEXT, {"structured_outputs": {"structural_tag": "a"}}, "structural_tag is not supported"),
