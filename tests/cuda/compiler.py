@@ -38,7 +38,8 @@ gpu_device_info {{
   cuda_compute_capability {{ major: {major} minor: {minor} feature_extension: {features} }}
   driver_version: "13.0.0" runtime_version: "13.0.0" compile_time_toolkit_version: "13.0.0"
   core_count: {card.device.num_cores} fpus_per_core: 128 clock_rate_ghz: 1.98
-  device_memory_size: {card.memory_gib * 2**30} memory_bandwidth: {3350 * 10**9} l2_cache_size: {50 * 2**20}
+  device_memory_size: {card.memory_gib * 2**30}
+  memory_bandwidth: {3350 * 10**9} l2_cache_size: {50 * 2**20}
   threads_per_warp: 32 threads_per_block_limit: 1024 threads_per_core_limit: 2048
   registers_per_block_limit: 65536 registers_per_core_limit: 65536
   shared_memory_per_block: {48 * 1024} shared_memory_per_block_optin: {card.shared_kib * 1024}
